@@ -1,0 +1,1 @@
+"""Selection of the best runs of keys from low-rank scores: one file per backend."""

@@ -1,0 +1,89 @@
+"""The vocabulary that the Hopper kernels share: layouts, buffers and the launch grid."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.interpreter import Ref
+from pallas_kernels.shapes import Array, Float, Int
+
+WARPGROUP_ROWS = 64  # the height of one tensor-core product
+LOG2E = math.log2(math.e)
+# A running maximum starts here and not at -inf, so that a fully masked step computes no -inf - -inf.
+LOWEST_SCORE = -1e30
+MAX_ELEMENTS = 2**31 - 1
+
+MATRIX = plgpu.Layout.WGMMA
+PER_ROW = MATRIX.reduce(1)
+PER_COLUMN = MATRIX.reduce(0)
+
+
+def dtype_obstacle(dtype: jnp.dtype) -> str | None:
+    return None if dtype in (jnp.bfloat16, jnp.float16) else f"it takes bfloat16 or float16, not {dtype}"
+
+
+def operand_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
+    """Shared memory, tiled and swizzled as the tensor cores read it."""
+    itemsize = jnp.dtype(dtype).itemsize
+    swizzle = math.gcd(128, shape[-1] * itemsize)
+    transforms = (plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def filled(shape: tuple[int, ...], value: Any, layout: Any, dtype: Any = jnp.float32) -> Array:
+    return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
+
+
+def positions(shape: tuple[int, int], axis: int) -> Int[Array, "m n"]:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
+
+
+def along_rows(per_row: Float[Array, " m"], like: Array) -> Float[Array, "m n"]:
+    return lax.broadcast_in_dim(per_row, like.shape, [0])
+
+
+def along_columns(per_column: Float[Array, " n"], like: Array) -> Float[Array, "m n"]:
+    return lax.broadcast_in_dim(per_column, like.shape, [1])
+
+
+def row_products(a: Ref, b: Ref, meanwhile: Callable[[], Any] = lambda: None) -> tuple[Float[Array, "m n"], Any]:
+    """a @ b.T in float32, and the result of `meanwhile`, which runs while the tensor cores work."""
+
+    def multiply(accumulator: Ref) -> tuple[Array, Any]:
+        plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
+        result = meanwhile()
+        return accumulator[...], result
+
+    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[0]), jnp.float32))
+
+
+def divide(x: Int[Array, ""], by: int) -> tuple[Int[Array, ""], Int[Array, ""]]:
+    """divmod of a non-negative scalar, without the sign corrections of `//` and `%`."""
+    return lax.div(x, jnp.int32(by)), lax.rem(x, jnp.int32(by))
+
+
+def program_position(heads: int, blocks: int) -> tuple[Int[Array, ""], Int[Array, ""], Int[Array, ""]]:
+    """This program's (batch item, head, block). Blocks vary fastest, so that neighbours share keys in L2."""
+    item_and_head, block = divide(lax.axis_index("program"), blocks)
+    return *divide(item_and_head, heads), block
+
+
+def launch(
+    kernel: Callable[..., None], *, name: str, programs: int, warpgroups: int, outputs: Any, scratch: Any, **params: Any
+) -> Callable[..., Any]:
+    return plgpu.kernel(
+        kernel,
+        out_type=outputs,
+        scratch_types=scratch,
+        grid=(programs,),
+        grid_names=("program",),
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(approx_math=True, **params),
+    )

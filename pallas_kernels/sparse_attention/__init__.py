@@ -1,0 +1,1 @@
+"""Attention over listed runs of keys: one file per backend and direction."""

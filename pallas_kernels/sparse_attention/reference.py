@@ -1,0 +1,30 @@
+"""The definition: dense float32 attention under a mask. Memory is quadratic, and JAX derives the gradients."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.shapes import Array, Float
+from pallas_kernels.sparse_attention.selection import Selection, selection_mask
+from pallas_kernels.tiles import TILE, count_runs
+
+
+def attention(
+    q: Float[Array, "B N H D"],
+    k: Float[Array, "B M H D"],
+    v: Float[Array, "B M H D"],
+    selection: Selection,
+    granule: int,
+) -> tuple[Float[Array, "B N H D"], Float[Array, "B H N"]]:
+    queries, keys = jnp.arange(q.shape[1]), jnp.arange(k.shape[1])
+    mask = selection_mask(selection, count_runs(k.shape[1], granule))[:, :, queries // TILE][..., keys // granule]
+    if selection.key_counts is not None:
+        mask &= (keys % granule < selection.key_counts[..., keys // granule])[:, :, None]
+    has_keys = mask.any(-1, keepdims=True)
+
+    q32, k32, v32 = (x.astype(jnp.float32) for x in (q, k, v))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q32, k32, precision="highest") / math.sqrt(q.shape[-1])
+    scores = jnp.where(has_keys, jnp.where(mask, scores, -jnp.inf), 0)
+    out = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores) * has_keys, v32, precision="highest")
+    return out.astype(q.dtype), jnp.where(has_keys[..., 0], jax.nn.logsumexp(scores, -1), -jnp.inf)

@@ -1,0 +1,112 @@
+"""Backend choice, refusals, and what can be checked of the Hopper kernels without running them."""
+
+import logging
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import pallas as pl
+
+from pallas_kernels import BackendError, backends, block_sparse_attention, lowrank_topk, mosaic
+from tests.kernels.attention_cases import differentiate, make_problem
+from tests.kernels.harness import ON_HOPPER, running
+
+without_hopper = pytest.mark.skipif(ON_HOPPER, reason="needs a machine with no Hopper GPU")
+
+
+def attend(problem, **options):
+    q, k, v, _, _, indices, counts, key_counts = problem
+    return block_sparse_attention(q, k, v, indices, counts, key_counts=key_counts, **options)
+
+
+def lowered_for_cuda(function, *arguments):
+    return function.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(("tokens", "dim"), [(32760, 128), (1025, 64)])
+def test_attention_lowers_for_cuda(tokens, dim):
+    text = lowered_for_cuda(differentiate, make_problem(tokens, dim=dim), "hopper")
+    assert len(re.findall(r"custom_call @mosaic_gpu", text)) == 3
+
+
+def test_selection_lowers_for_cuda_with_no_score_per_key():
+    select = jax.jit(lambda q_low, k_low, budgets: lowrank_topk(q_low, k_low, budgets, slots=256, backend="hopper"))
+    inputs = [jax.ShapeDtypeStruct((1, n, 12, 16), jnp.bfloat16) for n in (256, 32760)]
+    text = lowered_for_cuda(select, *inputs, np.full(12, 26))
+    sizes = [np.prod([int(n) for n in shape.split("x")]) for shape in re.findall(r"tensor<([\dx]+)x[a-z]", text)]
+    assert len(re.findall(r"custom_call @mosaic_gpu", text)) == 1
+    assert max(sizes) == 12 * 32768 * 16  # k_low itself
+
+
+@without_hopper
+def test_the_harness_notices_a_race():
+    def both_write(out):
+        out[pl.ds(0, 128)] = jnp.zeros(128)
+
+    output = jax.ShapeDtypeStruct((128,), jnp.float32)
+    with pytest.raises(AssertionError, match="found a race"), running("hopper"):
+        mosaic.launch(both_write, name="race", programs=1, warpgroups=2, outputs=output, scratch=())()
+
+
+@without_hopper
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])
+def test_hopper_is_refused_on_another_device(wrap):
+    with pytest.raises(BackendError, match="needs a Hopper GPU"):
+        wrap(lambda problem: attend(problem, backend="hopper"))(make_problem(128))
+
+
+def test_auto_logs_its_choice(caplog):
+    backends._log_choice.cache_clear()
+    with caplog.at_level(logging.INFO):
+        attend(make_problem(128))
+    assert f"block_sparse_attention uses the {'hopper' if ON_HOPPER else 'xla'} backend" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "granule", "message"),
+    [
+        ((1, 128, 1, 72), jnp.bfloat16, 128, r"head sizes \(64, 128\), not 72"),
+        ((1, 128, 1, 64), jnp.float32, 128, "bfloat16 or float16, not float32"),
+        ((1, 128, 1, 64), jnp.bfloat16, 16, "granule 128, not 16"),
+        ((1, 419431, 40, 128), jnp.bfloat16, 128, r"under 2\^31 elements"),
+    ],
+)
+def test_hopper_names_what_it_cannot_take(shape, dtype, granule, message):
+    x, rows = jax.ShapeDtypeStruct(shape, dtype), (1, shape[2], -(-shape[1] // 128))
+    lists = jax.ShapeDtypeStruct((*rows, 1), jnp.int32), jax.ShapeDtypeStruct(rows, jnp.int32)
+    with pytest.raises(BackendError, match=message):
+        jax.eval_shape(
+            lambda *inputs: block_sparse_attention(*inputs, granule=granule, backend="hopper"), x, x, x, *lists
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"counts": np.array([[[1, 3]]])}, "counts must lie in 0..2"),
+        ({"counts": np.array([[[1]]])}, r"counts must be \[batch, heads, query tiles\]"),
+        ({"indices": np.array([[[[0, 1], [0, 2]]]])}, "indices must lie in 0..1"),
+        ({"indices": np.array([[[[0, 1], [1, 1]]]])}, r"row \[0, 0, 1\] repeats"),
+        ({"indices": np.zeros((1, 1, 2, 2))}, "must be integers"),
+        ({"v": np.zeros((1, 255, 1, 64), jnp.bfloat16)}, "only q's length may differ"),
+        ({"q": np.zeros((1, 256, 1, 64), np.float32)}, "one floating type"),
+        ({"key_counts": np.array([128, 128, 128])}, "key_counts must broadcast"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    with pytest.raises(ValueError, match=message):
+        attend(make_problem(256, counts=2)._replace(**change))
+
+
+def test_an_unknown_backend_is_named():
+    with pytest.raises(BackendError, match="no backend 'tpu'"):
+        attend(make_problem(128), backend="tpu")
+
+
+def test_the_kernels_import_with_jax_alone():
+    program = "import sys, pallas_kernels; assert not {'flax', 'jaxtyping', 'sparsereel'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,0 +1,148 @@
+"""One suite for every backend of `block_sparse_attention`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import block_sparse_attention
+from tests.kernels.attention_cases import assert_accurate, assert_identical, make_problem, plain_attention, solve
+from tests.kernels.harness import BACKENDS, ON_HOPPER, SLOW_ON_HOPPER, running
+
+slow = pytest.mark.slow
+
+
+def test_the_reference_is_masked_attention():
+    problem = make_problem(200, 300, heads=2, dim=16, granule=32, counts=[[0, 3], [10, 1]], dtype=np.float32)
+    problem = problem._replace(key_counts=np.array([32, 0, 5, 32, 32, 1, 32, 32, 32, 12]))
+    for got, want in zip(solve(problem, "reference", 32), plain_attention(problem, 32), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["reference", *BACKENDS])
+def test_density_one_is_dense_attention(backend):
+    q, k, v, _, _, indices, counts, _ = make_problem(256, dim=128, counts=2)
+    with running(backend):
+        out = np.asarray(block_sparse_attention(q, k, v, indices, counts, backend=backend), np.float32)
+    with jax.default_matmul_precision("highest"):
+        dense = jax.nn.dot_product_attention(*(x.astype(np.float32) for x in (q, k, v)))
+    assert np.linalg.norm(out - dense) < 2**-8 * np.linalg.norm(dense)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_empty_rows_masked_tiles_and_unread_keys(backend):
+    indices = np.array([[[[3, 0, 1, 2], [2, 1, 3, 0], [0, 1, 2, 3], [2, 3, 1, 0]]]], np.int32)
+    problem = make_problem(512, counts=[0, 2, 3, 1])._replace(indices=indices, key_counts=np.array([128, 128, 0, 128]))
+    result = solve(problem, backend)
+    assert_accurate(result, problem)
+    for rows in (slice(0, 128), slice(384, 512)):  # no list, and a list of nothing but a masked tile
+        assert not result.out[0, rows].any() and not result.dq[0, rows].any()
+        assert np.isneginf(result.lse[0, rows]).all()
+    assert not result.dk[0, 256:].any() and not result.dv[0, 256:].any()
+
+
+@pytest.mark.gpu
+def test_nine_in_ten_rows_empty():
+    counts = np.where(np.random.default_rng(1).random((2, 4, 40)) < 0.9, 0, 3)
+    problem = make_problem(40 * 128, batch=2, heads=4, dim=128, counts=counts)
+    assert_accurate(solve(problem, "hopper"), problem)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dim", [64, pytest.param(128, marks=slow)])
+@pytest.mark.parametrize("length", [1, 129, 136, *(pytest.param(n, marks=slow) for n in (127, 128, 1025, 4092))])
+def test_any_length(backend, dim, length):
+    problem = make_problem(length, dim=dim, counts=None if ON_HOPPER or length < 1000 else 2)
+    first = solve(problem, backend)
+    assert_accurate(first, problem)
+    for _ in range(9 if ON_HOPPER else 0):
+        assert_identical(solve(problem, backend), first)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_padding_has_no_effect(backend):
+    key_counts = np.array([1, 16, 127, 128])
+    problem = make_problem(512, counts=[4, 1, 2, 1])._replace(key_counts=key_counts)
+    real = (np.arange(128) < key_counts[:, None]).reshape(1, 512, 1, 1)
+    zeros, huge = (
+        problem._replace(k=np.where(real, problem.k, fill), v=np.where(real, problem.v, fill))
+        for fill in np.array([0, 1e4], jnp.bfloat16)
+    )
+    result = solve(huge, backend)
+    assert_identical(result, solve(zeros, backend))
+    assert_accurate(result, zeros)
+    assert not (result.dk * ~real).any() and not (result.dv * ~real).any()
+
+
+@pytest.mark.parametrize("backend", SLOW_ON_HOPPER)
+@pytest.mark.parametrize("real_tokens", [1, 16, 127, 128])
+def test_a_partial_last_tile_equals_a_padded_one(backend, real_tokens):
+    length = 128 + real_tokens
+    padded = make_problem(256, counts=2)._replace(key_counts=np.array([128, real_tokens]))
+    for tokens, fill in zip(padded[:5], (1e4, 1e4, 1e4, 0, 0), strict=True):
+        tokens[:, length:] = fill
+    partial = type(padded)(*(tokens[:, :length] for tokens in padded[:5]), padded.indices, padded.counts)
+    result = solve(partial, backend)
+    assert_identical([x[:, :length] for x in solve(padded, backend)], result)
+    assert_accurate(result, partial)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("logit", [-120, 120])
+def test_extreme_logits_beside_a_partial_tile(backend, logit):
+    problem = make_problem(704, counts=6 if ON_HOPPER else 2)
+    problem.indices[...] = [5, 0, 1, 2, 3, 4]
+    size = (abs(logit) / 8) ** 0.5  # q . k / 8 = logit
+    problem = problem._replace(
+        q=(problem.q * 0.05 + size).astype(jnp.bfloat16),
+        k=(problem.k * 0.05 + size * np.sign(logit)).astype(jnp.bfloat16),
+    )
+    result = solve(problem, backend)
+    assert abs(result.lse.mean() - logit) < 8 and all(np.isfinite(x).all() for x in result)
+    assert_accurate(result, problem)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_rows_heads_and_batch_items_differ(backend):
+    counts = np.array([np.roll([1, 7, 0, 8], shift) for shift in range(4)]).reshape(2, 2, 4)
+    problem = make_problem(512, 1000, batch=2, heads=2, dim=128, counts=counts)
+    problem = problem._replace(key_counts=np.random.default_rng(1).choice([128, 128, 70], (2, 2, 8)))
+    assert_accurate(solve(problem, backend), problem)
+
+
+@pytest.mark.parametrize("backend", SLOW_ON_HOPPER)
+def test_unused_slots_have_no_effect(backend):
+    problem = make_problem(256, 512, counts=[1, 2])
+    junk = np.where(np.arange(4) < problem.counts[..., None], problem.indices, [[-7], [99]])
+    assert_identical(solve(problem._replace(indices=junk), backend), solve(problem, backend))
+
+
+@pytest.mark.parametrize("backend", SLOW_ON_HOPPER)
+def test_float16(backend):
+    problem = make_problem(200, dtype=jnp.float16)
+    assert_accurate(solve(problem, backend), problem)
+
+
+@pytest.mark.parametrize(("granule", "dim"), [(1, 16), (8, 72), (64, 96), (128, 256)])
+def test_xla_takes_any_granule_and_head_size_in_float32(granule, dim):
+    problem = make_problem(150, 2100, heads=2, dim=dim, granule=granule, dtype=np.float32)
+    assert_accurate(solve(problem, "xla", granule), problem, granule)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_repeatable_when_every_tile_reads_one_key_tile(backend):
+    problem = make_problem(48 * 128, heads=6, dim=128, counts=5)  # 288 programs, on 132 multiprocessors
+    problem.indices[...] = np.where(problem.indices == 0, problem.indices[..., :1], problem.indices)
+    problem.indices[..., 0] = 0
+    first = solve(problem, backend)
+    assert_accurate(first, problem)
+    for _ in range(49):
+        assert_identical(solve(problem, backend), first)
+
+
+@pytest.mark.gpu
+def test_hopper_matches_xla_at_wan_length():
+    problem = make_problem(32760, heads=2, dim=128, counts=26)
+    for got, want in zip(solve(problem, "hopper"), solve(problem, "xla"), strict=True):
+        assert np.linalg.norm(got - want) < 2**-7 * np.linalg.norm(want)
