@@ -1,0 +1,53 @@
+"""Finds the clips in a user's folder, and the caption beside each."""
+
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+from sparsereel.data.video_reader import UnusableClipError
+from sparsereel.errors import InputError
+
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".gif")
+_logger = logging.getLogger(__name__)
+
+
+class Source(NamedTuple):
+    video: Path
+    caption_file: Path | None
+
+
+def find_sources(folder: Path) -> list[Source]:
+    """Every video in the folder and below it, in a fixed order. Hidden files and folders are passed over."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder")
+    files: list[Path] = []
+    for parent, folders, names in folder.walk(follow_symlinks=True):
+        # A link to an ancestor would list the same clips again and again.
+        folders[:] = [
+            n for n in folders if not n.startswith(".") and not parent.resolve().is_relative_to((parent / n).resolve())
+        ]
+        files += (parent / name for name in names if not name.startswith("."))
+    captions = {file.with_suffix(""): file for file in files if file.suffix.lower() == ".txt"}
+    videos = sorted(file for file in files if file.suffix.lower() in VIDEO_SUFFIXES)
+    if not videos:
+        raise InputError(f"no usable clip in {folder}: it has no file that ends in {', '.join(VIDEO_SUFFIXES)}")
+    for orphan in sorted(captions.keys() - {video.with_suffix("") for video in videos}):
+        _logger.warning("%s is the caption of no clip", captions[orphan])
+    return [Source(video, captions.get(video.with_suffix(""))) for video in videos]
+
+
+def read_caption(source: Source) -> str:
+    if source.caption_file is None:
+        raise UnusableClipError(source.video, f"it has no caption: {source.video.stem}.txt is missing")
+    name = source.caption_file.name
+    try:
+        caption = source.caption_file.read_text(encoding="utf-8-sig").strip()
+    except UnicodeDecodeError as error:
+        raise UnusableClipError(source.video, f"its caption {name} is not UTF-8: save it as UTF-8") from error
+    except OSError as error:
+        raise UnusableClipError(source.video, f"its caption {name} cannot be read: {error.strerror}") from error
+    if "\0" in caption:  # UTF-16 with no byte-order mark is often valid UTF-8
+        raise UnusableClipError(source.video, f"its caption {name} is not UTF-8: save it as UTF-8")
+    if not caption:
+        raise UnusableClipError(source.video, f"its caption {name} is empty")
+    return caption

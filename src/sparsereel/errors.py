@@ -1,0 +1,46 @@
+"""The errors that a user can put right. The command line shows them as one message, with no traceback."""
+
+import difflib
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """A setting, file or folder that cannot be used. The message names it and says why."""
+
+
+class DivergedError(ArithmeticError):
+    """Training gave a loss or gradient that is not finite."""
+
+
+def require_at_least(minimum: float, section: str, config: object, *names: str) -> None:
+    for name in names:
+        if not (value := getattr(config, name)) >= minimum:
+            raise InputError(f"{_key(section, name)} must be {minimum} or more, not {value}")
+
+
+def require_between(low: float, high: float, section: str, config: object, *names: str, ends: str = "[]") -> None:
+    """`ends` is interval notation: "(]" excludes `low` and includes `high`."""
+    for name in names:
+        value = getattr(config, name)
+        if not (low < value < high or (value, ends[0]) == (low, "[") or (value, ends[1]) == (high, "]")):
+            raise InputError(f"{_key(section, name)} must lie in {ends[0]}{low}, {high}{ends[1]}, not {value}")
+
+
+def require_positive(section: str, config: object, *names: str) -> None:
+    require_between(0, float("inf"), section, config, *names, ends="()")
+
+
+def require_one_of(choices: Collection[str], section: str, config: object, name: str) -> None:
+    if (value := getattr(config, name)) not in choices:
+        raise InputError(f"{_key(section, name)} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def _key(section: str, name: str) -> str:
+    return f"{section}.{name}" if section else name
+
+
+def unknown_name(what: str, name: str, known: Collection[str]) -> InputError:
+    close = difflib.get_close_matches(name, known, n=3, cutoff=0.7)
+    if close:
+        return InputError(f"unknown {what} {name!r}: did you mean {' or '.join(close)}?")
+    return InputError(f"unknown {what} {name!r}" + (f": choose from {', '.join(known)}" if len(known) <= 20 else ""))

@@ -1,0 +1,19 @@
+"""Random numbers addressed by seed, purpose and index. No generator carries state from one step to the next."""
+
+import enum
+
+import numpy as np
+
+
+class Stream(enum.IntEnum):
+    """The numbers are part of what a seed means: never renumber them."""
+
+    ORDER = 1
+    CROPS = 2
+    VALIDATION = 3
+    NOISE = 4
+    QUERIES = 5
+
+
+def generator(seed: int, stream: Stream, index: int) -> np.random.Generator:
+    return np.random.default_rng([seed, stream, index])
