@@ -1,0 +1,1 @@
+"""Rectified flow: the training objective and the sampler."""

@@ -1,0 +1,23 @@
+"""The `flow` and `sampler` sections of a config."""
+
+import dataclasses
+
+from sparsereel.errors import require_at_least, require_between, require_positive
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FlowConfig:
+    shift: float = 3.0  # above 1, training and sampling spend more of their time at high noise
+
+    def __post_init__(self) -> None:
+        require_positive("flow", self, "shift")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplerConfig:
+    steps: int = 30
+    guidance: float = 2.0
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "sampler", self, "steps")
+        require_between(0, float("inf"), "sampler", self, "guidance", ends="[)")

@@ -1,0 +1,1 @@
+"""Where tokens sit in the video: their order, their patches and their rotary positions."""

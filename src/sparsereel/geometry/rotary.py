@@ -1,0 +1,32 @@
+"""Wan's 3D rotary position embedding."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.shapes import Array, Float
+from sparsereel.geometry.token_order import Grid, token_positions
+
+_THETA = 10_000.0
+
+
+class Rotary(NamedTuple):
+    cos: Float[Array, "N D"]
+    signed_sin: Float[Array, "N D"]  # negative on the first channel of each pair
+
+
+def rotary_tables(grid: Grid, head_dim: int) -> Rotary:
+    """Tables in the model's token order. Rows and columns take 2 * (D // 6) channels each, and time the rest."""
+    spatial = 2 * (head_dim // 6)
+    frequencies = [_THETA ** (-np.arange(0, n, 2) / n) for n in (head_dim - 2 * spatial, spatial, spatial)]
+    angles = np.concatenate(list(map(np.outer, token_positions(grid).T, frequencies)), axis=1).repeat(2, axis=1)
+    tables = np.cos(angles), np.sin(angles) * np.resize([-1, 1], head_dim)
+    return Rotary(*(jax.device_put(table.astype(np.float32)) for table in tables))
+
+
+def rotate(x: Float[Array, "B N H D"], rotary: Rotary) -> Float[Array, "B N H D"]:
+    """Rotates adjacent pairs of channels."""
+    partners = jnp.flip(x.reshape(*x.shape[:-1], -1, 2), axis=-1).reshape(x.shape)
+    return x * rotary.cos[:, None] + partners * rotary.signed_sin[:, None]

@@ -1,0 +1,58 @@
+"""The one reordering of tokens, after which every run of 128 is a compact 3D region."""
+
+import functools
+import math
+
+import numpy as np
+
+from pallas_kernels import TILE
+from pallas_kernels.shapes import Array, Float, Int
+
+type Grid = tuple[int, int, int]  # frames, rows, columns
+
+_SMALLEST_REGION = 8
+
+
+@functools.lru_cache(maxsize=32)
+def token_positions(grid: Grid) -> Int[np.ndarray, "N 3"]:
+    """The (frame, row, column) of each token, in the model's order.
+
+    The grid is cut across its longest side, again and again, always after a whole number of tiles. So no axis is
+    padded and only the last tile is partial. The cuts go on inside tiles, which makes shorter runs compact too.
+    """
+    positions = np.indices(grid).reshape(3, -1).T.copy()
+    regions = [positions]
+    while regions:
+        region = regions.pop()
+        if len(region) <= _SMALLEST_REGION:
+            continue
+        longest_first = np.argsort(-np.ptp(region, axis=0), kind="stable")
+        region[:] = region[np.lexsort(region.T[longest_first[::-1]])]
+        unit = TILE if len(region) > TILE else 1 << ((len(region) - 1).bit_length() - 1)
+        regions += np.split(region, [unit * (math.ceil(len(region) / unit) // 2)])
+    positions.flags.writeable = False
+    return positions
+
+
+def to_tokens(video: Float[Array, "B T Y X C"], patch: Grid) -> Float[Array, "B N P"]:
+    """Cuts a video into patches, each ordered (frame, row, column, channel), and puts them in the model's order."""
+    (batch, *_, channels), (t, y, x) = video.shape, patch_grid(video.shape[1:4], patch)
+    patches = video.reshape(batch, t, patch[0], y, patch[1], x, patch[2], channels).transpose(0, 1, 3, 5, 2, 4, 6, 7)
+    return patches.reshape(batch, t * y * x, -1)[:, _raster_indices((t, y, x))]
+
+
+def from_tokens(tokens: Float[Array, "B N P"], grid: Grid, patch: Grid) -> Float[Array, "B T Y X C"]:
+    batch = tokens.shape[0]
+    patches = tokens[:, np.argsort(_raster_indices(grid))].reshape(batch, *grid, *patch, -1)
+    size = (cells * side for cells, side in zip(grid, patch, strict=True))
+    return patches.transpose(0, 1, 4, 2, 5, 3, 6, 7).reshape(batch, *size, -1)
+
+
+def patch_grid(size: tuple[int, ...], patch: Grid) -> Grid:
+    if any(length % side for length, side in zip(size, patch, strict=True)):
+        raise ValueError(f"the patch {patch} does not divide the video's (frames, height, width) = {size}")
+    return size[0] // patch[0], size[1] // patch[1], size[2] // patch[2]
+
+
+def _raster_indices(grid: Grid) -> Int[np.ndarray, " N"]:
+    return np.ravel_multi_index(tuple(token_positions(grid).T), grid).astype(np.int32)

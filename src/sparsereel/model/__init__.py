@@ -1,0 +1,7 @@
+"""The diffusion transformer, in Wan's architecture."""
+
+from sparsereel.model.config import ModelConfig
+from sparsereel.model.dit import DiT
+from sparsereel.model.wan import load_wan
+
+__all__ = ["DiT", "ModelConfig", "load_wan"]

@@ -1,0 +1,68 @@
+"""The small pieces that the DiT is made of. Weights are float32, and so are norms and modulation."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
+
+from pallas_kernels.shapes import Array, Float
+from sparsereel.geometry.rotary import Rotary, rotate
+from sparsereel.model.config import ModelConfig
+
+# Remat names, for the products that are as wide as the model and for the feed-forward's wider one.
+PROJECTION = "projection"
+HIDDEN = "hidden"
+
+
+def linear(inputs: int, outputs: int, dtype: DTypeLike, rngs: nnx.Rngs, *, zero: bool = False) -> nnx.Linear:
+    initializer = nnx.initializers.zeros if zero else nnx.initializers.xavier_uniform()
+    precision = "highest" if jnp.dtype(dtype) == jnp.float32 else None  # a GPU would otherwise round to TF32
+    return nnx.Linear(inputs, outputs, dtype=dtype, precision=precision, kernel_init=initializer, rngs=rngs)
+
+
+def modulation_table(rows: int, width: int, rngs: nnx.Rngs) -> nnx.Param:
+    return nnx.Param(jax.random.normal(rngs.params(), (rows, width)) / width**0.5)
+
+
+def layer_norm(x: Float[Array, "B N W"], shift: Array, gain: Array, eps: float) -> Float[Array, "B N W"]:
+    normalised = jax.nn.standardize(x.astype(jnp.float32), epsilon=eps)
+    return (normalised * gain + shift).astype(x.dtype)
+
+
+class MLP(nnx.Module):
+    def __init__(
+        self, sizes: tuple[int, int, int], activation: Callable[[Array], Array], dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        self.up = linear(sizes[0], sizes[1], dtype, rngs)
+        self.down = linear(sizes[1], sizes[2], dtype, rngs)
+        self.activation = activation
+
+    def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
+        hidden = checkpoint_name(self.up(x), HIDDEN)
+        return checkpoint_name(self.down(self.activation(hidden.astype(jnp.float32))), PROJECTION)
+
+
+class AttentionProjections(nnx.Module):
+    """Everything around an attention operator, which the caller supplies."""
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        width = config.width
+        self.query, self.key, self.value, self.out = (linear(width, width, config.dtype, rngs) for _ in range(4))
+        self.query_norm, self.key_norm = (nnx.RMSNorm(width, epsilon=config.eps, rngs=rngs) for _ in range(2))
+        self.heads = config.heads
+
+    def inputs(
+        self, x: Float[Array, "B N W"], context: Float[Array, "B M W"], rotary: Rotary | None = None
+    ) -> tuple[Float[Array, "B N H D"], Float[Array, "B M H D"], Float[Array, "B M H D"]]:
+        q, k, v = (checkpoint_name(y, PROJECTION) for y in (self.query(x), self.key(context), self.value(context)))
+        # Wan normalises across the whole width, before the heads are split.
+        q, k, v = (y.reshape(*y.shape[:2], self.heads, -1) for y in (self.query_norm(q), self.key_norm(k), v))
+        if rotary is not None:
+            q, k = rotate(q, rotary), rotate(k, rotary)
+        return q.astype(v.dtype), k.astype(v.dtype), v
+
+    def output(self, attended: Float[Array, "B N H D"]) -> Float[Array, "B N W"]:
+        return checkpoint_name(self.out(attended.reshape(*attended.shape[:2], -1)), PROJECTION)

@@ -1,0 +1,51 @@
+"""The DiT's parts as functions of plain weight trees, which are far cheaper than modules to pass to `jit`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+
+from pallas_kernels.shapes import Array
+from sparsereel.model.config import ModelConfig
+from sparsereel.model.dit import Block, Head, Stem
+
+type Tree = Any
+
+
+class Parts[T](NamedTuple):
+    """One value per part of the DiT: its weights, its gradients or its optimizer state."""
+
+    stem: T
+    blocks: list[T]
+    head: T
+
+    def flat(self) -> list[T]:
+        return [self.stem, *self.blocks, self.head]
+
+    @staticmethod
+    def of[V](flat: list[V]) -> "Parts[V]":
+        return Parts(flat[0], flat[1:-1], flat[-1])
+
+
+def bind[M: nnx.Module](part: Callable[[ModelConfig, nnx.Rngs], M], config: ModelConfig, weights: Tree) -> M:
+    """The module of this class that holds these weights."""
+    return nnx.merge(_graph(part, config), weights)
+
+
+def init_weights(config: ModelConfig, key: Array) -> Parts[Tree]:
+    kinds = [Stem, *[Block] * config.layers, Head]
+    return Parts.of([_init_part(kind, config, key, index) for index, kind in enumerate(kinds)])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _init_part(
+    part: Callable[[ModelConfig, nnx.Rngs], nnx.Module], config: ModelConfig, key: Array, index: int
+) -> Tree:
+    return nnx.to_pure_dict(nnx.state(part(config, nnx.Rngs(jax.random.fold_in(key, index)))))
+
+
+@functools.cache
+def _graph[M: nnx.Module](part: Callable[[ModelConfig, nnx.Rngs], M], config: ModelConfig) -> nnx.GraphDef[M]:
+    return nnx.graphdef(nnx.eval_shape(lambda: part(config, nnx.Rngs(0))))

@@ -1,0 +1,1 @@
+"""What a config costs, worked out without running it."""

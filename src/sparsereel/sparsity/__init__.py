@@ -1,0 +1,5 @@
+"""DSV: which keys each layer attends to, and when."""
+
+from sparsereel.sparsity.config import AttentionConfig, PredictorConfig, SparsityConfig
+
+__all__ = ["AttentionConfig", "PredictorConfig", "SparsityConfig"]

@@ -1,0 +1,60 @@
+"""Dense attention: cuDNN wherever it can run, and XLA in linear memory elsewhere."""
+
+import functools
+import logging
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import TILE, block_sparse_attention
+from pallas_kernels.shapes import Array, Float
+from pallas_kernels.tiles import count_runs, pad_to_multiple
+
+_logger = logging.getLogger(__name__)
+
+
+@functools.cache
+def dense_backend(head_dim: int, dtype: jnp.dtype) -> str:
+    """ "cudnn" or "xla", logged once."""
+    device = jax.local_devices()[0]
+    capability = float(device.compute_capability) if "cuda" in device.client.platform_version else 0
+    fits = head_dim % 8 == 0 and head_dim <= (256 if capability == 9 else 128)
+    backend = "cudnn" if capability >= 8 and fits and dtype in (jnp.bfloat16, jnp.float16) else "xla"
+    _logger.info("dense attention uses %s (%s, head size %d, %s)", backend, dtype, head_dim, device.device_kind)
+    return backend
+
+
+def dense_attention(
+    q: Float[Array, "B N H D"], k: Float[Array, "B M H D"], v: Float[Array, "B M H D"]
+) -> Float[Array, "B N H D"]:
+    if dense_backend(q.shape[-1], q.dtype) == "cudnn":
+        return _cudnn_attention(q, k, v)
+    rows, key_tiles = (q.shape[0], q.shape[2], count_runs(q.shape[1])), count_runs(k.shape[1])
+    every_tile = jnp.broadcast_to(jnp.arange(key_tiles), (*rows, key_tiles))
+    return block_sparse_attention(q, k, v, every_tile, jnp.full(rows, key_tiles), backend="xla")
+
+
+def text_attention(
+    q: Float[Array, "B N H D"], k: Float[Array, "B L H D"], v: Float[Array, "B L H D"]
+) -> Float[Array, "B N H D"]:
+    """Dense attention that does not pad a short caption to a whole tile."""
+    if k.shape[1] >= TILE or dense_backend(q.shape[-1], q.dtype) == "cudnn":
+        return dense_attention(q, k, v)
+    with jax.default_matmul_precision("highest"):
+        return jax.nn.dot_product_attention(q, k, v, implementation="xla")
+
+
+def saves_cudnn_forward(primitive: Any, *_: Any, **__: Any) -> bool:
+    """A remat policy. Saving cuDNN's output by name is not enough: its softmax statistics would run it again."""
+    return primitive.name.startswith("dot_product_attention_fwd")
+
+
+def _cudnn_attention(q: Array, k: Array, v: Array) -> Array:
+    batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
+    if queries % 2 == keys % 2 == 0:
+        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+    # cuDNN's backward pass refuses odd lengths.
+    q, k, v = (pad_to_multiple(x, 2, axis=1) for x in (q, k, v))
+    key_lengths = jnp.full((batch,), keys, jnp.int32)
+    return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=key_lengths, implementation="cudnn")[:, :queries]

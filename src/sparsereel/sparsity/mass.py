@@ -1,0 +1,61 @@
+"""Exact attention mass for a sample of queries: what the predictor learns from and the profiler measures."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import TILE
+from pallas_kernels.shapes import Array, Float, Int
+from pallas_kernels.tiles import count_runs, run_lengths, split_runs
+
+_SCORES_AT_ONCE = 2**27  # 512 MB of float32
+
+
+def sample_queries(
+    tokens: int, tiles: int, queries: int, phase: Float[Array, ""]
+) -> tuple[Int[Array, " S"], Int[Array, "S Q"]]:
+    """Evenly spaced query tiles, and evenly spaced real queries in each. A random `phase` in [0, 1) shifts both."""
+
+    def spread(count: int, over: Array | int, shift: Array) -> Array:
+        return (jnp.arange(count) * over + jnp.minimum(jnp.int32(shift * over), over - 1)) // count
+
+    available = count_runs(tokens)
+    chosen = spread(min(tiles, available), available, phase)
+    # The queries take the phase's lower digits, so that a tile does not always get the same ones.
+    within = spread(queries, run_lengths(tokens)[chosen, None], phase * available * 7 % 1)
+    return chosen, chosen[:, None] * TILE + within
+
+
+def map_sampled_scores[T](
+    measure: Callable[[Float[Array, "B H Q N"]], T],
+    q: Float[Array, "B N H D"],
+    k: Float[Array, "B N H D"],
+    queries: Int[Array, "S Q"],
+) -> T:
+    """Stacks `measure` of each sampled tile's exact scores, holding only a few tiles' scores at a time."""
+
+    def measure_tile(rows: Int[Array, " Q"]) -> T:
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q[:, rows], k, preferred_element_type=jnp.float32)
+        return measure(scores / math.sqrt(q.shape[-1]))
+
+    fitting = max(1, _SCORES_AT_ONCE // (queries.shape[1] * math.prod(k.shape[:3])))
+    at_once = max(n for n in range(1, len(queries) + 1) if n <= fitting and len(queries) % n == 0)
+    return lax.map(measure_tile, queries, batch_size=at_once)
+
+
+def tile_scores(scores: Float[Array, "*rows N"]) -> Float[Array, "*rows tiles"]:
+    return jax.nn.logsumexp(split_runs(scores, TILE, axis=-1, fill=-jnp.inf), axis=-1)
+
+
+def tile_mass(scores: Float[Array, "B H Q N"]) -> Float[Array, "B H tiles"]:
+    """The share of these queries' attention that each key tile gets."""
+    return jax.nn.softmax(tile_scores(scores)).mean(axis=2)
+
+
+def mass_by_budget(mass: Float[Array, "S B H tiles"], ranking: Float[Array, "S B H tiles"]) -> Float[Array, "H tiles"]:
+    """Entry b is the mean mass in the b + 1 key tiles that `ranking` puts highest."""
+    _, best_first = lax.sort_key_val(-ranking, mass)
+    return best_first.mean(axis=(0, 1)).cumsum(axis=-1)

@@ -1,0 +1,77 @@
+"""DSV's two stages: the profiler's averages, the budgets that follow from them, and the switch. All on the host."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pallas_kernels.shapes import Bool, Float, Int
+from sparsereel.sparsity.config import SparsityConfig
+from sparsereel.sparsity.dispatcher import Dispatcher
+from sparsereel.sparsity.profiler import Profile
+
+
+class SparsityState(NamedTuple):
+    stage: int  # 1 attends densely while the predictor learns, and 2 follows it
+    profiles: int  # how many the averages hold
+    key_density: Float[np.ndarray, "layers H"]  # the share of single keys that holds `sparsity.mass`
+    tile_density: Float[np.ndarray, "layers H"]  # the share of key tiles that does
+    recall: Float[np.ndarray, " layers"]  # the mass that the predictor keeps, over the most that the budgets allow
+    budgets: Int[np.ndarray, "layers H"]  # in key tiles
+    sparse: Bool[np.ndarray, " layers"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stages:
+    config: SparsityConfig
+    dispatcher: Dispatcher
+    tiles: int
+
+    def initial_state(self, layers: int, heads: int) -> SparsityState:
+        full = np.ones((layers, heads), np.float32)
+        recall, sparse = np.zeros(layers, np.float32), np.zeros(layers, bool)
+        return self.advance(SparsityState(1, 0, full, full, recall, self._budgets(full, full), sparse), next_step=1)
+
+    def wants_profile(self, state: SparsityState, step: int) -> bool:
+        every = self.config.profile_every_dense if state.stage == 1 else self.config.profile_every_sparse
+        return step % every == 0 or step in (1, self.config.switch_step - 1)
+
+    def observe(self, state: SparsityState, layers: Sequence[Profile]) -> SparsityState:
+        """Adds a profile of every layer to the moving averages, and sets the budgets from them."""
+        key_density, best, predicted = (np.stack(field) for field in zip(*layers, strict=True))
+        smoothing, profiles = self.config.smoothing, state.profiles + 1
+        weight = (1 - smoothing) / (1 - smoothing**profiles)  # 1 at first, so the starting values leave no trace
+
+        def average(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+            return (old + weight * (new - old)).astype(np.float32)
+
+        tiles_needed = np.minimum((best < self.config.mass).sum(axis=-1) + 1, self.tiles)
+        key_density = average(state.key_density, key_density)
+        tile_density = average(state.tile_density, tiles_needed / self.tiles)
+        budgets = self._budgets(key_density, tile_density)
+        kept, most = (np.take_along_axis(mass, budgets[..., None] - 1, -1).sum((1, 2)) for mass in (predicted, best))
+        recall = average(state.recall, kept / most)
+        return SparsityState(state.stage, profiles, key_density, tile_density, recall, budgets, state.sparse)
+
+    def advance(self, state: SparsityState, next_step: int) -> SparsityState:
+        """The stage, and each layer's choice of sparse or dense, for `next_step`."""
+        config = self.config
+        gains = np.ones_like(state.sparse) if config.density else self.dispatcher.gains(state.budgets / self.tiles)
+        if config.switch_step:
+            ready = next_step >= config.switch_step
+        else:  # Untrained attention is uniform, where any choice is as good as the best: hence the minimum.
+            accurate = gains.any() and state.recall[gains].mean() >= config.switch_recall
+            ready = bool(next_step > config.min_dense_steps and accurate)
+        return state._replace(stage=2, sparse=gains) if ready or state.stage == 2 else state
+
+    def layer_density(self, state: SparsityState) -> Float[np.ndarray, " layers"]:
+        """The share of key tiles that each layer reads. A dense layer counts as 1."""
+        return np.where(state.sparse, state.budgets.mean(axis=1) / self.tiles, 1.0)
+
+    def _budgets(self, key_density: np.ndarray, tile_density: np.ndarray) -> Int[np.ndarray, "layers H"]:
+        density = (key_density if self.config.budget_rule == "keys" else tile_density).astype(np.float64)
+        if self.config.density:
+            density = np.full_like(density, self.config.density)
+        # The allowance keeps a rounding error, as in 0.07 x 100, from costing a whole tile.
+        return np.ceil(density * self.tiles * (1 - 1e-6)).clip(1, self.tiles).astype(np.int32)

@@ -1,0 +1,70 @@
+"""The predictor and the profiler, on attention whose answer is known."""
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels import lowrank_topk
+from sparsereel.sparsity import PredictorConfig, SparsityConfig, mass
+from sparsereel.sparsity.predictor import init_predictor, project, teach
+from sparsereel.sparsity.profiler import critical_share, profile_attention
+from sparsereel.training.optimizer import start_predictor, update_predictor
+
+TOKENS, TILES, DIM = 1000, 8, 32
+TILE_OF = np.arange(TOKENS) // 128
+PREDICTOR = init_predictor(jax.random.key(0), heads=2, head_dim=DIM, rank=4)
+
+
+def planted_attention():
+    """In head 0 each tile attends to the tile three further on. Head 1 is uniform."""
+    q, k = 0.1 * np.random.default_rng(0).standard_normal((2, 1, TOKENS, 2, DIM), np.float32)
+    q[0, np.arange(TOKENS), 0, (TILE_OF + 3) % TILES] += 7
+    k[0, np.arange(TOKENS), 0, TILE_OF] += 7
+    q[:, :, 1] = 0
+    return q, k
+
+
+def test_the_predictor_learns_where_tiles_attend():
+    (q, k), budgets, predictor = planted_attention(), np.array([1, 1]), start_predictor(PREDICTOR)
+    jitted_teach, lessons = jax.jit(teach, static_argnums=5), []
+    for phase in np.random.default_rng(0).random(150, np.float32):
+        lessons.append(jitted_teach(predictor.weights, q, k, budgets, phase, PredictorConfig(tiles=4, queries=8)))
+        predictor = update_predictor(predictor, lessons[-1].gradients, 0.03)
+    assert lessons[0].mass_kept < 0.8 * lessons[0].best_mass and lessons[-1].mass_kept > 0.99 * lessons[-1].best_mass
+    assert lessons[-1].loss < 0.05 * lessons[0].loss
+    indices, _ = lowrank_topk(*project(predictor.weights, q, k), budgets, slots=1)
+    np.testing.assert_array_equal(indices[0, 0, :, 0], (np.arange(TILES) + 3) % TILES)
+
+
+def test_a_partial_tile_is_pooled_over_its_real_queries():
+    q_low, _ = project(PREDICTOR, *np.ones((2, 1, 129, 2, DIM), np.float32))
+    np.testing.assert_allclose(q_low[:, 1], q_low[:, 0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("phase", [0.0, 0.37, 1.0])
+@pytest.mark.parametrize("tokens", [1, 129, 1000])
+def test_sampled_queries_are_real_and_in_their_tiles(tokens, phase):
+    tiles, queries = map(np.asarray, mass.sample_queries(tokens, 4, 16, np.float32(phase)))
+    assert len(set(tiles)) == len(tiles) == min(4, -(-tokens // 128))
+    assert queries.min() >= 0 and queries.max() < tokens and (queries // 128 == tiles[:, None]).all()
+
+
+def test_scores_in_chunks_equal_scores_at_once(monkeypatch):
+    (q, k), (_, queries) = jax.device_put(planted_attention()), mass.sample_queries(TOKENS, 4, 8, np.float32(0.5))
+    at_once = mass.map_sampled_scores(mass.tile_mass, q, k, queries)
+    monkeypatch.setattr(mass, "_SCORES_AT_ONCE", 1)
+    np.testing.assert_allclose(mass.map_sampled_scores(mass.tile_mass, q, k, queries), at_once, atol=1e-4)
+
+
+@pytest.mark.parametrize("spread", [0, 0.5, 3, 30])
+def test_the_critical_share_is_what_a_sort_gives(spread):
+    scores = spread * np.random.default_rng(0).standard_normal((20, 2000), np.float32)
+    held = np.sort(jax.nn.softmax(scores))[:, ::-1].astype(np.float64).cumsum(-1)
+    np.testing.assert_allclose(critical_share(scores, 0.9) * 2000, (held < 0.9).sum(-1) + 1, atol=1.01)
+
+
+def test_the_profiler_tells_a_sparse_head_from_a_uniform_one():
+    profile = jax.jit(profile_attention, static_argnums=4)(PREDICTOR, *planted_attention(), 0.2, SparsityConfig())
+    np.testing.assert_allclose(profile.key_density, [0.9 * 0.128, 0.9], atol=0.01)
+    np.testing.assert_allclose(profile.best_mass[:, [0, 3, 7]], [[1, 1, 1], [0.128, 0.512, 1]], atol=0.01)
+    assert (profile.predicted_mass <= profile.best_mass + 1e-6).all()
