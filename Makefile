@@ -1,0 +1,41 @@
+# PYTHON names the interpreter that makes .venv. Under pyenv, .python-version makes `python3` the right one.
+PYTHON ?= $(shell for p in python3.12 python3.13 python3.14 python3; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+# CUDA 13 wheels need driver 580 or newer.
+DRIVER = $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -oE '^[0-9]+' | head -n 1)
+EXTRAS = dev$(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cuda || echo ,cuda12))
+PYTEST = $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+
+.PHONY: setup demo lint test test-full
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml requirements.txt
+	@test -x $(BIN)/python || test -n "$(PYTHON)" || { \
+		echo "sparsereel needs Python 3.12 or newer, and none is on the PATH." >&2; \
+		echo "Install one (with pyenv: pyenv install 3.12), or run: make PYTHON=/path/to/python3.12" >&2; exit 1; }
+	test -x $(BIN)/pip || $(or $(PYTHON),$(BIN)/python) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
+
+demo: setup
+	$(BIN)/sparsereel train --config=demo --workdir=runs/demo
+	$(BIN)/sparsereel sample --workdir=runs/demo --out=runs/demo/sample.mp4 \
+		--prompt="Two lit office towers seen from below against a dark blue night sky."
+
+# mypy and import-linter follow folders, not package-dir, so they read a copy laid out as the wheel is.
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/lint && mkdir -p build/lint
+	cp -R src/sparsereel pallas_kernels build/lint/
+	cp -R experiments launch build/lint/sparsereel/
+	cd build/lint && ../../$(BIN)/mypy --config-file=../../pyproject.toml --cache-dir=../../.mypy_cache sparsereel pallas_kernels
+	cd build/lint && ../../$(BIN)/lint-imports --config=../../pyproject.toml --no-cache
+
+test: lint
+	$(PYTEST) -m "not slow"
+
+test-full: lint
+	$(PYTEST)

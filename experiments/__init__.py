@@ -1,0 +1,1 @@
+"""The `sparsereel` command: thin absl programs over the library."""

@@ -1,0 +1,22 @@
+"""sparsereel bench NAME
+
+  step        a whole training step, sparse against dense
+  break_even  the density at which sparse attention stops paying, by length
+
+`sparsereel bench NAME --help` lists a benchmark's flags.
+"""
+
+from sparsereel.errors import unknown_name
+from sparsereel.experiments.benchmarks import break_even, step
+
+_BENCHMARKS = {"step": step.main, "break_even": break_even.main}
+
+
+def main(arguments: list[str]) -> None:
+    name, *rest = arguments or ["--help"]
+    if name in ("-h", "--help"):
+        print(__doc__)
+    elif name in _BENCHMARKS:
+        _BENCHMARKS[name](rest)
+    else:
+        raise unknown_name("benchmark", name, _BENCHMARKS)

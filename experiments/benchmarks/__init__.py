@@ -1,0 +1,1 @@
+"""Benchmarks. Each compares its arms within one process, on one device."""

@@ -1,0 +1,90 @@
+"""Parses one command's flags, and turns `--config` and its overrides into a RunConfig."""
+
+import dataclasses
+import re
+import runpy
+import sys
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+from ml_collections import ConfigDict, config_flags
+
+from sparsereel.errors import InputError, unknown_name
+from sparsereel.experiments.configs import default_config
+from sparsereel.training.config import RunConfig, flatten
+
+_PACKAGED = Path(__file__).with_name("configs")
+_OVERRIDE = re.compile(r"--?(?:no)?config\.([^=]*)")
+
+
+def define_config(command_flags: flags.FlagValues, default: str | None = None) -> flags.FlagHolder:
+    description = (
+        f"{', '.join(_packaged_names())}, or a Python file with get_config(). --config.KEY=VALUE overrides a field."
+    )
+    return flags.DEFINE_string("config", default, description, command_flags)
+
+
+def parse(command_flags: flags.FlagValues, arguments: list[str], usage: str | None) -> list[str]:
+    """Parses the command's own flags, and returns the config overrides. A flag with no default is required."""
+    if {"-h", "--help"} & set(arguments):
+        listed = (f"  --{name}: {command_flags[name].help}{_default(command_flags[name])}" for name in command_flags)
+        print(usage, *listed, sep="\n")
+        sys.exit(0)
+    own: list[str] = []
+    overrides: list[str] = []
+    value_follows = False
+    for argument in command_flags.read_flags_from_files(arguments):
+        is_override = bool(_OVERRIDE.match(argument))
+        (overrides if is_override or (value_follows and not argument.startswith("--")) else own).append(argument)
+        value_follows = is_override and "=" not in argument
+    if stray := command_flags(["sparsereel", *own])[1:]:
+        raise InputError(f"unexpected argument {stray[0]!r}: write flags as --name=value, and quote values with spaces")
+    if missing := [f"--{name}" for name in command_flags if command_flags[name].value is None]:
+        raise InputError(f"this command needs {' and '.join(missing)}")
+    return overrides
+
+
+def load_config(name: str, overrides: list[str]) -> RunConfig:
+    """`name` is a packaged config, or a Python file."""
+    path = _PACKAGED / f"{name}.py" if name in _packaged_names() else Path(name).expanduser()
+    if not path.is_file():
+        raise InputError(
+            f"there is no config file {name!r}, and the packaged configs are {', '.join(_packaged_names())}"
+        )
+    try:
+        namespace = runpy.run_path(str(path))
+        settings = namespace["get_config"]() if "get_config" in namespace else None
+    except Exception as error:  # the user's own program: show where it failed, and not our frames around it
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        raise InputError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
+    if not isinstance(settings, ConfigDict):
+        raise InputError(f"{path} must define get_config(), which returns a ConfigDict")
+    return override(settings.to_dict(), overrides)
+
+
+def override(values: Mapping[str, Any], overrides: list[str]) -> RunConfig:
+    """`values` need not mention every key."""
+    known = flatten(dataclasses.asdict(RunConfig()))
+    given = flatten(values)
+    for key in (*given, *(match[1] for argument in overrides if (match := _OVERRIDE.match(argument)))):
+        if key not in known:
+            raise unknown_name("config key", key, known)
+    settings, arguments, parser = default_config(), ["sparsereel", *overrides], flags.FlagValues()
+    try:
+        settings.update_from_flattened_dict(given)
+        config_flags.DEFINE_config_dict("config", settings, flag_values=parser, sys_argv=arguments)
+        parser(arguments)
+    except TypeError as error:  # ConfigDict's word for a value of the wrong type
+        raise InputError(str(error)) from error
+    return RunConfig.from_dict(parser.config.to_dict())
+
+
+def _packaged_names() -> list[str]:
+    return sorted(path.stem for path in _PACKAGED.glob("[!_]*.py"))
+
+
+def _default(flag: flags.Flag) -> str:
+    return "" if flag.default is None else f" (default: {flag.default})"

@@ -1,0 +1,18 @@
+"""sparsereel bench step --config=wan_1_3b
+
+The shape of Wan 2.1 T2V 1.3B, at 81 frames of 480 x 832: 32,760 tokens.
+"""
+
+from ml_collections import ConfigDict
+
+from sparsereel.experiments.configs import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.data.update(frames=81, height=480, width=832, batch_size=1)
+    config.model.update(layers=30, heads=12, ffn_dim=8960, channels=16, patch=(1, 2, 2), latent_stride=(4, 8, 8))
+    config.model.update(text_dim=4096, text_length=512, vocabulary=0, remat="projections")
+    config.optimizer.learning_rate = 2e-5
+    config.sampler.update(steps=50, guidance=5.0)
+    return config

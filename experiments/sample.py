@@ -1,0 +1,29 @@
+"""sparsereel sample --workdir=DIR --prompt=TEXT --out=FILE.mp4
+
+Makes a video from a run's newest checkpoint.
+--config.sampler.steps=N and --config.sampler.guidance=G override the run's.
+"""
+
+import dataclasses
+from pathlib import Path
+
+from absl import flags
+
+from sparsereel.data.video_writer import check_video_path, write_video
+from sparsereel.experiments import command_line
+from sparsereel.training import sample
+from sparsereel.training.workdir import Workdir
+
+
+def main(arguments: list[str]) -> None:
+    options = flags.FlagValues()
+    flags.DEFINE_string("workdir", None, "A training run's folder.", options)
+    flags.DEFINE_string("prompt", None, "What the video should show.", options)
+    flags.DEFINE_string("out", None, "The video file to write.", options)
+    flags.DEFINE_integer("seed", 0, "Chooses the noise.", flag_values=options)
+    overrides = command_line.parse(options, arguments, __doc__)
+    out = Path(options.out).expanduser()
+    check_video_path(out)
+    config = command_line.override(dataclasses.asdict(Workdir(options.workdir).read_config()), overrides)
+    write_video(out, sample(options.workdir, options.prompt, seed=options.seed, config=config), fps=config.data.fps)
+    print(f"wrote {out}")

@@ -1,0 +1,22 @@
+"""XLA's settings. They are read once, when JAX starts, and any that the user has set are left alone."""
+
+import os
+
+from sparsereel.files import cache_root
+
+# cuBLAS is as fast at these sizes, and tuning Triton's products costs most of a first step.
+_XLA_FLAGS = {"xla_gpu_enable_triton_gemm": "false"}
+
+
+def configure_xla() -> None:
+    defaults = {
+        "JAX_COMPILATION_CACHE_DIR": str(cache_root() / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",  # a step is many small programs
+    }
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both spellings at once
+        defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.92"
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+    given = os.environ.get("XLA_FLAGS", "")
+    added = [f"--{name}={value}" for name, value in _XLA_FLAGS.items() if name not in given]
+    os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()

@@ -1,0 +1,4 @@
+from sparsereel.experiments.cli import main
+
+if __name__ == "__main__":
+    main()

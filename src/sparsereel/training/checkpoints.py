@@ -1,0 +1,86 @@
+"""Asynchronous Orbax checkpoints of a TrainState, as one flat table of named arrays."""
+
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from sparsereel.errors import InputError
+from sparsereel.model.parts import Tree
+from sparsereel.training.state import TrainState
+
+FORMAT_VERSION = 1
+
+
+class Checkpoints:
+    """The checkpoints in one folder. Leaving the `with` block waits for a save in flight."""
+
+    def __init__(self, folder: Path, *, keep: int | None = None) -> None:
+        """Without `keep` the folder is only read."""
+        self._folder = folder.absolute()
+        if keep is None:
+            options = ocp.CheckpointManagerOptions(read_only=True, create=False, save_interval_steps=0)
+        else:
+            options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        self._manager = ocp.CheckpointManager(
+            self._folder, options=options, item_handlers=ocp.PyTreeCheckpointHandler()
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self._manager.close()
+
+    def save(self, state: TrainState, data_fingerprint: str) -> None:
+        """Returns once the state is copied to the host. The files are written in the background."""
+        metadata = {"format_version": FORMAT_VERSION, "data": data_fingerprint}
+        self._manager.save(state.step, args=ocp.args.PyTreeSave(_by_name(state)), custom_metadata=metadata, force=True)
+
+    def metadata(self, step: int) -> dict[str, Any]:
+        metadata = self._manager.metadata(step).custom_metadata
+        if metadata["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{self._folder} has format version {metadata['format_version']}, which needs a newer sparsereel"
+            )
+        return metadata
+
+    def restore(self, step: int, like: TrainState) -> TrainState:
+        """Reads the leaves that `like` has, so parts set to None cost nothing.
+
+        A `jax.ShapeDtypeStruct` there is read onto the device, and a NumPy array or a number onto the host.
+        """
+        self.metadata(step)
+        wanted, stored = _by_name(like), self._manager.item_metadata(step).tree
+        for name, leaf in wanted.items():
+            if name not in stored:
+                raise InputError(f"the checkpoint {self._folder / str(step)} lacks {name}")
+            if (shape := tuple(getattr(stored[name], "shape", None) or ())) != np.shape(leaf):
+                raise InputError(
+                    f"{name} in {self._folder / str(step)} has shape {shape}, and this config needs {np.shape(leaf)}"
+                )
+        placement = {name: _placement(leaf) for name, leaf in wanted.items()}
+        found = self._manager.restore(
+            step, args=ocp.args.PyTreeRestore(wanted, restore_args=placement, partial_restore=True)
+        )
+        return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
+
+
+def latest_step(folder: Path) -> int | None:
+    """The newest complete checkpoint. Orbax gives a folder its bare number only once the save has finished."""
+    return max((int(path.name) for path in folder.glob("*") if path.name.isdecimal()), default=None)
+
+
+def _by_name(tree: Tree) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _placement(leaf: Any) -> ocp.RestoreArgs:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return ocp.ArrayRestoreArgs(sharding=jax.sharding.SingleDeviceSharding(jax.local_devices()[0]))
+    return ocp.RestoreArgs(restore_type=type(leaf))

@@ -1,0 +1,133 @@
+"""A whole run's config, as frozen dataclasses. docs/configuration.md describes each key."""
+
+import dataclasses
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+from sparsereel.data import DataConfig
+from sparsereel.diffusion.config import FlowConfig, SamplerConfig
+from sparsereel.errors import InputError, require_at_least, require_between, require_positive, unknown_name
+from sparsereel.geometry.token_order import Grid, patch_grid
+from sparsereel.model import ModelConfig
+from sparsereel.sparsity import AttentionConfig, PredictorConfig, SparsityConfig
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    learning_rate: float = 3e-4
+    warmup_steps: int = 100
+    decay_steps: int = 0  # its own key, so that raising `steps` continues a run and does not change its past
+    weight_decay: float = 0.01
+    b1: float = 0.9
+    b2: float = 0.95
+    clip_norm: float = 1.0
+    accumulation: int = 1
+    ema: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_positive("optimizer", self, "learning_rate")
+        require_at_least(0, "optimizer", self, "warmup_steps", "decay_steps", "weight_decay", "clip_norm")
+        require_at_least(1, "optimizer", self, "accumulation")
+        require_between(0, 1, "optimizer", self, "b1", "b2", "ema", ends="[)")
+        if 0 < self.decay_steps <= self.warmup_steps:
+            raise InputError(f"optimizer.decay_steps must be 0 or above optimizer.warmup_steps={self.warmup_steps}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ValidationConfig:
+    every: int = 250
+    batches: int = 4
+    sample_every: int = 1000
+    prompts: tuple[str, ...] = ()  # none takes the first clips' captions
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "validation", self, "every", "sample_every")
+        require_at_least(1, "validation", self, "batches")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    every: int = 1000
+    keep: int = 2
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "checkpoint", self, "every")
+        require_at_least(1, "checkpoint", self, "keep")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    steps: int = 10_000
+    seed: int = 0
+    log_every: int = 1
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    attention: AttentionConfig = dataclasses.field(default_factory=AttentionConfig)
+    sparsity: SparsityConfig = dataclasses.field(default_factory=SparsityConfig)
+    predictor: PredictorConfig = dataclasses.field(default_factory=PredictorConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    flow: FlowConfig = dataclasses.field(default_factory=FlowConfig)
+    sampler: SamplerConfig = dataclasses.field(default_factory=SamplerConfig)
+    validation: ValidationConfig = dataclasses.field(default_factory=ValidationConfig)
+    checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "", self, "steps", "log_every")
+        require_between(0, 2**32, "", self, "seed", ends="[)")
+        if self.data.batch_size % self.optimizer.accumulation:
+            raise InputError(
+                f"optimizer.accumulation={self.optimizer.accumulation} splits the batch, "
+                f"so it must divide data.batch_size={self.data.batch_size}"
+            )
+        for name, stride, side in zip(_AXES, self.model.latent_stride, self.model.patch, strict=True):
+            size, unit = getattr(self.data, name), stride * side
+            spare = stride - 1 if name == "frames" else 0  # the first frame is a latent frame by itself
+            if excess := (size + spare) % unit:
+                nearest = " or ".join(str(n) for n in (size - excess, size - excess + unit) if n > 0)
+                raise InputError(
+                    f"data.{name}={size} does not divide into patches of {unit} (model.patch): use {nearest}"
+                )
+
+    @property
+    def latent_size(self) -> tuple[int, ...]:
+        """The (frames, height, width) of what the model is given."""
+        strides = self.model.latent_stride
+        return tuple(-(-getattr(self.data, name) // stride) for name, stride in zip(_AXES, strides, strict=True))
+
+    @property
+    def grid(self) -> Grid:
+        return patch_grid(self.latent_size, self.model.patch)
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self.data.batch_size // self.optimizer.accumulation
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "RunConfig":
+        """The inverse of `dataclasses.asdict`. Missing keys take their defaults."""
+        return _convert(values, cls, key="")
+
+
+_AXES = ("frames", "height", "width")
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted key."""
+    flat = {}
+    for name, value in values.items():
+        flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value})
+    return flat
+
+
+def _convert(value: Any, kind: Any, key: str) -> Any:
+    if dataclasses.is_dataclass(kind) and isinstance(value, Mapping):
+        fields, prefix = typing.get_type_hints(kind), f"{key}." if key else ""
+        if unknown := sorted(value.keys() - fields.keys()):
+            raise unknown_name("config key", prefix + unknown[0], [prefix + name for name in fields])
+        return kind(**{name: _convert(item, fields[name], prefix + name) for name, item in value.items()})  # type: ignore[operator]
+    if typing.get_origin(kind) is tuple and isinstance(value, list | tuple):
+        return tuple(_convert(item, typing.get_args(kind)[0], key) for item in value)
+    if type(value) is kind or (kind is float and type(value) is int):
+        return kind(value)
+    raise InputError(f"{key} must be of type {kind.__name__}, not {value!r}")

@@ -1,0 +1,77 @@
+"""AdamW for the weights and Adam for the predictors, applied one part at a time."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from pallas_kernels.shapes import Array, Float
+from sparsereel.model.parts import Parts, Tree
+from sparsereel.sparsity.predictor import Predictor
+from sparsereel.training.config import OptimizerConfig
+
+_FINAL_RATE = 0.05  # of the peak, where the cosine decay ends
+
+
+class Trained(NamedTuple):
+    """Some weights, and what the optimizer keeps for them."""
+
+    weights: Tree
+    moments: optax.OptState
+    average: Tree | None  # the moving average of the weights, if one is kept
+
+
+def learning_rate(config: OptimizerConfig, updates_done: Array) -> Float[Array, ""]:
+    rate = config.learning_rate * jnp.minimum((updates_done + 1) / max(config.warmup_steps, 1), 1)
+    if not config.decay_steps:
+        return rate
+    decay = optax.cosine_decay_schedule(1.0, config.decay_steps - config.warmup_steps, alpha=_FINAL_RATE)
+    return rate * decay(jnp.maximum(updates_done - config.warmup_steps, 0))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def start_weights(config: OptimizerConfig, weights: Tree) -> Trained:
+    return Trained(weights, _adamw(config).init(weights), jax.tree.map(jnp.copy, weights) if config.ema else None)
+
+
+@jax.jit
+def start_predictor(predictor: Predictor) -> Trained:
+    return Trained(predictor, optax.scale_by_adam().init(predictor), None)
+
+
+def global_norm(gradients: Parts[Tree]) -> Float[Array, ""]:
+    return _norm([_norm(part) for part in gradients.flat()])
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def update_weights(config: OptimizerConfig, part: Trained, gradients: Tree, norm: Float[Array, ""]) -> Trained:
+    """`norm` is that of all parts' gradients together, by which these are clipped."""
+    if config.clip_norm:
+        gradients = optax.tree.scale(config.clip_norm / jnp.maximum(norm, config.clip_norm), gradients)
+    updates, moments = _adamw(config).update(gradients, part.moments, part.weights)
+    weights = optax.apply_updates(part.weights, updates)
+    if not config.ema:
+        return Trained(weights, moments, None)
+    # A short memory at first, or the average would carry the random start for thousands of steps.
+    count = moments[0].count
+    decay = jnp.minimum(config.ema, (1 + count) / (10 + count))
+    return Trained(weights, moments, optax.incremental_update(weights, part.average, 1 - decay))
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def update_predictor(predictor: Trained, gradients: Predictor, rate: float) -> Trained:
+    direction, moments = optax.scale_by_adam().update(gradients, predictor.moments)
+    return Trained(optax.tree.add_scale(predictor.weights, -rate, direction), moments, None)
+
+
+def _adamw(config: OptimizerConfig) -> optax.GradientTransformation:
+    def is_matrix(weights: Tree) -> Tree:
+        return jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel", weights)
+
+    schedule = functools.partial(learning_rate, config)
+    return optax.adamw(schedule, config.b1, config.b2, weight_decay=config.weight_decay, mask=is_matrix)
+
+
+_norm = jax.jit(optax.tree.norm)

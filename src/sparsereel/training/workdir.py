@@ -1,0 +1,110 @@
+"""A run's folder: where its files are, and which state a run or a sample starts from."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+from sparsereel.errors import InputError
+from sparsereel.files import read_json, write_json
+from sparsereel.model.parts import Parts
+from sparsereel.training.checkpoints import Checkpoints, latest_step
+from sparsereel.training.config import RunConfig, flatten
+from sparsereel.training.network import Network, Parameters
+from sparsereel.training.optimizer import Trained
+from sparsereel.training.state import TrainState, abstract_state, initial_state
+
+_logger = logging.getLogger(__name__)
+
+# Keys, and whole sections, that may differ when a run resumes: they leave its model, data and objective as they were.
+_FREE_ON_RESUME = (
+    "steps",
+    "log_every",
+    "checkpoint.",
+    "validation.",
+    "sampler.",
+    "attention.backend",
+    "data.videos",  # the clips themselves are compared
+    "model.remat",
+    "model.init_from",
+    "optimizer.accumulation",
+)
+# Sampling takes its budgets from the checkpoint, and counts them in tiles of the trained size.
+_FREE_ON_SAMPLING = (*_FREE_ON_RESUME, "seed", "flow.", "attention.kind", "model.dtype", "data.fps")
+
+
+class Workdir:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config_file = self.path / "config.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.samples = self.path / "samples"
+        self.tensorboard = self.path / "tensorboard"
+
+    def read_config(self) -> RunConfig:
+        if not self.config_file.is_file():
+            raise InputError(f"{self.path} is not a training run: it has no config.json")
+        return RunConfig.from_dict(read_json(self.config_file))
+
+    def write_config(self, config: RunConfig) -> None:
+        write_json(self.config_file, dataclasses.asdict(config))
+
+    def check_can_train(self, config: RunConfig) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"the work directory {self.path} is a file")
+        if latest_step(self.checkpoints) is not None:
+            advice = "Use a new work directory; model.init_from starts it from these weights."
+            self._check_changes(config, _FREE_ON_RESUME, "resume", advice)
+        elif self.config_file.exists():
+            try:
+                self.read_config()
+            except InputError as error:
+                raise InputError(
+                    f"{self.config_file} is not a run's config, and would be overwritten: {error}"
+                ) from error
+
+    def starting_state(self, network: Network, data_fingerprint: str) -> TrainState:
+        """The newest checkpoint, or else a fresh state."""
+        if (step := latest_step(self.checkpoints)) is None:
+            source = network.config.model.init_from
+            return initial_state(network, Workdir(source).read_weights(network) if source else None)
+        with Checkpoints(self.checkpoints) as checkpoints:
+            if checkpoints.metadata(step)["data"] != data_fingerprint:
+                raise InputError(
+                    f"cannot resume {self.path}: the clips or captions in {network.config.data.videos} are not those "
+                    "it was trained on. Use a new work directory; model.init_from starts it from these weights."
+                )
+            _logger.info("resuming %s from step %d", self.path, step)
+            return checkpoints.restore(step, abstract_state(network))
+
+    def read_weights(self, network: Network) -> Parts:
+        """The newest weights alone, for a new run to start from."""
+        if (layers := self.read_config().model.layers) != network.config.model.layers:
+            raise InputError(f"model.init_from: {self.path} has {layers} layers, not {network.config.model.layers}")
+        like = abstract_state(network)._replace(predictors=None, sparsity=None)
+        return self._read(like, averaged=False).weights
+
+    def read_parameters(self, network: Network) -> Parameters:
+        """What sampling needs from the newest checkpoint: no optimizer state, and the averaged weights if any."""
+        self._check_changes(network.config, _FREE_ON_SAMPLING, "sample", "These keys are fixed by training.")
+        if network.config.attention.kind == "dsv" and self.read_config().attention.kind != "dsv":
+            raise InputError(f"{self.path} was trained with dense attention, so it has no predictor to sample with")
+        return self._read(abstract_state(network), averaged=bool(network.config.optimizer.ema))
+
+    def _read(self, like: TrainState, *, averaged: bool) -> Parameters:
+        if (step := latest_step(self.checkpoints)) is None:
+            raise InputError(f"{self.path} has no checkpoint: train it first, with checkpoint.every above 0")
+        parts = [
+            Trained(None, None, p.average) if averaged else Trained(p.weights, None, None) for p in like.model.flat()
+        ]
+        predictors = like.predictors and [predictor._replace(moments=None) for predictor in like.predictors]
+        with Checkpoints(self.checkpoints) as checkpoints:
+            state = checkpoints.restore(step, like._replace(model=Parts.of(parts), predictors=predictors))
+        return state.parameters(averaged=averaged)
+
+    def _check_changes(self, config: RunConfig, free: tuple[str, ...], action: str, advice: str) -> None:
+        old, new = (flatten(dataclasses.asdict(c)) for c in (self.read_config(), config))
+        changed = [key for key in new if old[key] != new[key] and not key.startswith(free)]
+        if changed:
+            changes = ", ".join(f"{key} (was {old[key]}, now {new[key]})" for key in changed)
+            raise InputError(f"cannot {action} {self.path} with a changed {changes}. {advice}")

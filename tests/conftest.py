@@ -1,0 +1,20 @@
+import os
+import tempfile
+
+import pytest
+
+from sparsereel.launch.environment import configure_xla
+
+# Test processes share one GPU, and one fresh cache that never touches the user's.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="sparsereel-tests-")
+    os.environ["SPARSEREEL_CACHE"] = _cache.name
+configure_xla()  # as the command does, which also lets the workers and their subprocesses share compilations
+
+
+def pytest_runtest_setup(item):
+    from tests.kernels.harness import ON_HOPPER
+
+    if item.get_closest_marker("gpu") and not ON_HOPPER:
+        pytest.skip("needs a Hopper GPU")

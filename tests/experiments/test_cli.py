@@ -1,0 +1,118 @@
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from sparsereel.experiments import cli
+from sparsereel.experiments.command_line import load_config
+from sparsereel.experiments.configs import BUNDLED_CLIPS
+from sparsereel.launch.environment import configure_xla
+from tests import FIXTURES
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--config.data.hieght=32", "unknown config key 'data.hieght': did you mean data.height"),
+        ("--config.data.height=30", "data.height=30 does not divide into patches of 4 (model.patch): use 28 or 32"),
+        ("--config.steps=many", "--config.steps=many"),
+        ("--config.steps=0", "steps must be 1 or more"),
+        ("--config.sparsity.density=nan", "sparsity.density must lie in [0, 1]"),
+        ("--config.model.patch=(4,4)", "model.patch must be three positive sizes"),
+        ("--config.model.patch=(1,4,", "model.patch"),
+        ("--config.optimizer.accumulation=3", "must divide data.batch_size=2"),
+        ("--config.attention.kind=magic", "attention.kind must be one of dense, dsv"),
+        ("--config.attention.backend=hopper", "the hopper backend cannot run"),
+        ("--config.data.videos=/no/such/folder", "/no/such/folder is not a folder"),
+        (f"--config.data.videos={FIXTURES}/media/bad", "no usable clip"),
+        ("--config.data.frames=999", "too short"),
+        ("--config=smoek", "no config file 'smoek', and the packaged configs are demo"),
+        ("--config=wan_1_3b", "takes an autoencoder's latents"),
+        ("--stpes=3", "Unknown command line flag 'stpes'"),
+        ("extra", "unexpected argument 'extra'"),
+    ],
+)
+def test_bad_input_gets_one_message_before_anything_compiles(argument, message, tmp_path, caplog):
+    jax.clear_caches()
+    with jax.log_compiles(), pytest.raises(SystemExit) as stop:
+        cli.main(["train", "--config=smoke", f"--workdir={tmp_path}/run", argument])
+    assert message in stop.value.code
+    assert "Compiling" not in caplog.text and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["trian"], "did you mean train"),
+        (["train", "--config=smoke"], "needs --workdir"),
+        (["bench", "nothing"], "unknown benchmark"),
+        (["sample", "--workdir=/nowhere", "--prompt=", "--out=a.mp4"], "/nowhere is not a training run"),
+        (["sample", "--workdir=/nowhere", "--prompt=", "--out=a.png"], "must be a file name that ends in .mp4"),
+    ],
+)
+def test_a_wrong_command_line_is_explained(arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        cli.main(arguments)
+
+
+def test_the_process_exits_non_zero_with_no_traceback(tmp_path):
+    command = [sys.executable, "-m", "sparsereel", "train", "--config=smoke", f"--workdir={tmp_path}", "--config.x=1"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (1, "sparsereel: unknown config key 'x'\n")
+
+
+def test_another_programs_config_is_not_overwritten(tmp_path):
+    (tmp_path / "config.json").write_text('{"theme": "dark"}')
+    with pytest.raises(SystemExit, match="would be overwritten"):
+        cli.main(["train", "--config=smoke", f"--workdir={tmp_path}"])
+    assert (tmp_path / "config.json").read_text() == '{"theme": "dark"}'
+
+
+def test_a_config_file_builds_on_another_and_takes_overrides(tmp_path):
+    path = tmp_path / "mine.py"
+    program = (
+        "from sparsereel.experiments.configs import demo\ndef get_config():\n c = demo.get_config()\n c.{}\n return c"
+    )
+    path.write_text(program.format("seed = 5"))
+    overrides = ["--config.model.patch=(2,4,4)", "--config.data.fps", "8", "--config.validation.prompts=('a, b',)"]
+    config = load_config(str(path), overrides)
+    assert (config.seed, config.model.patch, config.data.fps, config.validation.prompts) == (5, (2, 4, 4), 8, ("a, b",))
+    path.write_text(program.format("sede = 5"))
+    with pytest.raises(SystemExit, match=r"mine.py, line 4: .*sede"):
+        cli.main(["train", f"--config={path}", f"--workdir={tmp_path}"])
+
+
+def test_prepare_uses_every_bundled_clip(tmp_path):
+    cli.main(
+        ["prepare", "--config=demo_gpu", f"--videos={BUNDLED_CLIPS}", "--config.data.zoom", "1", "--out", str(tmp_path)]
+    )
+    assert [json.loads(line)["status"] for line in (tmp_path / "manifest.jsonl").read_text().splitlines()] == [
+        "used"
+    ] * 6
+
+
+def test_bench_break_even_measures_each_density(tmp_path):
+    cli.main(["bench", "break_even", "--config=smoke", "--tokens=512", "--batch_tokens=1", f"--out={tmp_path}/b.json"])
+    (row,) = json.loads((tmp_path / "b.json").read_text())["lengths"]
+    assert row["densities"] == [0.25, 0.5, 0.75, 1] and len(row["sparse_ms"]) == 4
+
+
+def test_help_lists_a_commands_flags(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["sample", "--help"])
+    assert "--prompt: What the video should show" in capsys.readouterr().out
+
+
+def test_the_users_own_xla_settings_win(monkeypatch):
+    own = {"XLA_FLAGS": "--xla_gpu_enable_triton_gemm=true", "JAX_COMPILATION_CACHE_DIR": "/mine"}
+    monkeypatch.setattr(os, "environ", dict(own))
+    configure_xla()
+    assert own.items() < os.environ.items()
+
+
+def test_the_command_sets_up_xla_before_jax_is_imported():
+    program = "import sys, sparsereel.experiments.cli; assert 'jax' not in sys.modules; sparsereel.data.read_clip"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,0 +1,48 @@
+"""The package as a user gets it, outside the checkout."""
+
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from sparsereel.data import read_clip
+from sparsereel.training.config import RunConfig, flatten
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_every_package_is_listed_for_the_wheel():
+    setup = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    found = {
+        ".".join([name, *init.parent.relative_to(ROOT / folder).parts])
+        for name, folder in setup["package-dir"].items()
+        for init in (ROOT / folder).rglob("__init__.py")
+    }
+    assert found == set(setup["packages"])
+
+
+def test_the_manual_lists_exactly_the_config_keys():
+    documented = re.findall(r"^\| `([\w.]+)` \| `", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
+    assert sorted(documented) == sorted(flatten(dataclasses.asdict(RunConfig())))
+
+
+@pytest.mark.slow
+def test_a_built_wheel_trains_and_samples(tmp_path):
+    def run(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+        command = [sys.executable, *arguments]
+        return subprocess.run(
+            command, check=True, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True
+        ).stdout
+
+    run("-m", "build", "--outdir=dist", str(ROOT))  # by way of an sdist, so that no stale build folder gets in
+    run("-m", "pip", "install", "--no-deps", "--target=site", *tmp_path.glob("dist/*.whl"))
+    run("-m", "sparsereel", "train", "--config=smoke", "--workdir=run")
+    run("-m", "sparsereel", "sample", "--workdir=run", "--prompt=a cockatoo", "--out=a.mp4")
+    assert str(tmp_path / "site") in (tmp_path / "run" / "config.json").read_text()
+    assert read_clip(tmp_path / "a.mp4", frames=8, height=32, width=32, fps=16).std() > 0

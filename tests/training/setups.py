@@ -1,0 +1,31 @@
+"""Variants of the smoke config. They share its shapes, and so its compiled programs."""
+
+import jax
+import numpy as np
+
+from sparsereel.data.batches import Batch
+from sparsereel.experiments.command_line import load_config
+
+
+def flags(**settings):
+    """`model__layers=2` becomes --config.model.layers=2."""
+    return [f"--config.{key.replace('__', '.')}={value}" for key, value in settings.items()]
+
+
+def smoke(**settings):
+    return load_config("smoke", flags(**settings))
+
+
+def random_batch(config):
+    rng, samples = np.random.default_rng(0), config.data.batch_size
+    video = rng.integers(256, size=(samples, *config.latent_size, 3), dtype=np.uint8)
+    return Batch(video, rng.integers(config.model.vocabulary, size=(samples, config.model.text_length), dtype=np.int32))
+
+
+def assert_close(got, want, tolerance):
+    """Leaf by leaf, relative to the leaf's norm. A leaf that is zero but for rounding is held to the tree's scale."""
+    floor = 1e-3 * max(np.linalg.norm(leaf) for leaf in jax.tree.leaves(want))
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
+        assert np.linalg.norm(np.subtract(a, b)) <= tolerance * max(np.linalg.norm(b), floor), jax.tree_util.keystr(
+            path
+        )

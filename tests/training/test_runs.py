@@ -1,0 +1,171 @@
+"""Whole runs: what they leave behind, how they resume, and sampling from them."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from sparsereel.analysis import plot_curves, read_metrics
+from sparsereel.data import prepare, read_clip
+from sparsereel.errors import InputError
+from sparsereel.experiments import cli
+from sparsereel.experiments.configs import BUNDLED_CLIPS
+from sparsereel.training import sample, train
+from sparsereel.training.checkpoints import Checkpoints
+from sparsereel.training.network import Network
+from sparsereel.training.state import abstract_state
+from sparsereel.training.workdir import Workdir
+from tests.training.setups import flags, smoke
+
+# Budgets from the profiler, and an automatic switch, so that a resumed run needs all of DSV's state.
+SETTINGS = {
+    "optimizer__ema": 0.9,
+    "checkpoint__every": 2,
+    "checkpoint__keep": 9,
+    "validation__every": 2,
+    "sparsity__density": 0,
+    "sparsity__switch_step": 0,
+    "sparsity__min_dense_steps": 3,
+    "sparsity__switch_recall": 0.5,
+    "sparsity__mass": 0.4,
+    "sparsity__break_even": 1,
+    "sparsity__profile_every_dense": 1,
+    "sparsity__profile_every_sparse": 1,
+}
+
+
+def config(**changes):
+    return smoke(**SETTINGS | changes)
+
+
+def saved_state(workdir, step):
+    with Checkpoints(workdir / "checkpoints") as checkpoints:
+        return checkpoints.restore(step, abstract_state(Network(config())))
+
+
+def results(workdir):
+    return [{key: value for key, value in row.items() if "second" not in key} for row in read_metrics(workdir)]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("run")
+    train(config(), workdir)
+    return workdir
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")
+
+
+def test_a_run_passes_through_both_stages_and_logs_them(finished):
+    rows = read_metrics(finished)
+    assert [(row["step"], row["stage"]) for row in rows] == [(1, 1), (2, 1), (3, 1), (4, 2), (5, 2), (6, 2)]
+    assert [row["density"] for row in rows] == [1, 1, 1, 0.5, 0.5, 0.5]
+    assert rows[0]["layer_mass_kept"] == [1] * 4 and all(0.4 < mass < 1 for mass in rows[-1]["layer_mass_kept"])
+    assert rows[-1]["validation_loss"] < rows[0]["validation_loss"]
+    assert all(row["grad_norm"] > 0 and row["tokens_per_second"] == 1024 / row["step_seconds"] for row in rows)
+    assert b"layer_density/03" in next((finished / "tensorboard").iterdir()).read_bytes()
+    assert read_clip(finished / "samples" / "step_0000006_0.mp4", frames=8, height=32, width=32, fps=16).std() > 0
+    assert Workdir(finished).read_config() == config()
+    assert list(plot_curves(finished).axes[1].lines[1].get_ydata()) == [1, 1, 1, 0.5, 0.5, 0.5]
+
+
+@pytest.mark.parametrize(("step", "in_a_new_process"), [(2, True), (4, False)])
+def test_a_resumed_run_equals_the_unbroken_one(finished, copy, step, in_a_new_process):
+    for later in range(step + 2, 7, 2):
+        shutil.rmtree(copy / "checkpoints" / str(later))
+    with (copy / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 7, "lo')
+    if in_a_new_process:
+        command = [sys.executable, "-m", "sparsereel", "train", "--config=smoke", f"--workdir={copy}"]
+        subprocess.run([*command, *flags(**SETTINGS)], check=True)
+    else:
+        train(config(), copy)
+    assert read_metrics(copy)[:step] == read_metrics(finished)[:step]  # with their timings: they did not run again
+    assert results(copy) == results(finished)
+    jax.tree.map(np.testing.assert_array_equal, saved_state(copy, 6), saved_state(finished, 6))
+
+
+def test_raising_steps_continues_a_finished_run_even_on_moved_data(finished, tmp_path):
+    train(config(steps=2), tmp_path / "run")
+    prepare(BUNDLED_CLIPS, tmp_path / "prepared", config().data)
+    for _ in range(2):
+        train(config(data__videos=tmp_path / "prepared"), tmp_path / "run")
+        assert results(tmp_path / "run") == results(finished)
+
+
+def test_resuming_refuses_changed_settings_and_clips(copy, tmp_path):
+    with pytest.raises(InputError, match=r"changed seed \(was 0, now 1\), model.layers \(was 4, now 2\)"):
+        train(config(seed=1, model__layers=2), copy)
+    clips = shutil.copytree(BUNDLED_CLIPS, tmp_path / "clips")
+    (clips / "cockatoo.txt").write_text("A parrot.")
+    with pytest.raises(InputError, match="are not those it was trained on"):
+        train(config(steps=7, data__videos=clips), copy)
+    assert Workdir(copy).read_config() == config()
+
+
+def test_a_run_that_never_saves_starts_over_and_keeps_its_old_log(tmp_path):
+    for _ in range(2):
+        train(config(steps=1, checkpoint__every=0, validation__sample_every=0), tmp_path)
+    assert len(read_metrics(tmp_path)) == 1 and (tmp_path / "metrics.1.jsonl").stat().st_size
+    with pytest.raises(InputError, match="has no checkpoint"):
+        sample(tmp_path, "a cockatoo")
+
+
+def test_init_from_takes_the_weights_alone(finished, tmp_path):
+    state = Workdir(tmp_path).starting_state(Network(config(model__init_from=finished)), "")
+    jax.tree.map(
+        np.testing.assert_array_equal, state.parameters().weights, saved_state(finished, 6).parameters().weights
+    )
+    assert (state.step, state.sparsity.stage) == (0, 1)
+    with pytest.raises(InputError, match=r"feed_forward.* has shape \(96, 48\), and this config needs \(64, 48\)"):
+        Workdir(tmp_path).starting_state(Network(config(model__init_from=finished, model__ffn_dim=64)), "")
+
+
+def test_a_missing_leaf_and_a_newer_format_are_named(copy):
+    like = abstract_state(Network(config()))
+    with Checkpoints(copy / "checkpoints", keep=9) as checkpoints:
+        checkpoints.save(saved_state(copy, 6)._replace(step=7, sparsity=None), "")
+    with Checkpoints(copy / "checkpoints") as checkpoints, pytest.raises(InputError, match="lacks sparsity-stage"):
+        checkpoints.restore(7, like)
+    metadata = copy / "checkpoints" / "6" / "_CHECKPOINT_METADATA"
+    metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"custom_metadata": {"format_version": 99}}))
+    with pytest.raises(InputError, match="version 99, which needs a newer sparsereel"):
+        saved_state(copy, 6)
+
+
+def test_sampling_follows_prompt_seed_guidance_and_predictor(finished):
+    frames = sample(finished, "a cockatoo")
+    assert (frames.shape, frames.dtype) == ((8, 32, 32, 3), np.uint8)
+    np.testing.assert_array_equal(sample(finished, "a cockatoo"), frames)
+    for other in (
+        sample(finished, "two towers"),
+        sample(finished, "a cockatoo", seed=1),
+        sample(finished, "a cockatoo", config=config(sampler__guidance=7)),
+        sample(finished, "a cockatoo", config=config(attention__kind="dense")),
+    ):
+        assert (other != frames).any()
+    with pytest.raises(InputError, match=r"cannot sample .* data.height \(was 32, now 64\)"):
+        sample(finished, "a cockatoo", config=config(data__height=64))
+
+
+def test_the_sample_command_gives_what_training_sampled(finished, tmp_path):
+    prompt = Workdir(finished).read_config().data.videos + "/box_in_hand.txt"
+    cli.main(
+        ["sample", "--workdir", str(finished), f"--prompt={Path(prompt).read_text()}", f"--out={tmp_path}/new/a.mp4"]
+    )
+    assert (tmp_path / "new" / "a.mp4").read_bytes() == (finished / "samples" / "step_0000006_0.mp4").read_bytes()
+
+
+def test_bench_step_times_both_arms(tmp_path):
+    cli.main(["bench", "step", "--config=smoke", "--repeats=1", "--density=0.25", f"--out={tmp_path}/step.json"])
+    figures = json.loads((tmp_path / "step.json").read_text())
+    assert (figures["dsv"]["density"], figures["dense"]["density"]) == (0.25, 1)
+    assert figures["speedup"] == figures["dense"]["step_seconds"] / figures["dsv"]["step_seconds"]

@@ -1,0 +1,196 @@
+"""The layer-by-layer step against the plain way of computing the same thing."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from sparsereel.diffusion.flow import fixed_noise
+from sparsereel.errors import DivergedError
+from sparsereel.geometry.token_order import from_tokens
+from sparsereel.model import DiT
+from sparsereel.model.parts import Parts
+from sparsereel.planning.flops import training_flops
+from sparsereel.training import OptimizerConfig, optimizer, programs
+from sparsereel.training.network import Network
+from sparsereel.training.state import abstract_state, initial_state
+from sparsereel.training.step import batch_gradients, train_step
+from tests.training.setups import assert_close, random_batch, smoke
+
+NOISE = fixed_noise(2, shift=3)
+HOPPER_SHAPE = {"model__head_dim": 64, "model__dtype": "bfloat16", "data__frames": 7}
+
+
+def shaken_state(network):
+    """Every weight is random: the output layer starts at zero, which would hide the others' gradients."""
+    rng = np.random.default_rng(0)
+    shapes = abstract_state(network).parameters().weights
+
+    def draw(path, leaf):
+        return (path[-1].key == "scale") + rng.standard_normal(leaf.shape, np.float32) / leaf.shape[0] ** 0.5
+
+    return initial_state(network, jax.tree.map_with_path(draw, shapes))
+
+
+def one_pass(**settings):
+    network = Network(smoke(**settings))
+    result, _ = network.differentiate(shaken_state(network).parameters(), random_batch(network.config), NOISE, 0.5)
+    return result.loss, result.gradients
+
+
+def test_gradients_are_those_of_the_whole_model():
+    config = smoke()
+    batch, weights = random_batch(config), shaken_state(Network(config)).parameters().weights
+    graph = nnx.graphdef(nnx.eval_shape(lambda: DiT(config.model, rngs=nnx.Rngs(0))))
+    tokens, timesteps, target = programs.noisy_tokens(config.model, batch, NOISE)
+    video, target = (from_tokens(x, config.grid, config.model.patch) for x in (tokens, target))
+
+    def loss(weights):
+        model = nnx.merge(
+            graph, {"stem": weights.stem, "blocks": dict(enumerate(weights.blocks)), "head": weights.head}
+        )
+        return jnp.square(model(video, timesteps, batch.text) - target).mean()
+
+    assert_close(one_pass(), jax.jit(jax.value_and_grad(loss))(weights), 1e-4)
+
+
+def test_stage_two_at_density_one_is_dense_and_at_less_is_not():
+    dense = one_pass()
+    assert_close(one_pass(sparsity__switch_step=1, sparsity__density=1), dense, 1e-4)
+    with pytest.raises(AssertionError):
+        assert_close(one_pass(sparsity__switch_step=1, sparsity__density=0.25), dense, 1e-2)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"attention__kind": "dense"}, {"model__remat": "projections"}, {"model__remat": "products"}], ids=str
+)
+def test_neither_the_predictor_nor_remat_changes_a_gradient(setting):
+    assert_close(one_pass(**setting), one_pass(), 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("density", [0.5, 1])
+def test_a_hopper_pass_matches_xla_and_cudnn(density):
+    sparse = {**HOPPER_SHAPE, "sparsity__switch_step": 1, "sparsity__density": density, "model__layers": 1}
+    other = {"attention__kind": "dense"} if density == 1 else {"attention__backend": "xla"}
+    assert_close(one_pass(**sparse, attention__backend="hopper"), one_pass(**sparse, **other), 0.05)
+
+
+def test_accumulation_gives_the_whole_batchs_gradients():
+    def gradients(accumulation):
+        network = Network(smoke(data__batch_size=6, optimizer__accumulation=accumulation))
+        result, _ = batch_gradients(network, shaken_state(network), random_batch(network.config))
+        return result.loss, result.gradients, [lesson.gradients for lesson in result.lessons]
+
+    assert_close(gradients(3), gradients(1), 1e-4)
+
+
+def block_programs(config, sparse_backend):
+    """A block's forward and backward programs, traced, and the activations between them."""
+    network = Network(config)
+    parameters, batch = abstract_state(network).parameters(), random_batch(config)
+    tokens, timesteps, _ = programs.noisy_tokens.eval_shape(config.model, batch, NOISE)
+    x, conditioning = programs.stem.eval_shape(config.model, parameters.weights.stem, tokens, timesteps, batch.text)
+    inputs = programs.BlockInputs(parameters.weights.blocks[0], x, conditioning, network._rotary)
+    plan = programs.LayerPlan(config.model, config.predictor, sparse_backend)
+    forward = programs.block_forward.trace(plan, inputs, network._layer(parameters, 0)[1], np.float32(0))
+    activations = forward.out_info[1]
+    return forward, programs.block_backward.trace(inputs, activations, x, conditioning), activations
+
+
+@pytest.mark.parametrize("remat", ["attention", "projections"])
+def test_each_hopper_kernel_runs_once_a_step(remat):
+    forward, backward, _ = block_programs(smoke(**HOPPER_SHAPE, model__remat=remat), "hopper")
+    kernels = [
+        re.findall(
+            r"custom_call @mosaic_gpu.*?\\00([a-z_]+)_mosaic_gpu\\00",
+            program.lower(lowering_platforms=("cuda",)).as_text(),
+        )
+        for program in (forward, backward)
+    ]
+    assert list(map(sorted, kernels)) == [
+        ["lowrank_topk", "sparse_attention_forward"],
+        ["sparse_attention_dkv", "sparse_attention_dq"],
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("remat", ["attention", "projections"])
+def test_cudnn_runs_forward_once_a_step(remat):
+    *both, _ = block_programs(smoke(**HOPPER_SHAPE, model__remat=remat, attention__kind="dense"), None)
+    calls = [
+        re.findall(r'custom_call_target="__cudnn\$(\w+)"', program.lower().compile().as_text()) for program in both
+    ]
+    assert calls == [["fmhaSoftmax"] * 2, ["fmhaSoftmaxBackward"] * 2]  # self-attention and cross-attention
+
+
+def test_remat_keeps_attentions_results_and_no_copy_of_the_inputs():
+    *_, activations = block_programs(smoke(), "xla")
+    shapes = sorted(leaf.shape for leaf in jax.tree.leaves(activations))
+    assert shapes == [(2, 3, 4), (2, 3, 4, 4), (2, 3, 512), (2, 512, 3, 16)]  # counts, indices, log-sum-exp, output
+
+
+def test_new_budgets_compile_nothing(caplog):
+    network = Network(smoke(sparsity__switch_step=1))
+    state, batch = shaken_state(network), random_batch(network.config)
+    for _ in range(2):
+        state, _ = train_step(network, state, batch)
+    budgets = np.array([[1, 2, 3], [4, 1, 1], [2, 2, 2], [1, 1, 1]], np.int32)
+    with jax.log_compiles():
+        _, metrics = train_step(network, state._replace(sparsity=state.sparsity._replace(budgets=budgets)), batch)
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda x: x + 1)(1)
+        assert "Compiling" in caplog.text
+    assert metrics["layer_density"] == [0.5, 0.5, 0.5, 0.25]
+
+
+def test_updating_part_by_part_is_optax_adamw_with_global_clipping():
+    config, rng = (
+        OptimizerConfig(learning_rate=0.1, warmup_steps=2, weight_decay=0.3, ema=0.2),
+        np.random.default_rng(0),
+    )
+
+    def draw():
+        return Parts.of(
+            [{name: rng.standard_normal((3, 3), np.float32) for name in ("kernel", "bias")} for _ in range(3)]
+        )
+
+    weights = average = draw()
+    parts = [optimizer.start_weights(config, part) for part in weights.flat()]
+    mask = Parts.of([{"kernel": True, "bias": False}] * 3)
+    adamw = optax.adamw(optax.linear_schedule(0.05, 0.1, 1), 0.9, 0.95, weight_decay=0.3, mask=mask)
+    whole = optax.chain(optax.clip_by_global_norm(1.0), adamw)
+    moments = whole.init(weights)
+    for size, decay in ((1.0, 2 / 11), (0.01, 0.2), (5.0, 0.2)):
+        gradients = optax.tree.scale(size, draw())
+        norm = optimizer.global_norm(gradients)
+        parts = [optimizer.update_weights(config, *pair, norm) for pair in zip(parts, gradients.flat(), strict=True)]
+        updates, moments = whole.update(gradients, moments, weights)
+        weights = optax.apply_updates(weights, updates)
+        average = optax.incremental_update(weights, average, 1 - decay)
+    assert_close(
+        [(part.weights, part.average) for part in parts], list(zip(weights.flat(), average.flat(), strict=True)), 1e-5
+    )
+
+
+def test_the_learning_rate_warms_up_and_decays():
+    config = OptimizerConfig(learning_rate=1.0, warmup_steps=10, decay_steps=110)
+    rates = [optimizer.learning_rate(config, jnp.int32(done)) for done in (0, 9, 60, 110, 999)]
+    np.testing.assert_allclose(rates, [0.1, 1, 0.525, 0.05, 0.05], rtol=1e-5)
+
+
+def test_a_non_finite_step_stops_the_run():
+    network = Network(smoke())
+    state = shaken_state(network)
+    state.model.head.weights["out"]["bias"] *= np.nan
+    with pytest.raises(DivergedError, match="step 1 gave loss nan"):
+        train_step(network, state, random_batch(network.config))
+
+
+def test_model_flops_count_attention_as_twelve_n_squared_widths():
+    model = smoke().model
+    assert training_flops(model, 512, 1.0) - training_flops(model, 512, 0.25) == 0.75 * 12 * 512**2 * 48 * 4
