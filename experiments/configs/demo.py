@@ -11,16 +11,14 @@ from sparsereel.experiments.configs import BUNDLED_CLIPS, default_config
 
 def get_config() -> ConfigDict:
     config = default_config()
-    config.steps = 400
-    config.data.update(videos=BUNDLED_CLIPS, frames=8, height=32, width=48, batch_size=2)
-    config.model.update(layers=3, heads=3, head_dim=32, ffn_dim=192, patch=(1, 4, 4), dtype="float32", remat="products")
+    config.steps = 800
+    config.data.update(videos=BUNDLED_CLIPS, frames=8, height=32, width=32, batch_size=2)
+    config.model.update(layers=3, heads=2, head_dim=32, ffn_dim=192, patch=(1, 4, 4), dtype="float32", remat="products")
     config.model.update(text_dim=32, text_length=16, vocabulary=512, freq_dim=64)
-    config.sparsity.update(
-        budget_rule="keys", min_dense_steps=100, profile_every_dense=10, profile_every_sparse=20, smoothing=0.7
-    )
-    config.predictor.update(tiles=3, queries=16)
-    config.optimizer.update(learning_rate=4e-3, warmup_steps=20, decay_steps=400)
+    config.sparsity.update(density=0.5, min_dense_steps=300)
+    config.predictor.update(tiles=2, queries=16)
+    config.optimizer.update(learning_rate=4e-3, warmup_steps=20, decay_steps=800, ema=0.98)
     config.sampler.steps = 20
-    config.validation.update(every=50, batches=4)
-    config.checkpoint.every = 100
+    config.validation.update(every=100, batches=8)
+    config.checkpoint.every = 200
     return config

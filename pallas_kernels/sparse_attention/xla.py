@@ -75,8 +75,8 @@ def backward(
     keys, indices, counts = _arrange(k, v, selection, granule)
     rows, scale = jnp.arange(keys.k.shape[0])[:, None], 1 / math.sqrt(q.shape[-1])
 
-    def scatter_add(total: Array, chunk: _Chunk, part: Array) -> Array:
-        part = part.reshape(*chunk.scatter_indices.shape, granule, -1)
+    def scatter_add(total: Array, chunk: _Chunk, part: Float[Array, "R D keys"]) -> Array:
+        part = part.swapaxes(1, 2).reshape(*chunk.scatter_indices.shape, granule, -1)
         return total.at[rows, chunk.scatter_indices].add(part, mode="drop")
 
     def differentiate_tile(dk_dv: tuple[Array, Array], tile: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
@@ -89,8 +89,8 @@ def backward(
             d_scores = (weights * (_product("rqd,rkd->rqk", d_out_tile, chunk.v) - delta_tile)).astype(q.dtype)
             return (
                 dq + _product("rqk,rkd->rqd", d_scores, chunk.k),
-                scatter_add(dk, chunk, _product("rqk,rqd->rkd", d_scores, q_tile)),
-                scatter_add(dv, chunk, _product("rqk,rqd->rkd", weights.astype(q.dtype), d_out_tile)),
+                scatter_add(dk, chunk, _product("rqd,rqk->rdk", q_tile, d_scores)),
+                scatter_add(dv, chunk, _product("rqd,rqk->rdk", d_out_tile, weights.astype(q.dtype))),
             )
 
         start = jnp.zeros_like(q_tile, jnp.float32), *dk_dv

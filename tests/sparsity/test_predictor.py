@@ -30,7 +30,8 @@ def test_the_predictor_learns_where_tiles_attend():
     for phase in np.random.default_rng(0).random(150, np.float32):
         lessons.append(jitted_teach(predictor.weights, q, k, budgets, phase, PredictorConfig(tiles=4, queries=8)))
         predictor = update_predictor(predictor, lessons[-1].gradients, 0.03)
-    assert lessons[0].mass_kept < 0.8 * lessons[0].best_mass and lessons[-1].mass_kept > 0.99 * lessons[-1].best_mass
+    best = (1 + 1 / TILES) / 2  # all of head 0's mass, and one tile's share of head 1's
+    assert lessons[0].mass_kept < 0.8 * best and lessons[-1].mass_kept > 0.99 * best
     assert lessons[-1].loss < 0.05 * lessons[0].loss
     indices, _ = lowrank_topk(*project(predictor.weights, q, k), budgets, slots=1)
     np.testing.assert_array_equal(indices[0, 0, :, 0], (np.arange(TILES) + 3) % TILES)

@@ -59,7 +59,7 @@ def test_gradients_are_those_of_the_whole_model():
 
 
 def test_stage_two_at_density_one_is_dense_and_at_less_is_not():
-    dense = one_pass()
+    dense = one_pass(attention__kind="dense")
     assert_close(one_pass(sparsity__switch_step=1, sparsity__density=1), dense, 1e-4)
     with pytest.raises(AssertionError):
         assert_close(one_pass(sparsity__switch_step=1, sparsity__density=0.25), dense, 1e-2)
@@ -107,7 +107,7 @@ def test_each_hopper_kernel_runs_once_a_step(remat):
     forward, backward, _ = block_programs(smoke(**HOPPER_SHAPE, model__remat=remat), "hopper")
     kernels = [
         re.findall(
-            r"custom_call @mosaic_gpu.*?\\00([a-z_]+)_mosaic_gpu\\00",
+            r"custom_call @mosaic_gpu.*?\\00((?:sparse|lowrank)\w+)_mosaic_gpu\\00",
             program.lower(lowering_platforms=("cuda",)).as_text(),
         )
         for program in (forward, backward)

@@ -4,6 +4,7 @@ It projects the rotated queries and keys, so it sees positions, and learns by cr
 true mass. DSV's own projects the layer's input and fits the scores' direction, which cannot express rotary positions.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -28,13 +29,13 @@ class Lesson(NamedTuple):
     gradients: Predictor
     loss: Float[Array, ""]  # the divergence from the true mass: 0 is perfect
     mass_kept: Float[Array, ""]  # at the current budgets
-    best_mass: Float[Array, ""]  # what a perfect choice would keep at them
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def init_predictor(key: Array, heads: int, head_dim: int, rank: int) -> Predictor:
     """One random projection on both sides, whose product already correlates with the true scores."""
-    projection = jax.random.normal(key, (heads, head_dim, rank)) / math.sqrt(head_dim)
-    return Predictor(projection, projection.copy())
+    projection = jax.random.rademacher(key, (heads, head_dim, rank), jnp.float32) / math.sqrt(head_dim)
+    return Predictor(projection, projection)
 
 
 def project(
@@ -70,5 +71,4 @@ def teach(
         return (jax.scipy.special.xlogy(mass, mass) - mass * jax.nn.log_softmax(scores)).sum(-1).mean(), scores
 
     (loss, scores), gradients = jax.value_and_grad(divergence, has_aux=True)(predictor)
-    kept, best = (mass_by_budget(mass, by)[jnp.arange(len(budgets)), budgets - 1].mean() for by in (scores, mass))
-    return Lesson(gradients, loss, kept, best)
+    return Lesson(gradients, loss, mass_by_budget(mass, scores)[jnp.arange(len(budgets)), budgets - 1].mean())

@@ -65,9 +65,12 @@ class Stages:
             ready = bool(next_step > config.min_dense_steps and accurate)
         return state._replace(stage=2, sparse=gains) if ready or state.stage == 2 else state
 
+    def tiles_read(self, state: SparsityState) -> Int[np.ndarray, "layers H"]:
+        """The budgets of the sparse layers, and every tile for the dense ones."""
+        return np.where(state.sparse[:, None], state.budgets, self.tiles)
+
     def layer_density(self, state: SparsityState) -> Float[np.ndarray, " layers"]:
-        """The share of key tiles that each layer reads. A dense layer counts as 1."""
-        return np.where(state.sparse, state.budgets.mean(axis=1) / self.tiles, 1.0)
+        return self.tiles_read(state).mean(axis=1) / self.tiles
 
     def _budgets(self, key_density: np.ndarray, tile_density: np.ndarray) -> Int[np.ndarray, "layers H"]:
         density = (key_density if self.config.budget_rule == "keys" else tile_density).astype(np.float64)

@@ -107,9 +107,10 @@ class Network:
         plan = LayerPlan(self._model, self.config.predictor, sparse_backend=None)
         if predictors is None or sparsity is None:
             return plan, None
-        if sparsity.sparse[layer]:
+        # Without cuDNN, dense attention is the sparse operator on every tile, so one compiled block serves both.
+        if sparsity.sparse[layer] or self.dense_backend == self.sparse_backend:
             plan = plan._replace(sparse_backend=self.config.attention.backend)
-        return plan, Selector(predictors[layer], sparsity.budgets[layer])  # type: ignore[arg-type]
+        return plan, Selector(predictors[layer], self.stages.tiles_read(sparsity)[layer])
 
 
 _flow_loss = jax.jit(flow_loss)

@@ -88,18 +88,17 @@ def _blend(old: Tree, new: Tree, weight: float) -> Tree:
 @jax.jit
 def _lesson_scores(lessons: list[Lesson]) -> jax.Array:
     """One array, so that one transfer fetches every layer's figures."""
-    return jax.numpy.array([[lesson.loss, lesson.mass_kept, lesson.best_mass] for lesson in lessons])
+    return jax.numpy.array([[lesson.loss, lesson.mass_kept] for lesson in lessons])
 
 
 def _sparsity_metrics(stages: Stages, sparsity: SparsityState, scores: np.ndarray) -> Metrics:
-    loss, kept, best = scores.T
+    loss, kept = scores.T
     density, mass_kept = stages.layer_density(sparsity), np.where(sparsity.sparse, kept, 1.0)
     return {
         "stage": sparsity.stage,
         "density": float(density.mean()),
         "mass_kept": float(mass_kept.mean()),
         "predictor_loss": float(loss.mean()),
-        "predictor_recall": float((kept / best).mean()),
         "layer_density": _rounded(density),
         "layer_mass_kept": _rounded(mass_kept),
     }
