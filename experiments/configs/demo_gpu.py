@@ -1,6 +1,6 @@
 """sparsereel train --config=demo_gpu --workdir=runs/demo_gpu
 
-A 30M model on the bundled clips, at 6,144 tokens, in a few minutes on an H100. Its samples show the clips' scenes.
+A 38M model on the bundled clips, at 3,840 tokens, in about six minutes on an H200. Its samples show the clips' scenes.
 Add --config.data.videos=DIR to train on your own.
 """
 
@@ -11,9 +11,13 @@ from sparsereel.experiments.configs import BUNDLED_CLIPS, default_config
 
 def get_config() -> ConfigDict:
     config = default_config()
-    config.steps = 5000
+    config.steps = 6000
     config.log_every = 10
-    config.data.update(videos=BUNDLED_CLIPS, frames=16, height=128, width=192, batch_size=6)
+    config.data.update(videos=BUNDLED_CLIPS, frames=16, height=96, width=160, batch_size=8)
     config.model.remat = "products"
-    config.optimizer.update(learning_rate=8e-4, decay_steps=5000, ema=0.995)
+    config.sparsity.update(budget_rule="keys", min_dense_steps=2000)
+    config.optimizer.update(learning_rate=8e-4, decay_steps=6000, ema=0.995)
+    config.flow.shift = 6.0  # pixels are so redundant that a scene's layout is settled at very high noise
+    config.sampler.steps = 50
+    config.validation.sample_every = 2000
     return config

@@ -78,5 +78,5 @@ def test_the_dispatcher_knows_lengths_and_backends():
     uneven = np.array([[0.1, 0.9]])
     assert Dispatcher.create("hopper", "cudnn", 32760).gains(uneven).all()
     assert not Dispatcher.create("hopper", "cudnn", 256).gains(uneven).any()
-    assert not Dispatcher.create("xla", "xla", 32760).gains(uneven).any()
+    assert not Dispatcher.create("xla", "xla", 32760).gains(np.array([[0.1, 0.95]])).any()
     assert not Dispatcher.create("hopper", "cudnn", 32760, break_even=0.3).gains(uneven).any()

@@ -93,6 +93,15 @@ def test_a_resumed_run_equals_the_unbroken_one(finished, copy, step, in_a_new_pr
     jax.tree.map(np.testing.assert_array_equal, saved_state(copy, 6), saved_state(finished, 6))
 
 
+def test_the_last_dense_step_is_validated_and_saved_as_dense(tmp_path):
+    for kind in ("dsv", "dense"):
+        train(config(steps=3, attention__kind=kind, validation__sample_every=0), tmp_path / kind)
+    dsv, dense = (read_metrics(tmp_path / kind)[-1]["validation_loss"] for kind in ("dsv", "dense"))
+    assert dsv == pytest.approx(dense, rel=1e-6) and saved_state(tmp_path / "dsv", 3).sparsity.stage == 1
+    with pytest.raises(InputError, match="no predictor to sample with"):
+        sample(tmp_path / "dense", "a cockatoo", config=config())
+
+
 def test_raising_steps_continues_a_finished_run_even_on_moved_data(finished, tmp_path):
     train(config(steps=2), tmp_path / "run")
     prepare(BUNDLED_CLIPS, tmp_path / "prepared", config().data)

@@ -33,7 +33,8 @@ def shaken_state(network):
     def draw(path, leaf):
         return (path[-1].key == "scale") + rng.standard_normal(leaf.shape, np.float32) / leaf.shape[0] ** 0.5
 
-    return initial_state(network, jax.tree.map_with_path(draw, shapes))
+    state = initial_state(network, jax.tree.map_with_path(draw, shapes))
+    return state._replace(sparsity=state.sparsity and network.stages.advance(state.sparsity, step=1))
 
 
 def one_pass(**settings):

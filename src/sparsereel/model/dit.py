@@ -38,7 +38,8 @@ class WordEmbedding(nnx.Module):
 
     def __call__(self, words: Int[Array, "B L"]) -> Float[Array, "B L text_dim"]:
         # A product, since a lookup's gradient is a scatter, which a GPU sums in no fixed order.
-        return jax.nn.one_hot(words, self.words.shape[0]) @ self.words[...] + self.positions[...]
+        one_hot = jax.nn.one_hot(words, self.words.shape[0])
+        return jnp.matmul(one_hot, self.words[...], precision="highest") + self.positions[...]
 
 
 class Stem(nnx.Module):

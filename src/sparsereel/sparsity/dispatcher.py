@@ -9,9 +9,9 @@ from pallas_kernels.shapes import Bool, Float
 # The density at which selection plus sparse attention costs what dense attention does, forward and backward, by
 # (sparse backend, dense backend) and length. From `sparsereel bench break_even`; docs/benchmarks.md has the method.
 _BREAK_EVEN: dict[tuple[str, str], dict[int, float]] = {
-    ("hopper", "cudnn"): {1024: 0.3, 32768: 0.8},
-    ("xla", "cudnn"): {1024: 0.0},
-    ("xla", "xla"): {1024: 0.9},
+    ("hopper", "cudnn"): {512: 0.37, 1024: 0.74, 2048: 0.84, 4096: 0.89, 8192: 0.90, 32768: 0.85},
+    ("xla", "cudnn"): {1024: 0.0, 8192: 0.0},
+    ("xla", "xla"): {512: 1.0, 1024: 0.94, 4096: 0.99},
 }
 # Dropping keys costs some quality, so a layer must save at least a tenth of the time.
 _MARGIN = 0.9

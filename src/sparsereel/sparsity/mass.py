@@ -38,7 +38,7 @@ def map_sampled_scores[T](
     """Stacks `measure` of each sampled tile's exact scores, holding only a few tiles' scores at a time."""
 
     def measure_tile(rows: Int[Array, " Q"]) -> T:
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q[:, rows], k, preferred_element_type=jnp.float32)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q[:, rows], k, precision="highest", preferred_element_type=jnp.float32)
         return measure(scores / math.sqrt(q.shape[-1]))
 
     fitting = max(1, _SCORES_AT_ONCE // (queries.shape[1] * math.prod(k.shape[:3])))

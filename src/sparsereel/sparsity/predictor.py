@@ -43,15 +43,17 @@ def project(
 ) -> tuple[Float[Array, "B tiles H rank"], Float[Array, "B N H rank"]]:
     """The inputs of `lowrank_topk`."""
     tile_means = split_runs(q, TILE, axis=1).sum(axis=2, dtype=jnp.float32) / run_lengths(q.shape[1])[:, None, None]
-    q_low = jnp.einsum("bthd,hdr->bthr", tile_means, predictor.query) / math.sqrt(q.shape[-1])
-    return q_low.astype(q.dtype), jnp.einsum("bnhd,hdr->bnhr", k, predictor.key.astype(k.dtype))
+    q_low = jnp.einsum("bthd,hdr->bthr", tile_means, predictor.query, precision="highest") / math.sqrt(q.shape[-1])
+    return q_low.astype(q.dtype), jnp.einsum("bnhd,hdr->bnhr", k, predictor.key.astype(k.dtype), precision="highest")
 
 
 def predicted_scores(
     q_low: Float[Array, "B tiles H rank"], k_low: Float[Array, "B N H rank"], tiles: Int[Array, " S"]
 ) -> Float[Array, "S B H tiles"]:
     """What `lowrank_topk` ranks, for these query tiles."""
-    scores = jnp.einsum("bshr,bnhr->bhsn", q_low[:, tiles], k_low, preferred_element_type=jnp.float32)
+    scores = jnp.einsum(
+        "bshr,bnhr->bhsn", q_low[:, tiles], k_low, precision="highest", preferred_element_type=jnp.float32
+    )
     return jnp.moveaxis(tile_scores(scores), 2, 0)
 
 

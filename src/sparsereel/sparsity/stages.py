@@ -31,7 +31,7 @@ class Stages:
     def initial_state(self, layers: int, heads: int) -> SparsityState:
         full = np.ones((layers, heads), np.float32)
         recall, sparse = np.zeros(layers, np.float32), np.zeros(layers, bool)
-        return self.advance(SparsityState(1, 0, full, full, recall, self._budgets(full, full), sparse), next_step=1)
+        return SparsityState(1, 0, full, full, recall, self._budgets(full, full), sparse)
 
     def wants_profile(self, state: SparsityState, step: int) -> bool:
         every = self.config.profile_every_dense if state.stage == 1 else self.config.profile_every_sparse
@@ -54,15 +54,15 @@ class Stages:
         recall = average(state.recall, kept / most)
         return SparsityState(state.stage, profiles, key_density, tile_density, recall, budgets, state.sparse)
 
-    def advance(self, state: SparsityState, next_step: int) -> SparsityState:
-        """The stage, and each layer's choice of sparse or dense, for `next_step`."""
+    def advance(self, state: SparsityState, step: int) -> SparsityState:
+        """The stage, and each layer's choice of sparse or dense, for the step that is about to run."""
         config = self.config
         gains = np.ones_like(state.sparse) if config.density else self.dispatcher.gains(state.budgets / self.tiles)
         if config.switch_step:
-            ready = next_step >= config.switch_step
+            ready = step >= config.switch_step
         else:  # Untrained attention is uniform, where any choice is as good as the best: hence the minimum.
             accurate = gains.any() and state.recall[gains].mean() >= config.switch_recall
-            ready = bool(next_step > config.min_dense_steps and accurate)
+            ready = bool(step > config.min_dense_steps and accurate)
         return state._replace(stage=2, sparse=gains) if ready or state.stage == 2 else state
 
     def tiles_read(self, state: SparsityState) -> Int[np.ndarray, "layers H"]:

@@ -14,6 +14,7 @@ from sparsereel.data.prefetch import prefetch
 from sparsereel.data.preparation import load_clips
 from sparsereel.errors import InputError
 from sparsereel.planning.flops import training_flops
+from sparsereel.sparsity.stages import SparsityState
 from sparsereel.training.checkpoints import Checkpoints
 from sparsereel.training.config import RunConfig
 from sparsereel.training.metrics import MetricsLog
@@ -56,6 +57,7 @@ def train(config: RunConfig, workdir: str | Path) -> None:
             started = time.perf_counter()
             batch = next(batches)
             waited = time.perf_counter() - started
+            sparsity_before = state.sparsity
             state, metrics = train_step(network, state, batch)
             metrics |= _speed(network, metrics["density"], time.perf_counter() - started) | {"data_seconds": waited}
 
@@ -67,7 +69,7 @@ def train(config: RunConfig, workdir: str | Path) -> None:
                 checkpoints.save(state, fingerprint)
             if _is_due(config, config.validation.sample_every, step):
                 write_samples(network, state.parameters(averaged=True), dataset, run.samples, step)
-            _report(bar, state, metrics)
+            _report(bar, sparsity_before, state.sparsity, metrics)
 
 
 def _check_takes_pixels(config: RunConfig) -> None:
@@ -103,13 +105,13 @@ def _describe(network: Network, state: TrainState, dataset: Dataset) -> None:
     )
 
 
-def _report(bar: tqdm, state: TrainState, metrics: Metrics) -> None:
+def _report(bar: tqdm, before: SparsityState | None, after: SparsityState | None, metrics: Metrics) -> None:
     if "validation_loss" in metrics:
-        _logger.info("step %d: validation loss %.4f", state.step, metrics["validation_loss"])
-    if state.sparsity is not None and state.sparsity.stage != metrics["stage"]:
-        sparse = state.sparsity.sparse
+        _logger.info("step %d: validation loss %.4f", metrics["step"], metrics["validation_loss"])
+    if before and after and before.stage != after.stage:
+        sparse = after.sparse
         _logger.info(
-            "stage 2 starts at step %d, with %d of %d layers sparse", state.step + 1, sparse.sum(), sparse.size
+            "stage 2 started at step %d, with %d of %d layers sparse", metrics["step"], sparse.sum(), sparse.size
         )
     speed = (
         f"{tqdm.format_sizeof(metrics['tokens_per_second'])} tokens/s, "

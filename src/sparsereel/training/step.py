@@ -25,6 +25,8 @@ type Metrics = dict[str, Any]
 def train_step(network: Network, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
     """Consumes `state`, whose buffers are updated in place. Returns when the device has finished."""
     config, stages, step = network.config, network.stages, state.step + 1
+    if state.sparsity is not None:
+        state = state._replace(sparsity=stages.advance(state.sparsity, step))
     result, profiles = batch_gradients(network, state, batch)
     norm = optimizer.global_norm(result.gradients)
     pairs = zip(state.model.flat(), result.gradients.flat(), strict=True)
@@ -49,7 +51,6 @@ def train_step(network: Network, state: TrainState, batch: Batch) -> tuple[Train
         if profiles:
             sparsity = stages.observe(sparsity, profiles)
             metrics |= _profile_metrics(sparsity)
-        sparsity = stages.advance(sparsity, next_step=step + 1)
     return jax.block_until_ready(TrainState(step, model, predictors, sparsity)), metrics
 
 
