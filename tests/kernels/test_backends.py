@@ -48,7 +48,8 @@ def test_the_harness_notices_a_race():
         out[pl.ds(0, 128)] = jnp.zeros(128)
 
     output = jax.ShapeDtypeStruct((128,), jnp.float32)
-    with pytest.raises(AssertionError, match="found a race"), running("hopper"):
+    # From jax 0.12 on, the interpreter raises by itself.
+    with pytest.raises(Exception, match=r"found a race|RACE DETECTED"), running("hopper"):
         mosaic.launch(both_write, name="race", programs=1, warpgroups=2, outputs=output, scratch=())()
 
 

@@ -82,5 +82,5 @@ def _by_name(tree: Tree) -> dict[str, Any]:
 
 def _placement(leaf: Any) -> ocp.RestoreArgs:
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return ocp.ArrayRestoreArgs(sharding=jax.sharding.SingleDeviceSharding(jax.local_devices()[0]))
+        return ocp.ArrayRestoreArgs(sharding=jax.sharding.make_single_device_sharding(jax.local_devices()[0]))
     return ocp.RestoreArgs(restore_type=type(leaf))
