@@ -21,6 +21,7 @@ from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import report
 from sparsereel.sparsity.attention import Selector, predicted_attention, sparse_backend
 from sparsereel.sparsity.dense import dense_attention, dense_backend
+from sparsereel.sparsity.inputs import AttentionInputs
 from sparsereel.sparsity.predictor import init_predictor
 from sparsereel.training import RunConfig
 
@@ -55,11 +56,14 @@ def _measure(config: RunConfig, tokens: int, batch: int) -> dict[str, Any]:
     q = jax.ShapeDtypeStruct((batch, tokens, model.heads, model.head_dim), model.dtype)
     backend = sparse_backend(config.attention.backend, q, config.predictor.rank)
     inputs = [jax.random.normal(key, q.shape, q.dtype) for key in jax.random.split(jax.random.key(0), 4)]
-    predictor = init_predictor(jax.random.key(1), model.heads, model.head_dim, config.predictor.rank)
+    predictor = init_predictor(jax.random.key(1), model.heads, model.head_dim, config.predictor)
     budgets = np.unique(np.ceil(np.array(_DENSITIES) * tiles)).astype(int)
 
+    def sparse(q: jax.Array, k: jax.Array, v: jax.Array, selector: Selector) -> jax.Array:
+        source = v.reshape(batch, tokens, -1)  # any array of the layer input's shape costs the same
+        return predicted_attention(AttentionInputs(q, k, v, source), selector, config.attention.backend)
+
     dense_ms = _milliseconds(dense_attention, inputs)
-    sparse = functools.partial(predicted_attention, backend=config.attention.backend)
     sparse_ms = [_milliseconds(sparse, inputs, Selector(predictor, jnp.full(model.heads, n))) for n in budgets]
     return {
         "tokens": tokens,

@@ -6,13 +6,14 @@ import pytest
 
 from pallas_kernels import lowrank_topk
 from sparsereel.sparsity import PredictorConfig, SparsityConfig, mass
-from sparsereel.sparsity.predictor import init_predictor, project, teach
+from sparsereel.sparsity.inputs import AttentionInputs
+from sparsereel.sparsity.predictor import init_predictor, teach
 from sparsereel.sparsity.profiler import critical_share, profile_attention
 from sparsereel.training.optimizer import start_predictor, update_predictor
 
 TOKENS, TILES, DIM = 1000, 8, 32
 TILE_OF = np.arange(TOKENS) // 128
-PREDICTOR = init_predictor(jax.random.key(0), heads=2, head_dim=DIM, rank=4)
+PREDICTOR = init_predictor(jax.random.key(0), 2, DIM, PredictorConfig(rank=4))
 
 
 def planted_attention():
@@ -21,24 +22,40 @@ def planted_attention():
     q[0, np.arange(TOKENS), 0, (TILE_OF + 3) % TILES] += 7
     k[0, np.arange(TOKENS), 0, TILE_OF] += 7
     q[:, :, 1] = 0
-    return q, k
+    return AttentionInputs(q, k, k, source=np.concatenate([q[:, :, 0], k[:, :, 0]], axis=-1))
 
 
-def test_the_predictor_learns_where_tiles_attend():
-    (q, k), budgets, predictor = planted_attention(), np.array([1, 1]), start_predictor(PREDICTOR)
-    jitted_teach, lessons = jax.jit(teach, static_argnums=5), []
-    for phase in np.random.default_rng(0).random(150, np.float32):
-        lessons.append(jitted_teach(predictor.weights, q, k, budgets, phase, PredictorConfig(tiles=4, queries=8)))
-        predictor = update_predictor(predictor, lessons[-1].gradients, 0.03)
+@pytest.mark.parametrize(("kind", "rank"), [("rotary", 4), ("paper", 8)])
+def test_the_predictor_learns_where_tiles_attend(kind, rank):
+    inputs, budgets = planted_attention(), np.array([1, 1])
+    config = PredictorConfig(kind=kind, rank=rank, tiles=4, queries=8)
     best = (1 + 1 / TILES) / 2  # all of head 0's mass, and one tile's share of head 1's
+    if kind == "paper":  # a row of zero scores has no direction to learn
+        inputs.q[:, :, 1], inputs.k[:, :, 1], best = inputs.q[:, :, 0], inputs.k[:, :, 0], 1
+    predictor = start_predictor(init_predictor(jax.random.key(0), 2, DIM, config))
+    jitted_teach, lessons = jax.jit(teach, static_argnums=4), []
+    for phase in np.random.default_rng(0).random(150, np.float32):
+        lessons.append(jitted_teach(predictor.weights, inputs, budgets, phase, config))
+        predictor = update_predictor(predictor, lessons[-1].gradients, 0.03)
     assert lessons[0].mass_kept < 0.8 * best and lessons[-1].mass_kept > 0.99 * best
     assert lessons[-1].loss < 0.05 * lessons[0].loss
-    indices, _ = lowrank_topk(*project(predictor.weights, q, k), budgets, slots=1)
+    indices, _ = lowrank_topk(*predictor.weights.project(inputs), budgets, slots=1)
     np.testing.assert_array_equal(indices[0, 0, :, 0], (np.arange(TILES) + 3) % TILES)
 
 
+def test_the_papers_loss_is_that_of_the_rows_of_scores():
+    inputs, rows = jax.tree.map(lambda x: x + 0.1, planted_attention()), np.array([0, 500, 999])
+    predictor = init_predictor(jax.random.key(0), 2, DIM, PredictorConfig(kind="paper"))
+    q_low, k_low = (np.einsum("bnw,whr->bnhr", inputs.source, weights) for weights in predictor)
+    true, predicted = (np.einsum("bqhd,bkhd->bqhk", q[:, rows], k) for q, k in (inputs[:2], (q_low, k_low)))
+    true_norm, norm = np.linalg.norm([true / DIM**0.5, predicted], axis=-1)
+    cosine = (true / DIM**0.5 * predicted).sum(-1) / (true_norm * norm)
+    want = (0.95 * (1 - cosine) + 0.05 * abs(norm - true_norm) / true_norm).mean()
+    np.testing.assert_allclose(predictor.score_loss(inputs, rows), want, rtol=1e-4)
+
+
 def test_a_partial_tile_is_pooled_over_its_real_queries():
-    q_low, _ = project(PREDICTOR, *np.ones((2, 1, 129, 2, DIM), np.float32))
+    q_low, _ = PREDICTOR.project(AttentionInputs(*np.ones((3, 1, 129, 2, DIM), np.float32), source=None))
     np.testing.assert_allclose(q_low[:, 1], q_low[:, 0], rtol=1e-5)
 
 
@@ -51,7 +68,7 @@ def test_sampled_queries_are_real_and_in_their_tiles(tokens, phase):
 
 
 def test_scores_in_chunks_equal_scores_at_once(monkeypatch):
-    (q, k), (_, queries) = jax.device_put(planted_attention()), mass.sample_queries(TOKENS, 4, 8, np.float32(0.5))
+    (q, k), (_, queries) = jax.device_put(planted_attention()[:2]), mass.sample_queries(TOKENS, 4, 8, np.float32(0.5))
     at_once = mass.map_sampled_scores(mass.tile_mass, q, k, queries)
     monkeypatch.setattr(mass, "_SCORES_AT_ONCE", 1)
     np.testing.assert_allclose(mass.map_sampled_scores(mass.tile_mass, q, k, queries), at_once, atol=1e-4)
@@ -65,7 +82,7 @@ def test_the_critical_share_is_what_a_sort_gives(spread):
 
 
 def test_the_profiler_tells_a_sparse_head_from_a_uniform_one():
-    profile = jax.jit(profile_attention, static_argnums=4)(PREDICTOR, *planted_attention(), 0.2, SparsityConfig())
+    profile = jax.jit(profile_attention, static_argnums=3)(PREDICTOR, planted_attention(), 0.2, SparsityConfig())
     np.testing.assert_allclose(profile.key_density, [0.9 * 0.128, 0.9], atol=0.01)
     np.testing.assert_allclose(profile.best_mass[:, [0, 3, 7]], [[1, 1, 1], [0.128, 0.512, 1]], atol=0.01)
     assert (profile.predicted_mass <= profile.best_mass + 1e-6).all()

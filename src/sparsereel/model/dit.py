@@ -16,9 +16,10 @@ from sparsereel.geometry.token_order import from_tokens, patch_grid, to_tokens
 from sparsereel.model.config import ModelConfig
 from sparsereel.model.layers import MLP, AttentionProjections, layer_norm, linear, modulation_table
 from sparsereel.sparsity.dense import dense_attention, text_attention
+from sparsereel.sparsity.inputs import AttentionInputs
 
 type Text = Float[Array, "B L text_dim"] | Int[Array, "B L"]  # an encoder's output, or word numbers
-type Attend = Callable[[Array, Array, Array], tuple[Array, Any]]  # (q, k, v) -> (output, anything it wants to report)
+type Attend = Callable[[AttentionInputs], tuple[Array, Any]]  # gives the output, and anything it wants to report
 
 
 class Conditioning(NamedTuple):
@@ -76,18 +77,16 @@ class Block(nnx.Module):
         self, x: Float[Array, "B N W"], conditioning: Conditioning, rotary: Rotary, attend: Attend
     ) -> tuple[Float[Array, "B N W"], Any]:
         _, _, attention_gate, shift, scale, gate = self._modulation(conditioning)
-        attended, report = attend(*self.attention_inputs(x, conditioning, rotary))
+        attended, report = attend(self.attention_inputs(x, conditioning, rotary))
         x = (x + attention_gate * self.self_attention.output(attended)).astype(x.dtype)
         attended = text_attention(*self.cross_attention.inputs(self.cross_norm(x), conditioning.text))
         x = x + self.cross_attention.output(attended)
         return (x + gate * self.feed_forward(layer_norm(x, shift, 1 + scale, self.eps))).astype(x.dtype), report
 
-    def attention_inputs(
-        self, x: Float[Array, "B N W"], conditioning: Conditioning, rotary: Rotary
-    ) -> tuple[Float[Array, "B N H D"], Float[Array, "B N H D"], Float[Array, "B N H D"]]:
+    def attention_inputs(self, x: Float[Array, "B N W"], conditioning: Conditioning, rotary: Rotary) -> AttentionInputs:
         shift, scale, *_ = self._modulation(conditioning)
         x = layer_norm(x, shift, 1 + scale, self.eps)
-        return self.self_attention.inputs(x, x, rotary)
+        return AttentionInputs(*self.self_attention.inputs(x, x, rotary), source=x)
 
     def _modulation(self, conditioning: Conditioning) -> list[Float[Array, "B 1 W"]]:
         return jnp.split(conditioning.modulation + self.modulation[...], 6, axis=1)
@@ -117,13 +116,14 @@ class DiT(nnx.Module):
         self, latents: Float[Array, "B T Y X C"], timesteps: Float[Array, " B"], text: Text
     ) -> Float[Array, "B T Y X C"]:
         """The velocity, noise - clean, under dense attention. Timesteps run from 0, clean, to 1000."""
+        latents, timesteps, text = map(jnp.asarray, (latents, timesteps, text))
         self._check_shapes(latents, timesteps, text)
         patch = self.config.patch
         grid = patch_grid(latents.shape[1:4], patch)
         rotary = rotary_tables(grid, self.config.head_dim)
         x, conditioning = self.stem(to_tokens(latents, patch), timesteps, text)
         for block in self.blocks:
-            x, _ = block(x, conditioning, rotary, lambda q, k, v: (dense_attention(q, k, v), None))
+            x, _ = block(x, conditioning, rotary, lambda inputs: (dense_attention(*inputs[:3]), None))
         return from_tokens(self.head(x, conditioning), grid, patch)
 
     def _check_shapes(self, latents: Array, timesteps: Array, text: Array) -> None:

@@ -11,7 +11,8 @@ from pallas_kernels.lowrank_topk import hopper as hopper_selection
 from pallas_kernels.shapes import Array, Float, Int
 from pallas_kernels.sparse_attention import hopper_pipeline
 from sparsereel.sparsity.dense import saves_cudnn_forward
-from sparsereel.sparsity.predictor import Predictor, project
+from sparsereel.sparsity.inputs import AttentionInputs
+from sparsereel.sparsity.predictor import Predictor
 
 _SELECTION = "selection"
 
@@ -28,14 +29,12 @@ class Selector(NamedTuple):
     budgets: Int[Array, " H"]
 
 
-def predicted_attention(
-    q: Float[Array, "B N H D"], k: Float[Array, "B N H D"], v: Float[Array, "B N H D"], selector: Selector, backend: str
-) -> Float[Array, "B N H D"]:
-    q_low, k_low = project(selector.predictor, *jax.lax.stop_gradient((q, k)))
+def predicted_attention(inputs: AttentionInputs, selector: Selector, backend: str) -> Float[Array, "B N H D"]:
+    q_low, k_low = selector.predictor.project(jax.lax.stop_gradient(inputs))
     # A slot for every tile, so that no budget ever changes a shape.
     selection = lowrank_topk(q_low, k_low, selector.budgets, slots=q_low.shape[1], backend=backend)
     indices, counts = (checkpoint_name(x, _SELECTION) for x in selection)
-    return block_sparse_attention(q, k, v, indices, counts, backend=backend)
+    return block_sparse_attention(inputs.q, inputs.k, inputs.v, indices, counts, backend=backend)
 
 
 def sparse_backend(requested: str, q: jax.ShapeDtypeStruct, rank: int) -> str:

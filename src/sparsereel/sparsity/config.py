@@ -40,6 +40,7 @@ class SparsityConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PredictorConfig:
+    kind: str = "rotary"
     rank: int = 16
     learning_rate: float = 3e-3
     sparse_learning_rate: float = 1e-3
@@ -47,6 +48,7 @@ class PredictorConfig:
     queries: int = 32  # queries that stand for each of them
 
     def __post_init__(self) -> None:
+        require_one_of(("rotary", "paper"), "predictor", self, "kind")
         require_at_least(1, "predictor", self, "rank", "tiles")
         require_between(1, 128, "predictor", self, "queries")
         require_positive("predictor", self, "learning_rate", "sparse_learning_rate")

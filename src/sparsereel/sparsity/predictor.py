@@ -1,8 +1,4 @@
-"""The low-rank predictor of one layer's attention.
-
-It projects the rotated queries and keys, so it sees positions, and learns by cross-entropy against each query tile's
-true mass. DSV's own projects the layer's input and fits the scores' direction, which cannot express rotary positions.
-"""
+"""The low-rank predictors of one layer's attention, and how they learn."""
 
 import functools
 import math
@@ -15,62 +11,107 @@ from pallas_kernels import TILE
 from pallas_kernels.shapes import Array, Float, Int
 from pallas_kernels.tiles import run_lengths, split_runs
 from sparsereel.sparsity.config import PredictorConfig
+from sparsereel.sparsity.inputs import AttentionInputs
 from sparsereel.sparsity.mass import map_sampled_scores, mass_by_budget, sample_queries, tile_mass, tile_scores
 
+type LowRank = tuple[Float[Array, "B tiles H rank"], Float[Array, "B N H rank"]]  # the inputs of `lowrank_topk`
 
-class Predictor(NamedTuple):
+_einsum = functools.partial(jnp.einsum, precision="highest")
+_COSINE_WEIGHT = 0.95
+
+
+class RotaryPredictor(NamedTuple):
+    """Projects the rotated queries and keys, so it sees positions. It learns each query tile's true mass."""
+
     query: Float[Array, "H D rank"]
     key: Float[Array, "H D rank"]
+
+    def project(self, inputs: AttentionInputs) -> LowRank:
+        q, k = inputs.q, inputs.k
+        q_low = _einsum("bthd,hdr->bthr", _tile_means(q), self.query) / math.sqrt(q.shape[-1])
+        return q_low.astype(q.dtype), _einsum("bnhd,hdr->bnhr", k, self.key.astype(k.dtype))
+
+
+class PaperPredictor(NamedTuple):
+    """DSV's own, as an ablation. It projects the layer's input, and learns the direction and size of rows of scores."""
+
+    query: Float[Array, "W H rank"]
+    key: Float[Array, "W H rank"]
+
+    def project(self, inputs: AttentionInputs) -> LowRank:
+        x = inputs.source
+        q_low = _einsum("btw,whr->bthr", _tile_means(x), self.query)
+        return q_low.astype(x.dtype), _einsum("bnw,whr->bnhr", x, self.key.astype(x.dtype))
+
+    def score_loss(self, inputs: AttentionInputs, rows: Int[Array, " Q"]) -> Float[Array, ""]:
+        """Cosine distance between predicted and true rows of scores, and the relative error of their norms."""
+        q = inputs.q[:, rows].astype(jnp.float32) / math.sqrt(inputs.q.shape[-1])
+        true = q, inputs.k
+        predicted = _einsum("bqw,whr->bqhr", inputs.source[:, rows], self.query), self.project(inputs)[1]
+        true_norm, norm = (jnp.sqrt(jnp.maximum(_row_products(x, x), 1e-12)) for x in (true, predicted))
+        cosine = _row_products(true, predicted) / (true_norm * norm)
+        return (_COSINE_WEIGHT * (1 - cosine) + (1 - _COSINE_WEIGHT) * jnp.abs(norm / true_norm - 1)).mean()
+
+
+type Predictor = RotaryPredictor | PaperPredictor
 
 
 class Lesson(NamedTuple):
     """What one step's sample of exact attention says about a predictor."""
 
     gradients: Predictor
-    loss: Float[Array, ""]  # the divergence from the true mass: 0 is perfect
+    loss: Float[Array, ""]  # 0 is perfect
     mass_kept: Float[Array, ""]  # at the current budgets
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def init_predictor(key: Array, heads: int, head_dim: int, rank: int) -> Predictor:
-    """One random projection on both sides, whose product already correlates with the true scores."""
-    projection = jax.random.rademacher(key, (heads, head_dim, rank), jnp.float32) / math.sqrt(head_dim)
-    return Predictor(projection, projection)
-
-
-def project(
-    predictor: Predictor, q: Float[Array, "B N H D"], k: Float[Array, "B N H D"]
-) -> tuple[Float[Array, "B tiles H rank"], Float[Array, "B N H rank"]]:
-    """The inputs of `lowrank_topk`."""
-    tile_means = split_runs(q, TILE, axis=1).sum(axis=2, dtype=jnp.float32) / run_lengths(q.shape[1])[:, None, None]
-    q_low = jnp.einsum("bthd,hdr->bthr", tile_means, predictor.query, precision="highest") / math.sqrt(q.shape[-1])
-    return q_low.astype(q.dtype), jnp.einsum("bnhd,hdr->bnhr", k, predictor.key.astype(k.dtype), precision="highest")
+def init_predictor(key: Array, heads: int, head_dim: int, config: PredictorConfig) -> Predictor:
+    if config.kind == "paper":
+        width = heads * head_dim
+        return PaperPredictor(
+            *jax.random.normal(key, (2, width, heads, config.rank)) / (width**2 * config.rank) ** 0.25
+        )
+    # One random projection on both sides, whose product already correlates with the true scores.
+    projection = jax.random.rademacher(key, (heads, head_dim, config.rank), jnp.float32) / math.sqrt(head_dim)
+    return RotaryPredictor(projection, projection)
 
 
 def predicted_scores(
-    q_low: Float[Array, "B tiles H rank"], k_low: Float[Array, "B N H rank"], tiles: Int[Array, " S"]
+    predictor: Predictor, inputs: AttentionInputs, tiles: Int[Array, " S"]
 ) -> Float[Array, "S B H tiles"]:
     """What `lowrank_topk` ranks, for these query tiles."""
-    scores = jnp.einsum(
-        "bshr,bnhr->bhsn", q_low[:, tiles], k_low, precision="highest", preferred_element_type=jnp.float32
-    )
+    q_low, k_low = predictor.project(inputs)
+    scores = _einsum("bshr,bnhr->bhsn", q_low[:, tiles], k_low, preferred_element_type=jnp.float32)
     return jnp.moveaxis(tile_scores(scores), 2, 0)
 
 
 def teach(
     predictor: Predictor,
-    q: Float[Array, "B N H D"],
-    k: Float[Array, "B N H D"],
+    inputs: AttentionInputs,
     budgets: Int[Array, " H"],
     phase: Float[Array, ""],
     config: PredictorConfig,
 ) -> Lesson:
-    tiles, queries = sample_queries(q.shape[1], config.tiles, config.queries, phase)
-    mass = map_sampled_scores(tile_mass, q, k, queries)
+    inputs = jax.lax.stop_gradient(inputs)
+    tiles, queries = sample_queries(inputs.q.shape[1], config.tiles, config.queries, phase)
+    mass = map_sampled_scores(tile_mass, inputs.q, inputs.k, queries)
 
-    def divergence(predictor: Predictor) -> tuple[Array, Array]:
-        scores = predicted_scores(*project(predictor, q, k), tiles)
+    def objective(predictor: Predictor) -> tuple[Array, Array]:
+        scores = predicted_scores(predictor, inputs, tiles)
+        if isinstance(predictor, PaperPredictor):
+            return predictor.score_loss(inputs, queries.ravel()), scores
         return (jax.scipy.special.xlogy(mass, mass) - mass * jax.nn.log_softmax(scores)).sum(-1).mean(), scores
 
-    (loss, scores), gradients = jax.value_and_grad(divergence, has_aux=True)(predictor)
+    (loss, scores), gradients = jax.value_and_grad(objective, has_aux=True)(predictor)
     return Lesson(gradients, loss, mass_by_budget(mass, scores)[jnp.arange(len(budgets)), budgets - 1].mean())
+
+
+def _tile_means(x: Float[Array, "B N *features"]) -> Float[Array, "B tiles *features"]:
+    sums = split_runs(x, TILE, axis=1).sum(axis=2, dtype=jnp.float32)
+    return sums / run_lengths(x.shape[1]).reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _row_products(a: tuple[Array, Array], b: tuple[Array, Array]) -> Float[Array, "B Q H"]:
+    """The inner products of matching rows of two score matrices, each given as (queries, keys) and never formed."""
+    gram = _einsum("bnhd,bnhe->bhde", a[1], b[1], preferred_element_type=jnp.float32)
+    return _einsum("bqhd,bhde,bqhe->bqh", a[0], gram, b[0])

@@ -11,8 +11,9 @@ from pallas_kernels import TILE
 from pallas_kernels.shapes import Array, Float
 from pallas_kernels.tiles import count_runs
 from sparsereel.sparsity.config import SparsityConfig
+from sparsereel.sparsity.inputs import AttentionInputs
 from sparsereel.sparsity.mass import map_sampled_scores, mass_by_budget, sample_queries, tile_mass
-from sparsereel.sparsity.predictor import Predictor, predicted_scores, project
+from sparsereel.sparsity.predictor import Predictor, predicted_scores
 
 _FEWEST_TILES = 4
 _BISECTIONS = 12
@@ -25,16 +26,13 @@ class Profile(NamedTuple):
 
 
 def profile_attention(
-    predictor: Predictor,
-    q: Float[Array, "B N H D"],
-    k: Float[Array, "B N H D"],
-    phase: Float[Array, ""],
-    config: SparsityConfig,
+    predictor: Predictor, inputs: AttentionInputs, phase: Float[Array, ""], config: SparsityConfig
 ) -> Profile:
+    q, k = inputs.q, inputs.k
     tile_count = max(_FEWEST_TILES, math.ceil(config.profile_share * count_runs(q.shape[1])))
     tiles, queries = sample_queries(q.shape[1], tile_count, TILE, phase)
     critical, mass = map_sampled_scores(lambda s: (critical_share(s, config.mass), tile_mass(s)), q, k, queries)
-    scores = predicted_scores(*project(predictor, q, k), tiles)
+    scores = predicted_scores(predictor, inputs, tiles)
     return Profile(critical.mean(axis=(0, 1, 3)), mass_by_budget(mass, mass), mass_by_budget(mass, scores))
 
 

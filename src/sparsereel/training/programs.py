@@ -22,6 +22,7 @@ from sparsereel.model.parts import Tree, bind
 from sparsereel.sparsity import PredictorConfig, SparsityConfig
 from sparsereel.sparsity.attention import Selector, predicted_attention, saves_attention
 from sparsereel.sparsity.dense import dense_attention
+from sparsereel.sparsity.inputs import AttentionInputs
 from sparsereel.sparsity.predictor import Lesson, Predictor, teach
 from sparsereel.sparsity.profiler import Profile, profile_attention
 
@@ -109,8 +110,8 @@ def block_backward(
 def block_profile(
     model: ModelConfig, sparsity: SparsityConfig, inputs: BlockInputs, predictor: Predictor, phase: Float[Array, ""]
 ) -> Profile:
-    q, k, _ = bind(Block, model, inputs.weights).attention_inputs(inputs.x, inputs.conditioning, inputs.rotary)
-    return profile_attention(predictor, q, k, phase, sparsity)
+    attention_inputs = bind(Block, model, inputs.weights).attention_inputs(inputs.x, inputs.conditioning, inputs.rotary)
+    return profile_attention(predictor, attention_inputs, phase, sparsity)
 
 
 @_program
@@ -141,12 +142,12 @@ def _run_block(
     conditioning: Conditioning,
     rotary: Rotary,
 ) -> tuple[Float[Array, "B N W"], Lesson | None]:
-    def attend(q: Array, k: Array, v: Array) -> tuple[Array, Lesson | None]:
+    def attend(inputs: AttentionInputs) -> tuple[Array, Lesson | None]:
         lesson = None
         if selector is not None and phase is not None:
-            lesson = teach(selector.predictor, *jax.lax.stop_gradient((q, k)), selector.budgets, phase, plan.predictor)
+            lesson = teach(selector.predictor, inputs, selector.budgets, phase, plan.predictor)
         if selector is None or plan.sparse_backend is None:
-            return dense_attention(q, k, v), lesson
-        return predicted_attention(q, k, v, selector, plan.sparse_backend), lesson
+            return dense_attention(inputs.q, inputs.k, inputs.v), lesson
+        return predicted_attention(inputs, selector, plan.sparse_backend), lesson
 
     return bind(Block, plan.model, weights)(x, conditioning, rotary, attend)

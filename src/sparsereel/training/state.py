@@ -36,9 +36,7 @@ def initial_state(network: Network, weights: Parts[Tree] | None = None) -> Train
     if config.attention.kind == "dense":
         return TrainState(0, parts, None, None)
     keys = jax.random.split(predictor_key, model.layers)
-    predictors = [
-        start_predictor(init_predictor(key, model.heads, model.head_dim, config.predictor.rank)) for key in keys
-    ]
+    predictors = [start_predictor(init_predictor(key, model.heads, model.head_dim, config.predictor)) for key in keys]
     return TrainState(0, parts, predictors, network.stages.initial_state(model.layers, model.heads))
 
 
