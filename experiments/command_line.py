@@ -5,7 +5,7 @@ import re
 import runpy
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from absl import flags
 from ml_collections import ConfigDict, config_flags
 
 from sparsereel.errors import InputError, unknown_name
-from sparsereel.experiments.configs import default_config
 from sparsereel.training.config import RunConfig, flatten
 
 _PACKAGED = Path(__file__).with_name("configs")
@@ -27,8 +26,13 @@ def define_config(command_flags: flags.FlagValues, default: str | None = None) -
     return flags.DEFINE_string("config", default, description, command_flags)
 
 
-def parse(command_flags: flags.FlagValues, arguments: list[str], usage: str | None) -> list[str]:
-    """Parses the command's own flags, and returns the config overrides. A flag with no default is required."""
+def parse(
+    command_flags: flags.FlagValues, arguments: list[str], usage: str | None, optional: Collection[str] = ()
+) -> list[str]:
+    """Parses the command's own flags, and returns the config overrides.
+
+    A flag with no default is required, unless it is `optional`.
+    """
     if {"-h", "--help"} & set(arguments):
         listed = (f"  --{name}: {command_flags[name].help}{_default(command_flags[name])}" for name in command_flags)
         print(usage, *listed, sep="\n")
@@ -42,7 +46,7 @@ def parse(command_flags: flags.FlagValues, arguments: list[str], usage: str | No
         value_follows = is_override and "=" not in argument
     if stray := command_flags(["sparsereel", *own])[1:]:
         raise InputError(f"unexpected argument {stray[0]!r}: write flags as --name=value, and quote values with spaces")
-    if missing := [f"--{name}" for name in command_flags if command_flags[name].value is None]:
+    if missing := [f"--{name}" for name in command_flags if command_flags[name].value is None and name not in optional]:
         raise InputError(f"this command needs {' and '.join(missing)}")
     return overrides
 
@@ -54,32 +58,48 @@ def load_config(name: str, overrides: list[str]) -> RunConfig:
         raise InputError(
             f"there is no config file {name!r}, and the packaged configs are {', '.join(_packaged_names())}"
         )
+    sys.path.append(folder := str(path.resolve().parent))  # last, so that a neighbour cannot hide a package
     try:
         namespace = runpy.run_path(str(path))
         settings = namespace["get_config"]() if "get_config" in namespace else None
     except Exception as error:  # the user's own program: show where it failed, and not our frames around it
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         raise InputError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(folder)
     if not isinstance(settings, ConfigDict):
         raise InputError(f"{path} must define get_config(), which returns a ConfigDict")
-    return override(settings.to_dict(), overrides)
+    return override(settings, overrides)
 
 
-def override(values: Mapping[str, Any], overrides: list[str]) -> RunConfig:
-    """`values` need not mention every key."""
-    known = flatten(dataclasses.asdict(RunConfig()))
-    given = flatten(values)
-    for key in (*given, *(match[1] for argument in overrides if (match := _OVERRIDE.match(argument)))):
+def override(settings: ConfigDict, overrides: list[str]) -> RunConfig:
+    """`settings` need not mention every key. They are changed in place, so that references between them hold."""
+    defaults = dataclasses.asdict(RunConfig())
+    known = flatten(defaults)
+    for key in (
+        *flatten(settings.to_dict()),
+        *(match[1] for argument in overrides if (match := _OVERRIDE.match(argument))),
+    ):
         if key not in known:
             raise unknown_name("config key", key, known)
-    settings, arguments, parser = default_config(), ["sparsereel", *overrides], flags.FlagValues()
+    arguments, parser = ["sparsereel", *overrides], flags.FlagValues()
     try:
-        settings.update_from_flattened_dict(given)
+        _complete(settings, defaults)
         config_flags.DEFINE_config_dict("config", settings, flag_values=parser, sys_argv=arguments)
         parser(arguments)
     except TypeError as error:  # ConfigDict's word for a value of the wrong type
         raise InputError(str(error)) from error
     return RunConfig.from_dict(parser.config.to_dict())
+
+
+def _complete(settings: ConfigDict, defaults: Mapping[str, Any]) -> None:
+    for name, default in defaults.items():
+        given = settings.get(name, default)
+        if isinstance(given, ConfigDict):
+            _complete(given, default)
+        elif name not in settings or (type(given), type(default)) in ((int, float), (list, tuple)):
+            with settings.unlocked(), settings.ignore_type():  # an override is parsed as the type that it replaces
+                settings[name] = type(default)(given)
 
 
 def _packaged_names() -> list[str]:

@@ -8,6 +8,7 @@ import dataclasses
 from pathlib import Path
 
 from absl import flags
+from ml_collections import ConfigDict
 
 from sparsereel.data.video_writer import check_video_path, write_video
 from sparsereel.experiments import command_line
@@ -20,10 +21,10 @@ def main(arguments: list[str]) -> None:
     flags.DEFINE_string("workdir", None, "A training run's folder.", options)
     flags.DEFINE_string("prompt", None, "What the video should show.", options)
     flags.DEFINE_string("out", None, "The video file to write.", options)
-    flags.DEFINE_integer("seed", 0, "Chooses the noise.", flag_values=options)
-    overrides = command_line.parse(options, arguments, __doc__)
+    flags.DEFINE_integer("seed", None, "Chooses the noise. By default it is the run's seed.", flag_values=options)
+    overrides = command_line.parse(options, arguments, __doc__, optional=["seed"])
     out = Path(options.out).expanduser()
     check_video_path(out)
-    config = command_line.override(dataclasses.asdict(Workdir(options.workdir).read_config()), overrides)
+    config = command_line.override(ConfigDict(dataclasses.asdict(Workdir(options.workdir).read_config())), overrides)
     write_video(out, sample(options.workdir, options.prompt, seed=options.seed, config=config), fps=config.data.fps)
     print(f"wrote {out}")

@@ -1,7 +1,9 @@
 """Shape annotations. They are jaxtyping's for readers and type checkers, and cost no dependency at run time."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
+import jax
+import numpy as np
 from jax import Array
 
 if TYPE_CHECKING:
@@ -9,4 +11,12 @@ if TYPE_CHECKING:
 else:
     Bool = Float = Int = Annotated
 
-__all__ = ["Array", "Bool", "Float", "Int"]
+__all__ = ["Array", "Bool", "Float", "Int", "from_list"]
+
+
+def from_list(values: Any) -> Array:
+    """Gives a nested list a shape. Known values stay known under `jit`, so that they can still be checked."""
+    if not isinstance(values, list | tuple):
+        return values
+    traced = any(isinstance(value, jax.core.Tracer) for value in jax.tree.leaves(values))
+    return (jax.numpy if traced else np).asarray(values)

@@ -8,7 +8,7 @@ import numpy as np
 
 from pallas_kernels.backends import choose_for_call
 from pallas_kernels.lowrank_topk import hopper, reference, xla
-from pallas_kernels.shapes import Array, Float, Int
+from pallas_kernels.shapes import Array, Float, Int, from_list
 from pallas_kernels.tiles import TILE, check_granule, count_runs, pad_to_multiple
 
 _BACKENDS = {"hopper": hopper.select, "xla": xla.select, "reference": reference.select}
@@ -37,6 +37,7 @@ def lowrank_topk(
       backend: "hopper", "xla", "reference", or "auto" for the fastest that can run.
     """
     check_granule(granule)
+    budgets = from_list(budgets)
     _check_inputs(q_low, k_low, budgets, slots)
     obstacle = hopper.input_obstacle(k_low.shape, k_low.dtype, granule)
     backend, budgets = choose_for_call("lowrank_topk", backend, obstacle, jnp.asarray(budgets))

@@ -9,7 +9,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from pallas_kernels.backends import choose_for_call
-from pallas_kernels.shapes import Array, Float, Int
+from pallas_kernels.shapes import Array, Float, Int, from_list
 from pallas_kernels.sparse_attention import hopper_backward, hopper_forward, reference, xla
 from pallas_kernels.sparse_attention.hopper_pipeline import input_obstacle
 from pallas_kernels.sparse_attention.selection import Selection
@@ -56,11 +56,13 @@ def block_sparse_attention(  # type: ignore[misc]
     Lists are checked where their values are known. Under `jit` they are not: they are clamped into range.
     """
     check_granule(granule)
+    indices, counts = from_list(indices), from_list(counts)
     _check_arrays(q, k, v, indices, counts)
     keys, granules = k.shape[1], count_runs(k.shape[1], granule)
     _check_lists(indices, counts, granules)
     if key_counts is not None:
-        _check_key_counts(key_counts, (*counts.shape[:2], granules))
+        key_counts = from_list(key_counts)
+        _check_key_counts(key_counts, (*counts.shape[:2], granules), granule)
     obstacle = input_obstacle(q.shape, q.dtype, granule) or input_obstacle(k.shape, k.dtype, granule)
     backend, counts = choose_for_call("block_sparse_attention", backend, obstacle, counts)
 
@@ -144,7 +146,13 @@ def _check_lists(indices: Array, counts: Array, granules: int) -> None:
         raise ValueError(f"indices must be distinct within a row, but row {repeats[0, :3].tolist()} repeats one")
 
 
-def _check_key_counts(key_counts: Array, shape: tuple[int, ...]) -> None:
+def _check_key_counts(key_counts: Array, shape: tuple[int, ...], granule: int) -> None:
     sizes = zip(key_counts.shape[::-1], shape[::-1], strict=False)
     if key_counts.ndim > 3 or key_counts.shape[-1:] != shape[-1:] or any(got not in (1, want) for got, want in sizes):
         raise ValueError(f"key_counts must broadcast to [batch, heads, granules] = {shape}; got {key_counts.shape}")
+    if not jnp.issubdtype(key_counts.dtype, jnp.integer):
+        raise ValueError(f"key_counts must be integers; got {key_counts.dtype}")
+    if not isinstance(key_counts, jax.core.Tracer):
+        fewest, most = np.min(np.asarray(key_counts)), np.max(np.asarray(key_counts))
+        if fewest < 0 or most > granule:
+            raise ValueError(f"key_counts must lie in 0..{granule}, the granule; got {fewest}..{most}")

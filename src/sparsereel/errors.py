@@ -1,6 +1,7 @@
 """The errors that a user can put right. The command line shows them as one message, with no traceback."""
 
 import difflib
+import math
 from collections.abc import Collection
 
 
@@ -9,13 +10,22 @@ class InputError(ValueError):
 
 
 class DivergedError(ArithmeticError):
-    """Training gave a loss or gradient that is not finite."""
+    """Training gave a loss, gradient or weight that is not finite."""
+
+
+def require_finite(step: int, **figures: float) -> None:
+    if not all(map(math.isfinite, figures.values())):
+        found = " and ".join(f"{name.replace('_', ' ')} {value}" for name, value in figures.items())
+        raise DivergedError(
+            f"step {step} gave {found}, and was not saved. Train in a new work directory, with a lower "
+            "optimizer.learning_rate or more optimizer.warmup_steps; model.init_from starts it from saved weights."
+        )
 
 
 def require_at_least(minimum: float, section: str, config: object, *names: str) -> None:
     for name in names:
-        if not (value := getattr(config, name)) >= minimum:
-            raise InputError(f"{_key(section, name)} must be {minimum} or more, not {value}")
+        if not minimum <= (value := getattr(config, name)) < math.inf:
+            raise InputError(f"{_key(section, name)} must be {minimum} or more, and finite, not {value}")
 
 
 def require_between(low: float, high: float, section: str, config: object, *names: str, ends: str = "[]") -> None:
@@ -27,7 +37,7 @@ def require_between(low: float, high: float, section: str, config: object, *name
 
 
 def require_positive(section: str, config: object, *names: str) -> None:
-    require_between(0, float("inf"), section, config, *names, ends="()")
+    require_between(0, math.inf, section, config, *names, ends="()")
 
 
 def require_one_of(choices: Collection[str], section: str, config: object, name: str) -> None:

@@ -60,6 +60,7 @@ def test_a_lone_clip_is_trained_on(make_dataset, caplog):
 def test_words_ignore_case_and_spelling_of_accents_and_split_unspaced_scripts():
     np.testing.assert_array_equal(encode_words("Café, OPEN!", 4, 99), encode_words("cafe\u0301 open", 4, 99))
     assert np.count_nonzero(encode_words("一只猫 cat", 8, 99)) == 4
+    assert np.count_nonzero(encode_words("बिल्ली सोती है", 8, 99)) == 3  # its vowels are combining marks
 
 
 def test_prefetch_loads_ahead_keeps_order_and_passes_errors_on():

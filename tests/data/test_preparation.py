@@ -65,7 +65,13 @@ def test_only_what_changed_is_decoded_again(tmp_path):
     after = clips_of(tmp_path)
     assert after["x/1.mp4"].array.stat().st_ino == untouched.st_ino and after["x/1.mp4"].caption == "recaptioned"
     assert [clip.open().mean() for clip in after.values()] == pytest.approx([40, 200, 160], abs=2)
-    assert not before["y/1.mp4"].array.exists()
+    assert before["y/1.mp4"].open().mean() == pytest.approx(120, abs=2)  # a run in progress still has its clip
+
+
+def test_preparing_again_drops_the_arrays_of_changed_clips(tmp_path):
+    for frames in (12, 9):
+        prepare(write_clip(tmp_path / "videos" / "a.mp4", frames=frames).parent, tmp_path / "out", CONFIG)
+    assert list((tmp_path / "out" / "clips").iterdir()) == [clips_of(tmp_path / "out")["a.mp4"].array]
 
 
 def test_a_prepared_folder_stands_alone_and_refuses_other_settings(tmp_path):
@@ -90,3 +96,11 @@ def test_no_usable_clip_is_an_error_that_spares_an_earlier_preparation(tmp_path)
 def test_a_folder_of_other_files_is_not_prepared_into(tmp_path):
     with pytest.raises(InputError, match="holds other files"):
         prepare(write_clip(tmp_path / "a.mp4").parent, tmp_path, CONFIG)
+
+
+def test_a_users_own_manifest_beside_their_clips_is_kept(tmp_path):
+    videos = write_clip(tmp_path / "clips" / "a.mp4").parent
+    (tmp_path / "manifest.jsonl").write_text("mine")
+    with pytest.raises(InputError, match="holds other files"):
+        prepare(videos, tmp_path, CONFIG)
+    assert (tmp_path / "manifest.jsonl").read_text() == "mine"

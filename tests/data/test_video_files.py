@@ -71,3 +71,9 @@ def test_written_video_is_tagged_h264_that_keeps_its_colours(tmp_path, height):
         read_clip(tmp_path / "bars.mp4", frames=3, height=height, width=80, fps=24)[2, 16, 8::16], colours, atol=3
     )
     assert [path.name for path in tmp_path.iterdir()] == ["bars.mp4"]
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_video("~/a.mp4", np.zeros((2, 16, 16, 3), np.uint8), fps=16)
+    assert (tmp_path / "a.mp4").exists() and len(read_clip("~/a.mp4", frames=2, height=16, width=16, fps=16)) == 2

@@ -20,6 +20,7 @@ from tests import FIXTURES
         ("--config.data.height=30", "data.height=30 does not divide into patches of 4 (model.patch): use 28 or 32"),
         ("--config.steps=many", "--config.steps=many"),
         ("--config.steps=0", "steps must be 1 or more"),
+        ("--config.optimizer.clip_norm=inf", "optimizer.clip_norm must be 0 or more, and finite"),
         ("--config.sparsity.density=nan", "sparsity.density must lie in [0, 1]"),
         ("--config.model.patch=(4,4)", "model.patch must be three positive sizes"),
         ("--config.model.patch=(1,4,", "model.patch"),
@@ -83,6 +84,20 @@ def test_a_config_file_builds_on_another_and_takes_overrides(tmp_path):
     path.write_text(program.format("sede = 5"))
     with pytest.raises(SystemExit, match=r"mine.py, line 4: .*sede"):
         cli.main(["train", f"--config={path}", f"--workdir={tmp_path}"])
+
+
+def test_a_config_file_may_be_partial_import_its_neighbour_and_tie_fields(tmp_path):
+    (tmp_path / "lab_settings.py").write_text("import numpy as np\nRATE = np.logspace(-3, -2, 2)[1]")
+    (tmp_path / "mine.py").write_text(
+        "from ml_collections import ConfigDict\nimport lab_settings\ndef get_config():\n"
+        " c = ConfigDict({'steps': 500, 'data': {'fps': 8}})\n"
+        " c.optimizer = {'decay_steps': c.get_ref('steps'), 'learning_rate': lab_settings.RATE}\n return c"
+    )
+    config = load_config(
+        str(tmp_path / "mine.py"), ["--config.steps=700", "--config.data.fps=7.5", "--config.model.layers=1"]
+    )
+    assert (config.optimizer.decay_steps, config.optimizer.learning_rate) == (700, 0.01)
+    assert (config.data.fps, config.model.layers) == (7.5, 1)
 
 
 def test_prepare_uses_every_bundled_clip(tmp_path):

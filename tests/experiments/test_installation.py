@@ -32,7 +32,8 @@ def test_the_manual_lists_exactly_the_config_keys():
 
 
 @pytest.mark.slow
-def test_a_built_wheel_trains_and_samples(tmp_path):
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_trains_and_samples(tmp_path, source):
     def run(*arguments):
         environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
         command = [sys.executable, *arguments]
@@ -40,8 +41,10 @@ def test_a_built_wheel_trains_and_samples(tmp_path):
             command, check=True, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True
         ).stdout
 
-    run("-m", "build", "--outdir=dist", str(ROOT))  # by way of an sdist, so that no stale build folder gets in
-    run("-m", "pip", "install", "--no-deps", "--target=site", *tmp_path.glob("dist/*.whl"))
+    if source == "wheel":
+        run("-m", "build", "--outdir=dist", str(ROOT))  # by way of an sdist, so that no stale build folder gets in
+    package = next(tmp_path.glob("dist/*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
+    run("-m", "pip", "install", "--no-deps", "--target=site", package)
     run("-m", "sparsereel", "train", "--config=smoke", "--workdir=run")
     run("-m", "sparsereel", "sample", "--workdir=run", "--prompt=a cockatoo", "--out=a.mp4")
     assert str(tmp_path / "site") in (tmp_path / "run" / "config.json").read_text()

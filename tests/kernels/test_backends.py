@@ -96,11 +96,22 @@ def test_hopper_names_what_it_cannot_take(shape, dtype, granule, message):
         ({"v": np.zeros((1, 255, 1, 64), jnp.bfloat16)}, "only q's length may differ"),
         ({"q": np.zeros((1, 256, 1, 64), np.float32)}, "one floating type"),
         ({"key_counts": np.array([128, 128, 128])}, "key_counts must broadcast"),
+        ({"key_counts": [128, 129]}, "key_counts must lie in 0..128"),
+        ({"key_counts": [128, 0.5]}, "key_counts must be integers"),
     ],
 )
 def test_bad_input_is_named(change, message):
     with pytest.raises(ValueError, match=message):
         attend(make_problem(256, counts=2)._replace(**change))
+
+
+def test_plain_lists_serve_as_arrays():
+    q, k, v, *_ = make_problem(256)
+    indices, counts = lowrank_topk(q[:, ::128], k, [1], slots=2)
+    np.testing.assert_array_equal(
+        block_sparse_attention(q, k, v, indices.tolist(), counts.tolist(), key_counts=[128, 128]),
+        block_sparse_attention(q, k, v, indices, counts),
+    )
 
 
 def test_an_unknown_backend_is_named():

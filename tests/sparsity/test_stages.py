@@ -80,3 +80,24 @@ def test_the_dispatcher_knows_lengths_and_backends():
     assert not Dispatcher.create("hopper", "cudnn", 256).gains(uneven).any()
     assert not Dispatcher.create("xla", "xla", 32760).gains(np.array([[0.1, 0.95]])).any()
     assert not Dispatcher.create("hopper", "cudnn", 32760, break_even=0.3).gains(uneven).any()
+
+
+@pytest.mark.parametrize(
+    ("settings", "layers", "step", "reason"),
+    [
+        ({"switch_step": 50}, layer(5, 5), 20, "switch_step is 50"),
+        ({}, layer(5, 5), 10, "min_dense_steps is 10"),
+        ({}, layer(60, 80), 20, "needs density 0.70"),
+        ({}, layer(5, 5, recall=0.5), 20, "recall is 0.500"),
+    ],
+)
+def test_a_run_that_stays_dense_can_say_why(settings, layers, step, reason):
+    stages = make_stages(**settings)
+    state = after(stages, [layers] * 2, next_step=step)
+    assert not state.sparse.any() and not stages.never_gains and reason in stages.why_dense(state, step)
+
+
+def test_a_device_on_which_sparse_never_pays_is_known_at_the_start():
+    dispatcher = Dispatcher.create("xla", "cudnn", tokens=4096)
+    assert Stages(SparsityConfig(), dispatcher, 32).never_gains
+    assert not Stages(SparsityConfig(density=0.1), dispatcher, 32).never_gains

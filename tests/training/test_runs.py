@@ -12,13 +12,14 @@ import pytest
 
 from sparsereel.analysis import plot_curves, read_metrics
 from sparsereel.data import prepare, read_clip
-from sparsereel.errors import InputError
+from sparsereel.errors import DivergedError, InputError
 from sparsereel.experiments import cli
 from sparsereel.experiments.configs import BUNDLED_CLIPS
-from sparsereel.training import sample, train
-from sparsereel.training.checkpoints import Checkpoints
+from sparsereel.training import loop, sample, train
+from sparsereel.training.checkpoints import Checkpoints, latest_step
 from sparsereel.training.network import Network
 from sparsereel.training.state import abstract_state
+from sparsereel.training.step import train_step
 from sparsereel.training.workdir import Workdir
 from tests.training.setups import flags, smoke
 
@@ -61,7 +62,7 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def copy(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "copy")
+    return shutil.copytree(finished, tmp_path / "copy [1]*")
 
 
 def test_a_run_passes_through_both_stages_and_logs_them(finished):
@@ -93,11 +94,13 @@ def test_a_resumed_run_equals_the_unbroken_one(finished, copy, step, in_a_new_pr
     jax.tree.map(np.testing.assert_array_equal, saved_state(copy, 6), saved_state(finished, 6))
 
 
-def test_the_last_dense_step_is_validated_and_saved_as_dense(tmp_path):
+def test_the_last_dense_step_is_validated_and_saved_as_dense(tmp_path, caplog):
     for kind in ("dsv", "dense"):
         train(config(steps=3, attention__kind=kind, validation__sample_every=0), tmp_path / kind)
     dsv, dense = (read_metrics(tmp_path / kind)[-1]["validation_loss"] for kind in ("dsv", "dense"))
     assert dsv == pytest.approx(dense, rel=1e-6) and saved_state(tmp_path / "dsv", 3).sparsity.stage == 1
+    assert caplog.text.count("no layer is sparse after 3 steps: sparsity.min_dense_steps is 3") == 1
+    assert "OCDBT" not in caplog.text and "read only" not in caplog.text
     with pytest.raises(InputError, match="no predictor to sample with"):
         sample(tmp_path / "dense", "a cockatoo", config=config())
 
@@ -128,6 +131,29 @@ def test_a_run_that_never_saves_starts_over_and_keeps_its_old_log(tmp_path):
         sample(tmp_path, "a cockatoo")
 
 
+@pytest.mark.parametrize(("every", "found"), [(0, "largest weight inf"), (2, "validation loss nan")])
+def test_an_update_that_overflows_is_not_saved(tmp_path, monkeypatch, every, found):
+    def overflow_at_step_two(*arguments):
+        state, metrics = train_step(*arguments)
+        if state.step == 2:
+            state.model.head.weights["out"]["bias"] *= np.nan
+        return state, metrics
+
+    monkeypatch.setattr(loop, "train_step", overflow_at_step_two)
+    with pytest.raises(DivergedError, match=f"step 2 gave {found}"):
+        train(smoke(checkpoint__every=1, validation__every=every), tmp_path)
+    assert latest_step(tmp_path / "checkpoints") == 1
+
+
+@pytest.mark.slow
+def test_the_papers_predictor_trains_resumes_and_samples(tmp_path):
+    for steps in (3, 6):
+        train(smoke(predictor__kind="paper", steps=steps), tmp_path)
+    rows = read_metrics(tmp_path)
+    assert rows[-1]["density"] == 0.5 and rows[-1]["predictor_loss"] < rows[0]["predictor_loss"]
+    assert sample(tmp_path, "a cockatoo").std() > 0
+
+
 def test_init_from_takes_the_weights_alone(finished, tmp_path):
     state = Workdir(tmp_path).starting_state(Network(config(model__init_from=finished)), "")
     jax.tree.map(
@@ -136,6 +162,10 @@ def test_init_from_takes_the_weights_alone(finished, tmp_path):
     assert (state.step, state.sparsity.stage) == (0, 1)
     with pytest.raises(InputError, match=r"feed_forward.* has shape \(96, 48\), and this config needs \(64, 48\)"):
         Workdir(tmp_path).starting_state(Network(config(model__init_from=finished, model__ffn_dim=64)), "")
+    with pytest.raises(InputError, match=r"has model.heads=3, not 6"):  # every weight has the same shape
+        Workdir(tmp_path).starting_state(
+            Network(config(model__init_from=finished, model__heads=6, model__head_dim=8)), ""
+        )
 
 
 def test_a_missing_leaf_and_a_newer_format_are_named(copy):
@@ -157,6 +187,7 @@ def test_sampling_follows_prompt_seed_guidance_and_predictor(finished):
     for other in (
         sample(finished, "two towers"),
         sample(finished, "a cockatoo", seed=1),
+        sample(finished, "a cockatoo", config=config(seed=1)),
         sample(finished, "a cockatoo", config=config(sampler__guidance=7)),
         sample(finished, "a cockatoo", config=config(attention__kind="dense")),
     ):
@@ -177,4 +208,4 @@ def test_bench_step_times_both_arms(tmp_path):
     cli.main(["bench", "step", "--config=smoke", "--repeats=1", "--density=0.25", f"--out={tmp_path}/step.json"])
     figures = json.loads((tmp_path / "step.json").read_text())
     assert (figures["dsv"]["density"], figures["dense"]["density"]) == (0.25, 1)
-    assert figures["speedup"] == figures["dense"]["step_seconds"] / figures["dsv"]["step_seconds"]
+    assert figures["dsv"]["tokens"] == 512 and 0 < figures["speedup_with_profiler"] <= figures["speedup"]

@@ -25,7 +25,25 @@ _ARRAY_NAME = re.compile(r"[0-9a-f]{32}\.npy")
 
 def prepare(videos: str | Path, out: str | Path, config: DataConfig) -> None:
     """Prepares every captioned clip of `videos` into `out`, whose `manifest.jsonl` says what became of each."""
-    videos, out = Path(videos).expanduser(), Path(out).expanduser()
+    out = Path(out).expanduser()
+    in_use = {clip.array for clip in _prepare(Path(videos).expanduser(), out, config)}
+    for stale in set((out / CLIPS).iterdir()) - in_use:
+        if _ARRAY_NAME.fullmatch(stale.name):
+            stale.unlink(missing_ok=True)
+
+
+def load_clips(config: DataConfig) -> list[Clip]:
+    """The clips of `data.videos`. A raw folder is prepared into the cache first."""
+    if not config.videos:
+        raise InputError("data.videos is not set: name a folder of captioned clips")
+    folder = Path(config.videos).expanduser().resolve()
+    if prepared.is_prepared(folder):
+        return prepared.read_index(folder, config)
+    cache = cache_root() / "clips" / _digest(str(folder), config.frames, prepared.frame_settings(config))
+    return _prepare(folder, cache, config)  # stale arrays stay, since another run may still be reading them
+
+
+def _prepare(videos: Path, out: Path, config: DataConfig) -> list[Clip]:
     sources = find_sources(videos)
     _check_destination(out)
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
@@ -44,34 +62,21 @@ def prepare(videos: str | Path, out: str | Path, config: DataConfig) -> None:
         raise InputError(f"no usable clip in {videos}:\n  " + "\n  ".join(skipped[:10]) + more)
     write_json_lines(out / MANIFEST, rows)
     prepared.write_index(out, config, clips)
-    for stale in set((out / CLIPS).iterdir()) - {clip.array for clip in clips}:
-        if _ARRAY_NAME.fullmatch(stale.name):
-            stale.unlink(missing_ok=True)
     for line in skipped:
         _logger.warning("skipped %s", line)
     _logger.info("%d of %d clips are ready in %s", len(clips), len(rows), out)
-
-
-def load_clips(config: DataConfig) -> list[Clip]:
-    """The clips of `data.videos`. A raw folder is prepared into the cache first."""
-    if not config.videos:
-        raise InputError("data.videos is not set: name a folder of captioned clips")
-    folder = Path(config.videos).expanduser().resolve()
-    if not prepared.is_prepared(folder):
-        videos, folder = (
-            folder,
-            cache_root() / "clips" / _digest(str(folder), config.frames, prepared.frame_settings(config)),
-        )
-        prepare(videos, folder, config)
-    return prepared.read_index(folder, config)
+    return clips
 
 
 def _check_destination(out: Path) -> None:
     if not out.exists() or prepared.is_prepared(out):
         return
     # An interrupted preparation leaves arrays, and a failed one a manifest beside them, but never an index.
-    names = {path.name for path in out.iterdir() if not path.name.startswith(PARTIAL_PREFIX)}
-    if names - {CLIPS, MANIFEST} or names == {MANIFEST}:
+    names, arrays = (
+        {path.name for path in folder.glob("*") if not path.name.startswith(PARTIAL_PREFIX)}
+        for folder in (out, out / CLIPS)
+    )
+    if names - {CLIPS, MANIFEST} or names == {MANIFEST} or not all(map(_ARRAY_NAME.fullmatch, arrays)):
         raise InputError(f"{out} holds other files and no {INDEX} of ours: prepare into a new or empty folder")
 
 

@@ -7,7 +7,21 @@ from typing import NamedTuple
 from sparsereel.data.video_reader import UnusableClipError
 from sparsereel.errors import InputError
 
-VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".gif")
+VIDEO_SUFFIXES = (
+    ".mp4",
+    ".mov",
+    ".m4v",
+    ".mkv",
+    ".webm",
+    ".avi",
+    ".mpg",
+    ".mpeg",
+    ".ts",
+    ".mts",
+    ".wmv",
+    ".flv",
+    ".gif",
+)
 _logger = logging.getLogger(__name__)
 
 

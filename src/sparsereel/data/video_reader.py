@@ -33,7 +33,7 @@ def read_clip(
     """The clip's first frames at this rate, as uint8, scaled to cover the size and cropped at the centre."""
     if not min(frames, height, width, fps) > 0:
         raise InputError(f"frames, height, width and fps must be positive, not {(frames, height, width, fps)}")
-    with contextlib.closing(decode_frames(Path(path), height, width, fps)) as decoded:
+    with contextlib.closing(decode_frames(Path(path).expanduser(), height, width, fps)) as decoded:
         clip = list(itertools.islice(decoded, frames))
     if len(clip) < frames:
         raise UnusableClipError.too_short(Path(path), len(clip), frames, fps)

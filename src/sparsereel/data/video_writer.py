@@ -22,7 +22,7 @@ def check_video_path(path: Path) -> None:
 
 def write_video(path: str | Path, frames: Int[np.ndarray, "T Y X 3"], *, fps: float, crf: int = 16) -> None:
     """Writes uint8 RGB frames in BT.709. A lower `crf` gives a better and larger file."""
-    path = Path(path).absolute()
+    path = Path(path).expanduser().absolute()
     check_video_path(path)
     if frames.ndim != 4 or frames.shape[-1] != 3 or frames.dtype != np.uint8 or not frames.size:
         raise InputError(f"frames must be uint8 [frames, height, width, 3], not {frames.dtype} {frames.shape}")

@@ -1,12 +1,12 @@
 """Turns a caption into word numbers for the learned embedding, by hashing, so that there is no vocabulary to store."""
 
 import logging
-import re
 import unicodedata
 import zlib
 from collections.abc import Iterable
 
 import numpy as np
+import regex
 
 from pallas_kernels.shapes import Int
 
@@ -14,7 +14,7 @@ PADDING = 0  # the empty caption, which guidance and caption dropout use, is not
 
 _logger = logging.getLogger(__name__)
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff"  # Japanese and Chinese: each character stands as a word
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+_WORD = regex.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")  # `re` would split Hindi and Thai words at their vowels
 
 
 def _split_words(caption: str) -> list[str]:

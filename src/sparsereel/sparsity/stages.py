@@ -56,8 +56,7 @@ class Stages:
 
     def advance(self, state: SparsityState, step: int) -> SparsityState:
         """The stage, and each layer's choice of sparse or dense, for the step that is about to run."""
-        config = self.config
-        gains = np.ones_like(state.sparse) if config.density else self.dispatcher.gains(state.budgets / self.tiles)
+        config, gains = self.config, self._gains(state)
         if config.switch_step:
             ready = step >= config.switch_step
         else:  # Untrained attention is uniform, where any choice is as good as the best: hence the minimum.
@@ -65,12 +64,35 @@ class Stages:
             ready = bool(step > config.min_dense_steps and accurate)
         return state._replace(stage=2, sparse=gains) if ready or state.stage == 2 else state
 
+    @property
+    def never_gains(self) -> bool:
+        """Whether the dispatcher would refuse even one tile a head."""
+        return not (self.config.density or self.dispatcher.gains(np.full((1, 1), 1 / self.tiles)).any())
+
+    def why_dense(self, state: SparsityState, step: int) -> str:
+        """What has kept every layer dense up to this step."""
+        config = self.config
+        if self.never_gains:
+            return f"sparse attention cannot pay at {self.tiles} tile(s) on this device. sparsity.density forces it"
+        if step < config.switch_step:
+            return f"sparsity.switch_step is {config.switch_step}"
+        if not config.switch_step and step <= config.min_dense_steps:
+            return f"sparsity.min_dense_steps is {config.min_dense_steps}"
+        if not (gains := self._gains(state)).any():
+            lowest = state.budgets.mean(axis=1).min() / self.tiles
+            return f"the sparsest layer needs density {lowest:.2f} to hold sparsity.mass, which would not pay"
+        recall = state.recall[gains].mean()
+        return f"the predictor's recall is {recall:.3f}, and sparsity.switch_recall {config.switch_recall}"
+
     def tiles_read(self, state: SparsityState) -> Int[np.ndarray, "layers H"]:
         """The budgets of the sparse layers, and every tile for the dense ones."""
         return np.where(state.sparse[:, None], state.budgets, self.tiles)
 
     def layer_density(self, state: SparsityState) -> Float[np.ndarray, " layers"]:
         return self.tiles_read(state).mean(axis=1) / self.tiles
+
+    def _gains(self, state: SparsityState) -> Bool[np.ndarray, " layers"]:
+        return np.ones_like(state.sparse) if self.config.density else self.dispatcher.gains(state.budgets / self.tiles)
 
     def _budgets(self, key_density: np.ndarray, tile_density: np.ndarray) -> Int[np.ndarray, "layers H"]:
         density = (key_density if self.config.budget_rule == "keys" else tile_density).astype(np.float64)

@@ -1,5 +1,6 @@
 """Asynchronous Orbax checkpoints of a TrainState, as one flat table of named arrays."""
 
+import logging
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -13,6 +14,7 @@ from sparsereel.model.parts import Tree
 from sparsereel.training.state import TrainState
 
 FORMAT_VERSION = 1
+_EXPECTED_WARNINGS = ("Skipping merge of OCDBT checkpoints", "Given directory is read only")
 
 
 class Checkpoints:
@@ -25,9 +27,10 @@ class Checkpoints:
             options = ocp.CheckpointManagerOptions(read_only=True, create=False, save_interval_steps=0)
         else:
             options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(
-            self._folder, options=options, item_handlers=ocp.PyTreeCheckpointHandler()
-        )
+        logging.getLogger("absl").addFilter(_is_news)
+        # OCDBT, the default, cannot read back what it wrote under a path with brackets, such as runs/lr[3].
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False)
+        self._manager = ocp.CheckpointManager(self._folder, options=options, item_handlers=handler)
 
     def __enter__(self) -> Self:
         return self
@@ -72,6 +75,11 @@ class Checkpoints:
 def latest_step(folder: Path) -> int | None:
     """The newest complete checkpoint. Orbax gives a folder its bare number only once the save has finished."""
     return max((int(path.name) for path in folder.glob("*") if path.name.isdecimal()), default=None)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax warns, at every save or read, of two things that are asked of it here."""
+    return not any(text in str(record.msg) for text in _EXPECTED_WARNINGS)
 
 
 def _by_name(tree: Tree) -> dict[str, Any]:

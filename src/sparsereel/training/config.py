@@ -3,7 +3,10 @@
 import dataclasses
 import typing
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from sparsereel.data import DataConfig
 from sparsereel.diffusion.config import FlowConfig, SamplerConfig
@@ -128,6 +131,10 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
         return kind(**{name: _convert(item, fields[name], prefix + name) for name, item in value.items()})  # type: ignore[operator]
     if typing.get_origin(kind) is tuple and isinstance(value, list | tuple):
         return tuple(_convert(item, typing.get_args(kind)[0], key) for item in value)
+    if isinstance(value, np.generic):  # as from a sweep over np.logspace
+        value = value.item()
+    elif isinstance(value, Path):
+        value = str(value)
     if type(value) is kind or (kind is float and type(value) is int):
         return kind(value)
     raise InputError(f"{key} must be of type {kind.__name__}, not {value!r}")

@@ -17,14 +17,17 @@ from sparsereel.training.workdir import Workdir
 
 
 def sample(
-    workdir: str | Path, prompt: str, *, seed: int = 0, config: RunConfig | None = None
+    workdir: str | Path, prompt: str, *, seed: int | None = None, config: RunConfig | None = None
 ) -> Int[np.ndarray, "T Y X 3"]:
-    """uint8 frames from a run's newest checkpoint. `config` may change the run's sampler, shift or attention."""
-    if not 0 <= seed < 2**32:
+    """uint8 frames from a run's newest checkpoint. `config` may change the run's sampler, shift or attention.
+
+    `seed` chooses the noise, and is the config's by default.
+    """
+    if seed is not None and not 0 <= seed < 2**32:
         raise InputError(f"the seed must lie in [0, 2^32), not {seed}")
     run = Workdir(workdir)
     network = Network(config or run.read_config())
-    return generate(network, run.read_parameters(network), prompt, seed)
+    return generate(network, run.read_parameters(network), prompt, network.config.seed if seed is None else seed)
 
 
 def generate(network: Network, parameters: Parameters, prompt: str, seed: int) -> Int[np.ndarray, "T Y X 3"]:

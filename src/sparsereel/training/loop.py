@@ -12,13 +12,14 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from sparsereel.data.batches import Dataset
 from sparsereel.data.prefetch import prefetch
 from sparsereel.data.preparation import load_clips
-from sparsereel.errors import InputError
+from sparsereel.errors import InputError, require_finite
 from sparsereel.planning.flops import training_flops
 from sparsereel.sparsity.stages import SparsityState
 from sparsereel.training.checkpoints import Checkpoints
 from sparsereel.training.config import RunConfig
 from sparsereel.training.metrics import MetricsLog
 from sparsereel.training.network import Network
+from sparsereel.training.optimizer import largest_magnitude
 from sparsereel.training.state import TrainState
 from sparsereel.training.step import Metrics, train_step
 from sparsereel.training.validation import validation_loss, write_samples
@@ -63,13 +64,20 @@ def train(config: RunConfig, workdir: str | Path) -> None:
 
             if dataset.held_out_clips and _is_due(config, config.validation.every, step, at_start=True):
                 metrics["validation_loss"] = validation_loss(network, state.parameters(averaged=True), dataset)
+                require_finite(step, validation_loss=metrics["validation_loss"])
             if "validation_loss" in metrics or _is_due(config, config.log_every, step, at_start=True):
                 log.write(metrics)  # before the checkpoint, so that a resumed log has no gap
             if _is_due(config, config.checkpoint.every, step):
+                # The step's loss was taken before its update, so it does not vouch for these weights.
+                require_finite(step, largest_weight=largest_magnitude([*state.model.flat(), *(state.predictors or [])]))
                 checkpoints.save(state, fingerprint)
             if _is_due(config, config.validation.sample_every, step):
                 write_samples(network, state.parameters(averaged=True), dataset, run.samples, step)
             _report(bar, sparsity_before, state.sparsity, metrics)
+    if state.sparsity is not None and not state.sparsity.sparse.any():
+        _logger.warning(
+            "no layer is sparse after %d steps: %s", state.step, network.stages.why_dense(state.sparsity, state.step)
+        )
 
 
 def _check_takes_pixels(config: RunConfig) -> None:
@@ -103,6 +111,8 @@ def _describe(network: Network, state: TrainState, dataset: Dataset) -> None:
         len(dataset.training_clips),
         len(dataset.held_out_clips),
     )
+    if state.sparsity is not None and network.stages.never_gains:
+        _logger.warning("every layer will stay dense: %s", network.stages.why_dense(state.sparsity, state.step))
 
 
 def _report(bar: tqdm, before: SparsityState | None, after: SparsityState | None, metrics: Metrics) -> None:

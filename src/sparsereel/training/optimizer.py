@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from pallas_kernels.shapes import Array, Float
@@ -45,6 +46,11 @@ def global_norm(gradients: Parts[Tree]) -> Float[Array, ""]:
     return _norm([_norm(part) for part in gradients.flat()])
 
 
+def largest_magnitude(parts: list[Trained]) -> float:
+    """Of the weights. NaN counts as infinite."""
+    return float(np.max(jax.device_get([_largest(part.weights) for part in parts])))
+
+
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def update_weights(config: OptimizerConfig, part: Trained, gradients: Tree, norm: Float[Array, ""]) -> Trained:
     """`norm` is that of all parts' gradients together, by which these are clipped."""
@@ -72,6 +78,11 @@ def _adamw(config: OptimizerConfig) -> optax.GradientTransformation:
 
     schedule = functools.partial(learning_rate, config)
     return optax.adamw(schedule, config.b1, config.b2, weight_decay=config.weight_decay, mask=is_matrix)
+
+
+@jax.jit
+def _largest(tree: Tree) -> Float[Array, ""]:
+    return jnp.array([jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max() for x in jax.tree.leaves(tree)]).max()
 
 
 _norm = jax.jit(optax.tree.norm)

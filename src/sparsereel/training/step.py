@@ -1,7 +1,6 @@
 """One optimizer step: gradients over the micro-batches, both updates, and DSV's bookkeeping."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 
 from sparsereel.data.batches import Batch
 from sparsereel.diffusion.flow import Noise, random_noise
-from sparsereel.errors import DivergedError
+from sparsereel.errors import require_finite
 from sparsereel.model.parts import Parts, Tree
 from sparsereel.randomness import Stream, generator
 from sparsereel.sparsity.predictor import Lesson
@@ -40,11 +39,7 @@ def train_step(network: Network, state: TrainState, batch: Batch) -> tuple[Train
         ]
 
     loss, grad_norm, scores, profiles = jax.device_get((result.loss, norm, _lesson_scores(lessons), profiles))
-    if not math.isfinite(loss + grad_norm):
-        raise DivergedError(
-            f"step {step} gave loss {loss} and gradient norm {grad_norm}, and was not saved. "
-            "Lower optimizer.learning_rate or lengthen optimizer.warmup_steps."
-        )
+    require_finite(step, loss=loss, gradient_norm=grad_norm)
     metrics: Metrics = {"step": step, "loss": float(loss), "grad_norm": float(grad_norm), "density": 1.0}
     if sparsity is not None:
         metrics |= _sparsity_metrics(stages, sparsity, scores)

@@ -79,8 +79,10 @@ class Workdir:
 
     def read_weights(self, network: Network) -> Parts:
         """The newest weights alone, for a new run to start from."""
-        if (layers := self.read_config().model.layers) != network.config.model.layers:
-            raise InputError(f"model.init_from: {self.path} has {layers} layers, not {network.config.model.layers}")
+        source = self.read_config().model
+        for name in ("layers", "heads", "head_dim", "patch"):  # these can differ between weights of equal shapes
+            if (found := getattr(source, name)) != (wanted := getattr(network.config.model, name)):
+                raise InputError(f"model.init_from: {self.path} has model.{name}={found}, not {wanted}")
         like = abstract_state(network)._replace(predictors=None, sparsity=None)
         return self._read(like, averaged=False).weights
 
@@ -97,6 +99,7 @@ class Workdir:
         parts = [
             Trained(None, None, p.average) if averaged else Trained(p.weights, None, None) for p in like.model.flat()
         ]
+        _logger.info("reading the %sweights of %s at step %d", "averaged " if averaged else "", self.path, step)
         predictors = like.predictors and [predictor._replace(moments=None) for predictor in like.predictors]
         with Checkpoints(self.checkpoints) as checkpoints:
             state = checkpoints.restore(step, like._replace(model=Parts.of(parts), predictors=predictors))
