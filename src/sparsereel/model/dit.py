@@ -14,7 +14,7 @@ from sparsereel.errors import InputError
 from sparsereel.geometry.rotary import Rotary, rotary_tables
 from sparsereel.geometry.token_order import from_tokens, patch_grid, to_tokens
 from sparsereel.model.config import ModelConfig
-from sparsereel.model.layers import MLP, AttentionProjections, layer_norm, linear, modulation_table
+from sparsereel.model.layers import MLP, AttentionProjections, gelu, layer_norm, linear, modulation_table
 from sparsereel.sparsity.dense import dense_attention, text_attention
 from sparsereel.sparsity.inputs import AttentionInputs
 
@@ -49,7 +49,7 @@ class Stem(nnx.Module):
         self.patch_embedding = linear(config.patch_values, width, config.dtype, rngs)
         self.time_embedding = MLP((config.freq_dim, width, width), jax.nn.silu, jnp.float32, rngs)
         self.time_modulation = linear(width, 6 * width, jnp.float32, rngs)
-        self.text_embedding = MLP((config.text_dim, width, width), jax.nn.gelu, config.dtype, rngs)
+        self.text_embedding = MLP((config.text_dim, width, width), gelu, config.dtype, rngs)
         self.word_embedding = WordEmbedding(config, rngs) if config.vocabulary else None
         self.freq_dim = config.freq_dim
 
@@ -70,7 +70,7 @@ class Block(nnx.Module):
         self.self_attention = AttentionProjections(config, rngs)
         self.cross_norm = nnx.LayerNorm(config.width, epsilon=config.eps, dtype=config.dtype, rngs=rngs)
         self.cross_attention = AttentionProjections(config, rngs)
-        self.feed_forward = MLP((config.width, config.ffn_dim, config.width), jax.nn.gelu, config.dtype, rngs)
+        self.feed_forward = MLP((config.width, config.ffn_dim, config.width), gelu, config.dtype, rngs)
         self.eps = config.eps
 
     def __call__(

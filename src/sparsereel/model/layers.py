@@ -32,6 +32,20 @@ def layer_norm(x: Float[Array, "B N W"], shift: Array, gain: Array, eps: float) 
     return (normalised * gain + shift).astype(x.dtype)
 
 
+@jax.custom_jvp
+def gelu(x: Array) -> Array:
+    """In the input's own type, XLA folds this into the product before it, where cuBLAS computes it in float32."""
+    return jax.nn.gelu(x)
+
+
+@gelu.defjvp
+def _gelu_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # Its own float32 slope, which shares nothing with the value: XLA would store a shared tanh in memory.
+    (x,), (tangent,) = primals, tangents
+    _, result = jax.jvp(jax.nn.gelu, (x.astype(jnp.float32),), (tangent.astype(jnp.float32),))
+    return gelu(x), result.astype(x.dtype)
+
+
 class MLP(nnx.Module):
     def __init__(
         self, sizes: tuple[int, int, int], activation: Callable[[Array], Array], dtype: DTypeLike, rngs: nnx.Rngs
@@ -42,7 +56,7 @@ class MLP(nnx.Module):
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
         hidden = checkpoint_name(self.up(x), HIDDEN)
-        return checkpoint_name(self.down(self.activation(hidden.astype(jnp.float32))), PROJECTION)
+        return checkpoint_name(self.down(self.activation(hidden)), PROJECTION)
 
 
 class AttentionProjections(nnx.Module):
