@@ -1,7 +1,9 @@
 """Chooses a backend: a named one runs or raises, and `auto` logs what it picked."""
 
 import functools
+import importlib.util
 import logging
+from collections.abc import Mapping
 
 import jax
 from jax.extend.core import Primitive
@@ -10,7 +12,10 @@ from jax.interpreters import mlir
 from pallas_kernels import interpreter
 from pallas_kernels.shapes import Array
 
-BACKENDS = ("auto", "hopper", "xla", "reference")
+# An operator's GPU backends, fastest first, each with the reason why it cannot take the inputs, or None.
+type Obstacles = Mapping[str, str | None]
+
+_ANY_DEVICE = ("xla", "reference")
 _logger = logging.getLogger(__name__)
 
 
@@ -18,54 +23,64 @@ class BackendError(ValueError):
     """The named backend cannot run these inputs on this device."""
 
 
-def choose_backend(operator: str, requested: str, input_obstacle: str | None) -> str:
-    """The backend to run here. `input_obstacle` says why the Hopper kernel cannot take the inputs, if so."""
-    if requested not in BACKENDS:
-        raise BackendError(f"{operator} has no backend {requested!r}; choose one of {', '.join(BACKENDS)}")
-    if requested in ("xla", "reference"):
+def compute_capability() -> float:
+    """Of this process's NVIDIA GPU, or 0 on any other device."""
+    device = jax.local_devices()[0]
+    return float(device.compute_capability) if "cuda" in device.client.platform_version else 0
+
+
+def choose_backend(operator: str, requested: str, input_obstacles: Obstacles) -> str:
+    """The backend to run here."""
+    if requested not in (known := ("auto", *input_obstacles, *_ANY_DEVICE)):
+        raise BackendError(f"{operator} has no backend {requested!r}; choose one of {', '.join(known)}")
+    if requested in _ANY_DEVICE:
         return requested
-    obstacle = _device_obstacle() or input_obstacle
-    if requested == "auto":
-        return _log_choice(operator, obstacle)
-    if obstacle:
-        raise _refusal(operator, obstacle)
-    return "hopper"
+    if requested != "auto":
+        if obstacle := _device_obstacle(requested) or input_obstacles[requested]:
+            raise _refusal(operator, requested, obstacle)
+        return requested
+    passed_over: list[str] = []
+    for backend, input_obstacle in input_obstacles.items():
+        if not (obstacle := _device_obstacle(backend) or input_obstacle):
+            return _log_choice(operator, backend, *passed_over)
+        passed_over.append(f"not {backend}: {obstacle}")
+    return _log_choice(operator, "xla", *passed_over)
 
 
-def choose_for_call(operator: str, requested: str, input_obstacle: str | None, operand: Array) -> tuple[str, Array]:
+def choose_for_call(operator: str, requested: str, input_obstacles: Obstacles, operand: Array) -> tuple[str, Array]:
     """As `choose_backend`, but a host with no GPU may still trace the Hopper kernels, to compile them for one.
 
     The refusal then rides on the returned `operand`, and is raised if that is evaluated or lowered for the CPU.
     """
     if requested != "hopper" or jax.default_backend() != "cpu" or interpreter.is_active():
-        return choose_backend(operator, requested, input_obstacle), operand
-    if input_obstacle:
-        raise _refusal(operator, input_obstacle)
+        return choose_backend(operator, requested, input_obstacles), operand
+    if obstacle := input_obstacles["hopper"]:
+        raise _refusal(operator, "hopper", obstacle)
     return "hopper", _require_cuda.bind(operand, operator=operator)
 
 
-def _device_obstacle() -> str | None:
-    device = jax.local_devices()[0]
-    if interpreter.is_active() or getattr(device, "compute_capability", None) == "9.0":
-        return None
-    return f"it needs a Hopper GPU (H100, H200), and this device is {device.device_kind}"
+def _device_obstacle(backend: str) -> str | None:
+    device = jax.local_devices()[0].device_kind
+    if backend == "hopper":
+        runs = interpreter.is_active() or compute_capability() == 9
+        return None if runs else f"it needs a Hopper GPU (H100, H200), and this device is {device}"
+    if compute_capability() < 8:
+        return f"it needs an NVIDIA GPU of compute capability 8.0 or more, and this device is {device}"
+    return None if importlib.util.find_spec("jax_triton") else "it needs the jax-triton package, which is not installed"
 
 
-def _refusal(operator: str, obstacle: str | None) -> BackendError:
-    return BackendError(f"the hopper backend cannot run {operator}: {obstacle}. Use the xla or auto backend.")
+def _refusal(operator: str, backend: str, obstacle: str | None) -> BackendError:
+    return BackendError(f"the {backend} backend cannot run {operator}: {obstacle}. Use the xla or auto backend.")
 
 
 @functools.cache  # one line per distinct choice, not one per trace
-def _log_choice(operator: str, obstacle: str | None) -> str:
-    if obstacle:
-        _logger.info("%s uses the xla backend, not hopper: %s", operator, obstacle)
-        return "xla"
-    _logger.info("%s uses the hopper backend", operator)
-    return "hopper"
+def _log_choice(operator: str, backend: str, *passed_over: str) -> str:
+    _logger.info("; ".join([f"{operator} uses the {backend} backend", *passed_over]))
+    return backend
 
 
 def _refuse_device(*_: object, operator: str) -> list[Array]:
-    raise _refusal(operator, _device_obstacle())
+    raise _refusal(operator, "hopper", _device_obstacle("hopper"))
 
 
 _require_cuda = Primitive("require_cuda")

@@ -1,16 +1,22 @@
 """Every allowance made for Pallas's GPU interpreter, which runs the Hopper kernels on a CPU.
 
-It has no rule for `run_state`, and its `wgmma` takes the left operand from shared memory only.
+It has no rule for `run_state` or inline code, its copies cannot add, and its `wgmma` takes the left operand from shared
+memory only.
 """
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax._src import config  # Pallas has a public setter for the mode, but no getter
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, memref, vector
 
-from pallas_kernels.shapes import Array, Float
+from pallas_kernels.shapes import Array, Bool, Float, Int
 
 type Ref = Any
 
@@ -40,3 +46,61 @@ def add_product(total: Float[Array, "m n"], a: Float[Array, "m k"], b: Ref) -> F
         plgpu.commit_smem()
         return total
     return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, a, b))(plgpu.ACC.init(total))
+
+
+def scatter_rows(table: Ref, columns: Int[Array, "m n"], values: Int[Array, "m n"], where: Bool[Array, "m n"]) -> None:
+    """Sets table[i, columns[i, j]] = values[i, j] where asked.
+
+    In the interpreter this rewrites the whole table, so warpgroups that share it must go `in_turns`.
+    """
+    rows = plgpu.broadcasted_iota(jnp.int32, columns.shape, 0, layout=plgpu.Layout.WGMMA)
+    columns = jnp.where(where, columns, -1)
+    if is_active():
+        table[...] = table[...].at[rows, columns].set(values, mode="drop", wrap_negative_indices=False)
+    else:
+        _store_elements(table, rows, columns, values)
+
+
+def in_turns(warpgroups: int, barrier: Ref, work: Callable[[], object]) -> None:
+    """Every warpgroup does `work`: all at once on a GPU, and one after another in the interpreter."""
+    if not is_active():
+        work()
+        return
+
+    @pl.loop(0, warpgroups)
+    def _(turn: Array) -> None:
+        @pl.when(turn == jax.lax.axis_index("warpgroup"))
+        def _() -> None:
+            work()
+
+        plgpu.barrier_arrive(barrier)
+        plgpu.barrier_wait(barrier)
+
+
+@plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[plgpu.Layout.WGMMA] * 3))
+def _store_elements(_: Any, table: ir.Value, *operands: mgpu.FragmentedArray) -> None:
+    """Pallas has no scatter, so each thread stores the elements in its own registers, but for negative columns."""
+    for registers in zip(*(operand.registers.flat for operand in operands), strict=True):
+        for lane in range(registers[0].type.shape[0]):
+            row, column, value = (vector.extract(register, [], [lane]) for register in registers)
+            with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, column, mgpu.c(0, column.type))):
+                memref.store(value, table, [arith.index_castui(ir.IndexType.get(), x) for x in (row, column)])
+
+
+class SharedSum:
+    """A float32 array that a kernel's programs add to. In the interpreter, each writer gets a copy of its own."""
+
+    def __init__(self, shape: tuple[int, ...], writers: int) -> None:
+        self._apart = is_active()
+        self._total = jax.new_ref(jnp.zeros((writers, *shape) if self._apart else shape, jnp.float32))
+
+    def add(self, part: Ref, writer: Int[Array, ""], place: tuple[Any, ...]) -> None:
+        """Starts the copy from shared memory. A writer may add to each place once."""
+        if self._apart:
+            plgpu.copy_smem_to_gmem(part, self._total.at[writer, *place])
+        else:
+            plgpu.copy_smem_to_gmem(part, self._total.at[place], reduction_op="add")
+
+    def result(self) -> Float[Array, "*shape"]:
+        total = jax.freeze(self._total)
+        return total.sum(axis=0) if self._apart else total

@@ -16,7 +16,6 @@ WARPGROUP_ROWS = 64  # the height of one tensor-core product
 LOG2E = math.log2(math.e)
 # A running maximum starts here and not at -inf, so that a fully masked step computes no -inf - -inf.
 LOWEST_SCORE = -1e30
-MAX_ELEMENTS = 2**31 - 1
 
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
@@ -51,15 +50,33 @@ def along_columns(per_column: Float[Array, " n"], like: Array) -> Float[Array, "
     return lax.broadcast_in_dim(per_column, like.shape, [1])
 
 
-def row_products(a: Ref, b: Ref, meanwhile: Callable[[], Any] = lambda: None) -> tuple[Float[Array, "m n"], Any]:
-    """a @ b.T in float32, and the result of `meanwhile`, which runs while the tensor cores work."""
+def load_per_row(vector: Ref) -> Float[Array, " m"]:
+    return plgpu.load(vector, layout=PER_ROW, optimized=False)
 
-    def multiply(accumulator: Ref) -> tuple[Array, Any]:
+
+def row_products(a: Ref, b: Ref, meanwhile: Callable[[], None] = lambda: None) -> Float[Array, "m n"]:
+    """a @ b.T in float32. `meanwhile` runs while the tensor cores work."""
+
+    def multiply(accumulator: Ref) -> Array:
         plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
-        result = meanwhile()
-        return accumulator[...], result
+        meanwhile()
+        return accumulator[...]
 
     return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[0]), jnp.float32))
+
+
+def meet(barrier: Ref) -> None:
+    """Returns once every warpgroup that the barrier counts has got here."""
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)
+
+
+def unhoisted(index: Int[Array, ""], step: Int[Array, ""]) -> Int[Array, ""]:
+    """`index`, made to look as if it varied with the loop's step.
+
+    The compiler would otherwise work out every operand descriptor that depends on it before the loop, and spill them.
+    """
+    return index + (step >> 30)
 
 
 def divide(x: Int[Array, ""], by: int) -> tuple[Int[Array, ""], Int[Array, ""]]:
@@ -67,10 +84,14 @@ def divide(x: Int[Array, ""], by: int) -> tuple[Int[Array, ""], Int[Array, ""]]:
     return lax.div(x, jnp.int32(by)), lax.rem(x, jnp.int32(by))
 
 
-def program_position(heads: int, blocks: int) -> tuple[Int[Array, ""], Int[Array, ""], Int[Array, ""]]:
-    """This program's (batch item, head, block). Blocks vary fastest, so that neighbours share keys in L2."""
-    item_and_head, block = divide(lax.axis_index("program"), blocks)
+def unravel(number: Int[Array, ""], heads: int, blocks: int) -> tuple[Int[Array, ""], Int[Array, ""], Int[Array, ""]]:
+    """(batch item, head, block). Blocks vary fastest, so that neighbouring programs share keys in L2."""
+    item_and_head, block = divide(number, blocks)
     return *divide(item_and_head, heads), block
+
+
+def program_position(heads: int, blocks: int) -> tuple[Int[Array, ""], Int[Array, ""], Int[Array, ""]]:
+    return unravel(lax.axis_index("program"), heads, blocks)
 
 
 def launch(

@@ -39,8 +39,8 @@ def lowrank_topk(
     check_granule(granule)
     budgets = from_list(budgets)
     _check_inputs(q_low, k_low, budgets, slots)
-    obstacle = hopper.input_obstacle(k_low.shape, k_low.dtype, granule)
-    backend, budgets = choose_for_call("lowrank_topk", backend, obstacle, jnp.asarray(budgets))
+    obstacles = hopper.input_obstacles(k_low.shape[-1], k_low.dtype)
+    backend, budgets = choose_for_call("lowrank_topk", backend, obstacles, jnp.asarray(budgets))
     return _select(*jax.lax.stop_gradient((q_low, k_low)), budgets, slots, granule, backend)
 
 

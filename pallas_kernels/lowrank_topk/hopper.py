@@ -1,12 +1,11 @@
 """The fused Hopper selection kernel: one program scores and selects for 64 query tiles.
 
-Keys arrive ordered by their position within a granule. One product then scores that position in 64 granules, and the
-log-sum-exp builds up element by element in registers. Only granule scores are written out. The same program reads them
-back to find each row's threshold by bisection, and then the indices that pass it.
+It finds each row's threshold by bisection, a pass over the scores for each bit, and then writes the indices that pass.
+Its warpgroups each take a share of the granules, and pool their counts after every pass.
 """
 
+import dataclasses
 import functools
-import math
 from collections.abc import Callable
 
 import jax
@@ -15,28 +14,33 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import mosaic
+from pallas_kernels import interpreter, mosaic
+from pallas_kernels.backends import Obstacles
 from pallas_kernels.interpreter import Ref
+from pallas_kernels.lowrank_topk.hopper_scores import (
+    BLOCK,
+    COLUMNS,
+    ROWS,
+    STAGES,
+    ComputedScores,
+    KeyLayout,
+    StoredScores,
+)
 from pallas_kernels.mosaic import MATRIX, PER_ROW, along_rows
-from pallas_kernels.shapes import Array, Float, Int
-from pallas_kernels.tiles import TILE, pad_to_multiple, split_runs
+from pallas_kernels.shapes import Array, Bool, Float, Int
+from pallas_kernels.tiles import pad_to_multiple
 
-MAX_RANK = 128
-_ROWS = mosaic.WARPGROUP_ROWS
-_COLUMNS = 64  # granules scored at once
-_BLOCK = (_ROWS, _COLUMNS)
-_POSITIONS = 4  # key positions per copy
-_STAGES = 3
+_MAX_RANK = 128
+# Granule scores are stored if they number no more than this a row, or than this many times its slots.
+_STORED_COLUMNS, _STORED_PER_SLOT = 4096, 16
 _INT_MIN, _INT_MAX = -(2**31), 2**31 - 1
+_MINUS_INFINITY = _INT_MIN + 2**23 - 1  # its place among the integers that `_as_float` orders
+_TIE = 128  # what a tie adds to a running count, so that one number counts the ties and the scores above them
 
 
-def input_obstacle(shape: tuple[int, ...], dtype: jnp.dtype, granule: int) -> str | None:
-    """Why the kernel cannot take a k_low of this shape, or None."""
-    if shape[-1] > MAX_RANK:
-        return f"it takes ranks up to {MAX_RANK}, not {shape[-1]}"
-    if granule != TILE:
-        return f"it takes granule {TILE}, not {granule}"
-    return mosaic.dtype_obstacle(dtype)
+def input_obstacles(rank: int, dtype: jnp.dtype) -> Obstacles:
+    too_wide = f"it takes ranks up to {_MAX_RANK}, not {rank}"
+    return {"hopper": too_wide if rank > _MAX_RANK else mosaic.dtype_obstacle(dtype)}
 
 
 def select(
@@ -46,141 +50,130 @@ def select(
     slots: int,
     granule: int,
 ) -> Int[Array, "B H tiles slots"]:
-    (batch, tiles, heads, _), tokens = q_low.shape, k_low.shape[1]
+    (batch, tiles, heads, _), tokens, dtype = q_low.shape, k_low.shape[1], q_low.dtype
     q_low, k_low = (pad_to_multiple(x.swapaxes(1, 2), 16, axis=3) for x in (q_low, k_low))
-    q_low, rank = pad_to_multiple(q_low, _ROWS, axis=2), q_low.shape[-1]
-    by_position = split_runs(split_runs(k_low, granule, axis=2), _COLUMNS, axis=2).swapaxes(3, 4)
-    rows, columns = q_low.shape[2], by_position.shape[2] * _COLUMNS
-    indices, _ = mosaic.launch(
-        functools.partial(_kernel, tokens=tokens, granule=granule),
+    q_low, rank = pad_to_multiple(q_low, ROWS, axis=2), q_low.shape[-1]
+    layout, rows = KeyLayout.of(tokens, granule, rank), q_low.shape[:3]
+    stored = granule > 1 and layout.columns <= max(_STORED_COLUMNS, _STORED_PER_SLOT * slots)
+    indices, *_ = mosaic.launch(
+        functools.partial(_kernel, layout),
         name="lowrank_topk",
-        programs=batch * heads * rows // _ROWS,
-        warpgroups=1,
-        outputs=(
-            jax.ShapeDtypeStruct((batch, heads, slots, rows), jnp.int32),
-            jax.ShapeDtypeStruct((batch, heads, rows, columns), jnp.int32),
-        ),
+        programs=batch * heads * rows[2] // ROWS,
+        warpgroups=layout.warpgroups,
+        outputs=[
+            jax.ShapeDtypeStruct((*rows, slots), jnp.int32),
+            *[jax.ShapeDtypeStruct((*rows, layout.columns), jnp.float32)] * stored,
+        ],
         scratch={
-            "q_buffer": mosaic.operand_buffer((_ROWS, rank), q_low.dtype),
-            "k_buffer": mosaic.operand_buffer((_STAGES, _POSITIONS * _COLUMNS, rank), q_low.dtype),
-            "q_loaded": plgpu.Barrier(),
-            "k_loaded": plgpu.Barrier(num_barriers=_STAGES),
+            "q_buffer": mosaic.operand_buffer((ROWS, rank), dtype),
+            "k_buffer": mosaic.operand_buffer((layout.warpgroups, STAGES, layout.products * COLUMNS, rank), dtype),
+            "earlier_buffer": mosaic.operand_buffer((COLUMNS, COLUMNS), dtype),
+            "loaded": plgpu.Barrier(num_arrivals=2),
+            "k_loaded": plgpu.Barrier(num_barriers=layout.warpgroups * STAGES),
+            "counts": plgpu.SMEM((2, layout.warpgroups, ROWS), jnp.int32),
+            "counted": plgpu.Barrier(num_arrivals=layout.warpgroups),
         },
-    )(q_low, by_position.reshape(batch, heads, -1, rank), budgets)
-    return indices[..., :tiles].swapaxes(2, 3)
+    )(q_low, layout.arrange(k_low), jnp.tri(COLUMNS, k=-1, dtype=dtype).T, budgets)
+    return indices[:, :, :tiles]
+
+
+@dataclasses.dataclass
+class _Team:
+    """This program's warpgroups."""
+
+    me: Int[Array, ""]
+    scores: ComputedScores | StoredScores
+    counts: Ref
+    counted: Ref
+
+    def count(self, turn: Array | int, test: Callable[[Array], Bool[Array, "64 64"]]) -> tuple[Array, Array]:
+        """Each row's scores that pass: all of them, and those of earlier warpgroups. Turns must alternate in parity."""
+
+        def add_block(total: Array, scores: Array, _: Array) -> Array:
+            return total + jnp.where(test(scores), 1.0, 0.0).sum(axis=1).astype(jnp.int32)  # floats add faster
+
+        start = mosaic.filled((ROWS,), 0, PER_ROW, jnp.int32)
+        self.counts[turn & 1, self.me] = self.scores.fold(add_block, start)
+        mosaic.meet(self.counted)
+        shares = [mosaic.load_per_row(self.counts.at[turn & 1, other]) for other in range(self.counts.shape[1])]
+        return sum(shares, start), sum(
+            (share * jnp.int32(other < self.me) for other, share in enumerate(shares)), start
+        )
 
 
 def _kernel(
+    layout: KeyLayout,
     q: Ref,
     k: Ref,
+    earlier: Ref,
     budgets: Ref,
     indices: Ref,
-    scores: Ref,
+    table: Ref | None = None,
     *,
     q_buffer: Ref,
     k_buffer: Ref,
-    q_loaded: Ref,
+    earlier_buffer: Ref,
+    loaded: Ref,
     k_loaded: Ref,
-    tokens: int,
-    granule: int,
+    counts: Ref,
+    counted: Ref,
 ) -> None:
-    item, head, block = mosaic.program_position(q.shape[1], q.shape[2] // _ROWS)
-    rows = pl.ds(block * _ROWS, _ROWS)
-    plgpu.copy_gmem_to_smem(q.at[item, head, rows], q_buffer, q_loaded)
-    plgpu.barrier_wait(q_loaded)
-    my_scores, budget = scores.at[item, head, rows], budgets[head]
-    _score_granules(q_buffer, k.at[item, head], k_buffer, k_loaded, my_scores, tokens, granule)
-    is_chosen = _find_threshold(my_scores, budget)
+    me, (item, head, block) = lax.axis_index("warpgroup"), mosaic.program_position(q.shape[1], q.shape[2] // ROWS)
+    rows, budget = pl.ds(block * ROWS, ROWS), budgets[head]
 
-    def write_next_index(slot: Array, previous: Array) -> Array:
-        def candidates(score: Array, column: Array) -> Array:
-            return jnp.where(is_chosen(score, column) & (column > along_rows(previous, score)), column, _INT_MAX)
+    @pl.when(me == 0)
+    def _() -> None:
+        plgpu.copy_gmem_to_smem(q.at[item, head, rows], q_buffer, loaded)
+        plgpu.copy_gmem_to_smem(earlier, earlier_buffer, loaded)
 
-        index = _fold(my_scores, candidates, jnp.minimum, _INT_MAX).min(axis=1)
-        indices[item, head, slot, rows] = index
-        return index
+    plgpu.barrier_wait(loaded)
+    computed = ComputedScores(
+        layout, me * layout.blocks, q_buffer, k.at[item, head], k_buffer.at[me], lambda s: k_loaded.at[me * STAGES + s]
+    )
+    team = _Team(me, computed if table is None else StoredScores(computed, table.at[item, head, rows]), counts, counted)
+    threshold = _find_threshold(team, budget)
 
-    lax.fori_loop(0, budget, write_next_index, mosaic.filled((_ROWS,), -1, PER_ROW, jnp.int32))
+    def above(scores: Array) -> Array:
+        return scores > along_rows(threshold, scores)
 
+    def tied(scores: Array) -> Array:
+        return jnp.where(scores > -jnp.inf, scores, -jnp.inf) == along_rows(threshold, scores)  # NaN counts as -inf
 
-def _score_granules(q: Ref, k: Ref, k_buffer: Ref, k_loaded: Ref, scores: Ref, tokens: int, granule: int) -> None:
-    blocks, copies_per_block = scores.shape[1] // _COLUMNS, granule // _POSITIONS
+    (all_above, above_before), ties_before = team.count(0, above), team.count(1, tied)[1]
+    ties_kept = budget - all_above
 
-    def start_copy(copy: Array | int, stage: Array | int) -> None:
-        source = k.at[pl.ds(copy * k_buffer.shape[1], k_buffer.shape[1])]
-        plgpu.copy_gmem_to_smem(source, k_buffer.at[stage], k_loaded.at[stage])
+    def write_block(before: tuple[Array, Array], scores: Array, first_granule: Array) -> tuple[Array, Array]:
+        marks = jnp.where(above(scores), 1.0, jnp.where(tied(scores), float(_TIE), 0.0))
+        # The product with a triangle of ones is a running sum along each row.
+        running = interpreter.add_product(mosaic.filled(BLOCK, 0, MATRIX), marks.astype(q.dtype), earlier_buffer)
+        aboves, ties = (along_rows(b, marks) + r for b, r in zip(before, _unpack(running), strict=True))
+        chosen = (marks == 1) | ((marks == _TIE) & (ties < along_rows(ties_kept, marks)))
+        slots = aboves + jnp.minimum(ties, along_rows(ties_kept, marks))
+        granules = first_granule + mosaic.positions(BLOCK, axis=1)
+        interpreter.scatter_rows(indices.at[item, head, rows], slots, granules, where=chosen)
+        more_above, more_ties = _unpack(marks.sum(axis=1))
+        return before[0] + more_above, before[1] + more_ties
 
-    for first_copy in range(_STAGES):
-        start_copy(first_copy, first_copy)
-
-    @pl.loop(0, blocks)
-    def _(block: Array) -> None:
-        real_keys = tokens - (block * _COLUMNS + mosaic.positions(_BLOCK, axis=1)) * granule
-
-        def add_positions(step: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            top, total = carry
-            copy = block * copies_per_block + step
-            _, stage = mosaic.divide(copy, _STAGES)
-            plgpu.barrier_wait(k_loaded.at[stage])
-            for position in range(_POSITIONS):
-                score, _ = mosaic.row_products(q, k_buffer.at[stage, pl.ds(position * _COLUMNS, _COLUMNS)])
-                score = jnp.where(step * _POSITIONS + position < real_keys, score, -jnp.inf)
-                # Either the sum or the new term shrinks, so one exponential serves both cases.
-                shrink = jnp.exp2(jnp.abs(score - top) * -mosaic.LOG2E)
-                top, total = jnp.maximum(top, score), jnp.where(score > top, total * shrink + 1, total + shrink)
-            pl.when(copy + _STAGES < blocks * copies_per_block)(lambda: start_copy(copy + _STAGES, stage))
-            return top, total
-
-        start = mosaic.filled(_BLOCK, mosaic.LOWEST_SCORE, MATRIX), mosaic.filled(_BLOCK, 0, MATRIX)
-        top, total = lax.fori_loop(0, copies_per_block, add_positions, start)
-        # Padded granules score -inf and lose every tie, since their indices are the highest.
-        scores[:, pl.ds(block * _COLUMNS, _COLUMNS)] = _sortable(jnp.where(total > 0, top + jnp.log(total), -jnp.inf))
+    interpreter.in_turns(layout.warpgroups, counted, lambda: team.scores.fold(write_block, (above_before, ties_before)))
 
 
-def _sortable(x: Float[Array, "m n"]) -> Int[Array, "m n"]:
-    """Integers in the same order as the floats."""
-    bits = lax.bitcast_convert_type(x, jnp.int32)
-    return jnp.where(bits < 0, bits ^ _INT_MAX, bits)
-
-
-def _find_threshold(scores: Ref, budget: Int[Array, ""]) -> Callable[[Array, Array], Array]:
-    """A test of (score, column) that exactly `budget` granules of each row pass."""
-
-    def count(test: Callable[[Array, Array], Array]) -> Int[Array, "64"]:
-        return _fold(scores, lambda score, column: jnp.where(test(score, column), 1, 0), jnp.add, 0).sum(axis=1)
-
-    threshold = _bisect(lambda limit: count(lambda score, _: score >= along_rows(limit, score)) >= budget, _INT_MIN, 32)
-
-    def passes(end_of_ties: Array, score: Array, column: Array) -> Array:
-        limit = along_rows(threshold, score)
-        return (score > limit) | ((score == limit) & (column < along_rows(end_of_ties, score)))
-
-    end_of_ties = _bisect(lambda end: count(functools.partial(passes, end)) <= budget, 0, scores.shape[1].bit_length())
-    return functools.partial(passes, end_of_ties)
-
-
-def _bisect(holds: Callable[[Array], Array], lowest: int, bits: int) -> Int[Array, "64"]:
-    """For each row, the largest of the 2^bits integers from `lowest` on for which `holds` is still true."""
+def _find_threshold(team: _Team, budget: Int[Array, ""]) -> Float[Array, "64"]:
+    """The largest value that `budget` of a row's scores reach, built bit by bit as an integer in the same order."""
 
     def try_bit(step: Array, best: Array) -> Array:
-        candidate = best ^ lax.shift_left(jnp.int32(1), bits - 1 - step)
-        return jnp.where(holds(candidate), candidate, best)
+        candidate = best ^ lax.shift_left(jnp.int32(1), 31 - step)
+        limit = _as_float(candidate)
+        reaching, _ = team.count(step, lambda scores: scores >= along_rows(limit, scores))
+        return jnp.where((reaching >= budget) | (candidate <= _MINUS_INFINITY), candidate, best)
 
-    return lax.fori_loop(0, bits, try_bit, mosaic.filled((_ROWS,), lowest, PER_ROW, jnp.int32))
+    return _as_float(lax.fori_loop(0, 32, try_bit, mosaic.filled((ROWS,), _INT_MIN, PER_ROW, jnp.int32)))
 
 
-def _fold(
-    scores: Ref, term: Callable[[Array, Array], Array], combine: Callable[[Array, Array], Array], start: int
-) -> Int[Array, "64 64"]:
-    """Combines term(score, column) over all blocks of columns, element by element."""
-    blocks = scores.shape[1] // _COLUMNS
-    unroll = math.gcd(blocks, 2)  # keeps more loads in flight
+def _as_float(ordered: Int[Array, "64"]) -> Float[Array, "64"]:
+    return lax.bitcast_convert_type(jnp.where(ordered < 0, ordered ^ _INT_MAX, ordered), jnp.float32)
 
-    def add_blocks(step: Array, total: Array) -> Array:
-        for offset in range(unroll):
-            first = (step * unroll + offset) * _COLUMNS
-            score = plgpu.load(scores.at[:, pl.ds(first, _COLUMNS)], layout=MATRIX, optimized=False)
-            total = combine(total, term(score, first + mosaic.positions(_BLOCK, axis=1)))
-        return total
 
-    return lax.fori_loop(0, blocks // unroll, add_blocks, mosaic.filled(_BLOCK, start, MATRIX, jnp.int32))
+def _unpack(marks: Array) -> tuple[Array, Array]:
+    """A sum of marks, as the numbers of scores above the threshold and of ties."""
+    packed = marks.astype(jnp.int32)
+    return packed & (_TIE - 1), packed >> (_TIE.bit_length() - 1)

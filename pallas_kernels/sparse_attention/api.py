@@ -1,7 +1,9 @@
 """`block_sparse_attention`: checks the inputs, picks a backend and joins its two directions."""
 
 import functools
-from typing import Any, Literal, overload
+import importlib
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,8 @@ from jax.ad_checkpoint import checkpoint_name
 from pallas_kernels.backends import choose_for_call
 from pallas_kernels.shapes import Array, Float, Int, from_list
 from pallas_kernels.sparse_attention import hopper_backward, hopper_forward, reference, xla
-from pallas_kernels.sparse_attention.hopper_pipeline import input_obstacle
+from pallas_kernels.sparse_attention.backward_inputs import BackwardInputs
+from pallas_kernels.sparse_attention.limits import input_obstacles
 from pallas_kernels.sparse_attention.selection import Selection
 from pallas_kernels.tiles import TILE, check_granule, count_runs, run_lengths
 
@@ -19,6 +22,12 @@ from pallas_kernels.tiles import TILE, check_granule, count_runs, run_lengths
 ATTENTION_RESIDUALS = "block_sparse_attention_residuals"
 
 type _Residuals = tuple[Array, Array, Array, Selection, Array, Array]
+
+
+class _Options(NamedTuple):
+    granule: int
+    backend: str
+    deterministic: bool
 
 
 @overload
@@ -40,6 +49,7 @@ def block_sparse_attention(  # type: ignore[misc]
     key_counts: Int[Array, "*#B_H granules"] | None = None,
     return_lse: bool = False,
     backend: str = "auto",
+    deterministic: bool = False,
 ) -> Float[Array, "B N H D"] | tuple[Float[Array, "B N H D"], Float[Array, "B N H"]]:
     """Softmax attention in which each tile of 128 queries reads only the runs of keys that it lists.
 
@@ -51,7 +61,8 @@ def block_sparse_attention(  # type: ignore[misc]
       key_counts: The real keys at the start of each run, broadcastable to [B, H, granules]. The other keys must be
         finite, and have no effect. By default only the end of the last run is padding.
       return_lse: Also return the scores' float32 log-sum-exp, which is differentiable too.
-      backend: "hopper", "xla", "reference", or "auto" for the fastest that can run.
+      backend: "hopper", "triton", "xla", "reference", or "auto" for the fastest that can run.
+      deterministic: Makes dQ repeat bit for bit on Hopper too, more slowly. Every other result always does.
 
     Lists are checked where their values are known. Under `jit` they are not: they are clamped into range.
     """
@@ -63,8 +74,8 @@ def block_sparse_attention(  # type: ignore[misc]
     if key_counts is not None:
         key_counts = from_list(key_counts)
         _check_key_counts(key_counts, (*counts.shape[:2], granules), granule)
-    obstacle = input_obstacle(q.shape, q.dtype, granule) or input_obstacle(k.shape, k.dtype, granule)
-    backend, counts = choose_for_call("block_sparse_attention", backend, obstacle, counts)
+    obstacles = input_obstacles(q.shape, keys, indices.shape[-1], q.dtype, granule)
+    backend, counts = choose_for_call("block_sparse_attention", backend, obstacles, counts)
 
     if key_counts is not None or keys % granule:
         real_keys = jnp.clip(granule if key_counts is None else key_counts, 0, run_lengths(keys, granule))
@@ -77,40 +88,42 @@ def block_sparse_attention(  # type: ignore[misc]
     if backend == "reference":
         out, lse = reference.attention(q, k, v, selection, granule)
     else:
-        out, lse = _attention(q, k, v, selection, granule, backend)
+        out, lse = _attention(q, k, v, selection, _Options(granule, backend, deterministic))
     return (out, lse.swapaxes(1, 2)) if return_lse else out
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
-def _forward(q: Array, k: Array, v: Array, selection: Selection, granule: int, backend: str) -> tuple[Array, Array]:
-    if backend == "hopper":
-        return hopper_forward.forward(q, k, v, selection)
-    return xla.forward(q, k, v, selection, granule)
+@functools.partial(jax.jit, static_argnums=4)
+def _forward(q: Array, k: Array, v: Array, selection: Selection, options: _Options) -> tuple[Array, Array]:
+    module = _triton() if options.backend == "triton" else hopper_forward if options.backend == "hopper" else xla
+    return module.forward(q, k, v, selection, options.granule)
 
 
 def _forward_with_residuals(
-    q: Array, k: Array, v: Array, selection: Selection, granule: int, backend: str
+    q: Array, k: Array, v: Array, selection: Selection, options: _Options
 ) -> tuple[tuple[Array, Array], _Residuals]:
-    out, lse = (checkpoint_name(x, ATTENTION_RESIDUALS) for x in _forward(q, k, v, selection, granule, backend))
+    out, lse = (checkpoint_name(x, ATTENTION_RESIDUALS) for x in _forward(q, k, v, selection, options))
     return (out, lse), (q, k, v, selection, out, lse)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _backward(
-    granule: int, backend: str, residuals: _Residuals, cotangents: tuple[Array, Array]
-) -> tuple[Array, Array, Array, None]:
+@functools.partial(jax.jit, static_argnums=0)
+def _backward(options: _Options, residuals: _Residuals, cotangents: tuple[Array, Array]) -> tuple[Array | None, ...]:
     (q, k, v, selection, out, lse), (d_out, d_lse) = residuals, cotangents
-    # The gradient of a score is weight * (d_weight - delta), and the log-sum-exp's cotangent folds into delta.
+    # The log-sum-exp's cotangent folds into delta.
     delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1).swapaxes(1, 2) - d_lse
     empty = jnp.isneginf(lse)
-    lse, delta = jnp.where(empty, jnp.inf, lse), jnp.where(empty, 0, delta)
-    if backend == "hopper":
-        return *hopper_backward.backward(q, k, v, selection, d_out, lse, delta), None
-    return *xla.backward(q, k, v, selection, granule, d_out, lse, delta), None
+    inputs = BackwardInputs(q, k, v, d_out, jnp.where(empty, jnp.inf, lse), jnp.where(empty, 0, delta))
+    if options.backend == "hopper":
+        return *hopper_backward.backward(inputs, selection, options.granule, options.deterministic), None
+    return *(_triton() if options.backend == "triton" else xla).backward(inputs, selection, options.granule), None
 
 
-_attention = jax.custom_vjp(_forward, nondiff_argnums=(4, 5))
+_attention = jax.custom_vjp(_forward, nondiff_argnums=(4,))
 _attention.defvjp(_forward_with_residuals, _backward)
+
+
+def _triton() -> ModuleType:
+    """Imported on first use, since jax-triton is optional."""
+    return importlib.import_module("pallas_kernels.sparse_attention.triton")
 
 
 def _check_arrays(q: Array, k: Array, v: Array, indices: Array, counts: Array) -> None:

@@ -1,8 +1,9 @@
-"""Which keys each query tile reads, and the inverse lists that the backward pass needs."""
+"""Which keys each query tile reads."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels.shapes import Array, Bool, Int
 
@@ -12,20 +13,30 @@ class Selection(NamedTuple):
     counts: Int[Array, "B H tiles"]
     key_counts: Int[Array, "B H granules"] | None  # None: every granule is full
 
+    def in_use(self) -> Bool[Array, "B H tiles slots"]:
+        return jnp.arange(self.indices.shape[-1]) < self.counts[..., None]
+
 
 def selection_mask(selection: Selection, granules: int) -> Bool[Array, "B H tiles granules"]:
-    batch, heads, tiles, slots = selection.indices.shape
-    in_use = jnp.arange(slots) < selection.counts[..., None]
-    item, head, tile, _ = jnp.indices((batch, heads, tiles, 1), sparse=True)
-    mask = jnp.zeros((batch, heads, tiles, granules), bool)
-    return mask.at[item, head, tile, jnp.where(in_use, selection.indices, granules)].set(True, mode="drop")
+    item, head, tile, _ = jnp.indices((*selection.counts.shape, 1), sparse=True)
+    mask = jnp.zeros((*selection.counts.shape, granules), bool)
+    return mask.at[item, head, tile, jnp.where(selection.in_use(), selection.indices, granules)].set(True, mode="drop")
 
 
-def transpose_selection(
-    selection: Selection, granules: int
-) -> tuple[Int[Array, "B H granules tiles"], Int[Array, "B H granules"]]:
-    """The query tiles that read each granule, in rising order, and how many there are."""
-    reads = selection_mask(selection, granules).swapaxes(2, 3)
-    tiles = reads.shape[-1]
-    readers = jnp.sort(jnp.where(reads, jnp.arange(tiles, dtype=jnp.int32), tiles), axis=-1, stable=False)
-    return readers, reads.sum(-1, dtype=jnp.int32)
+def split_granules(selection: Selection, granule: int, into: int) -> Selection:
+    """The same keys, as granules of a smaller size."""
+    indices, counts, key_counts = selection
+    parts = jnp.arange(granule // into, dtype=jnp.int32)
+    if key_counts is not None:
+        key_counts = lax.collapse(jnp.clip(key_counts[..., None] - parts * into, 0, into), 2)
+    return Selection(lax.collapse(indices[..., None] * len(parts) + parts, 3), counts * len(parts), key_counts)
+
+
+def count_full_slots(selection: Selection, granule: int) -> Int[Array, "B H tiles"]:
+    """The slots before a row's first partial granule. Kernels skip the mask for these, which are nearly all."""
+    indices, counts, key_counts = selection
+    if key_counts is None:
+        return counts
+    partial = jnp.take_along_axis(key_counts[:, :, None], indices, axis=-1, mode="promise_in_bounds") < granule
+    slots = jnp.arange(indices.shape[-1], dtype=jnp.int32)
+    return jnp.minimum(jnp.where(partial, slots, len(slots)).min(axis=-1), counts)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.shapes import Array, Bool, Float, Int
+from pallas_kernels.sparse_attention.backward_inputs import BackwardInputs, Gradients
 from pallas_kernels.sparse_attention.selection import Selection
 from pallas_kernels.tiles import TILE, split_runs
 
@@ -62,16 +63,8 @@ def forward(
     return _by_token(out.swapaxes(0, 1), q), _by_token(lse.swapaxes(0, 1), q)[..., 0].swapaxes(1, 2)
 
 
-def backward(
-    q: Float[Array, "B N H D"],
-    k: Float[Array, "B M H D"],
-    v: Float[Array, "B M H D"],
-    selection: Selection,
-    granule: int,
-    d_out: Float[Array, "B N H D"],
-    lse: Float[Array, "B H N"],
-    delta: Float[Array, "B H N"],
-) -> tuple[Float[Array, "B N H D"], Float[Array, "B M H D"], Float[Array, "B M H D"]]:
+def backward(inputs: BackwardInputs, selection: Selection, granule: int) -> Gradients:
+    q, k, v, d_out, lse, delta = inputs
     keys, indices, counts = _arrange(k, v, selection, granule)
     rows, scale = jnp.arange(keys.k.shape[0])[:, None], 1 / math.sqrt(q.shape[-1])
 
@@ -101,7 +94,8 @@ def backward(
     tiles = _by_tile(q), _by_tile(d_out), lse_tiles, _by_tile(delta.swapaxes(1, 2)[..., None]), indices, counts
     zero = jnp.zeros_like(keys.k, jnp.float32)
     (dk, dv), dq = lax.scan(differentiate_tile, (zero, zero), tiles)
-    return _by_token(dq.swapaxes(0, 1), q), _by_token(dk * scale, k).astype(k.dtype), _by_token(dv, v).astype(v.dtype)
+    dk, dv = _by_token(dk * scale, k).astype(k.dtype), _by_token(dv, v).astype(v.dtype)
+    return Gradients(_by_token(dq.swapaxes(0, 1), q), dk, dv)
 
 
 def _arrange(

@@ -40,9 +40,9 @@ def require_positive(section: str, config: object, *names: str) -> None:
     require_between(0, math.inf, section, config, *names, ends="()")
 
 
-def require_one_of(choices: Collection[str], section: str, config: object, name: str) -> None:
+def require_one_of(choices: Collection[object], section: str, config: object, name: str) -> None:
     if (value := getattr(config, name)) not in choices:
-        raise InputError(f"{_key(section, name)} must be one of {', '.join(choices)}, not {value!r}")
+        raise InputError(f"{_key(section, name)} must be one of {', '.join(map(str, choices))}, not {value!r}")
 
 
 def _key(section: str, name: str) -> str:

@@ -44,8 +44,8 @@ def make_problem(queries, keys=None, *, batch=1, heads=1, dim=64, granule=128, c
     return Problem(q, k, v, d_out, d_lse, indices, counts.astype(np.int32))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def differentiate(problem, backend, granule=128):
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def differentiate(problem, backend, granule=128, deterministic=False):
     attend = functools.partial(
         block_sparse_attention,
         indices=problem.indices,
@@ -54,14 +54,15 @@ def differentiate(problem, backend, granule=128):
         granule=granule,
         return_lse=True,
         backend=backend,
+        deterministic=deterministic,
     )
     outputs, pullback = jax.vjp(attend, problem.q, problem.k, problem.v)
     return Result(*outputs, *pullback((problem.d_out, problem.d_lse)))
 
 
-def solve(problem, backend, granule=128):
+def solve(problem, backend, granule=128, deterministic=False):
     with running(backend):
-        return Result(*(np.asarray(x, np.float32) for x in differentiate(problem, backend, granule)))
+        return Result(*(np.asarray(x, np.float32) for x in differentiate(problem, backend, granule, deterministic)))
 
 
 def dense_mask(problem, granule):
@@ -107,6 +108,10 @@ def assert_accurate(result, problem, granule=128):
         assert np.abs(got - want).max(initial=0) <= bound, name
 
 
-def assert_identical(first, second):
+def assert_identical(first, second, *, fused=False):
+    """The fused backward pass sums dQ in any order, in float32, so that may round the other way."""
     for name, a, b in zip(Result._fields, first, second, strict=True):
-        np.testing.assert_array_equal(a, b, err_msg=name)
+        if fused and name == "dq":
+            np.testing.assert_allclose(a, b, rtol=2**-7, atol=2**-20 * np.abs(b).max())
+        else:
+            np.testing.assert_array_equal(a, b, err_msg=name)

@@ -1,6 +1,7 @@
-"""Runs the Hopper kernels on the GPU where there is one, and else in the interpreter with race detection."""
+"""Runs the kernels on the GPU where it can take them, and else in an interpreter: Hopper's with race detection."""
 
 import contextlib
+import os
 from unittest import mock
 
 import jax
@@ -8,16 +9,26 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-ON_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
-BACKENDS = ["xla", "hopper"]
-SLOW_ON_HOPPER = ["xla", pytest.param("hopper", marks=pytest.mark.slow)]
+from pallas_kernels.backends import compute_capability
+
+ON_HOPPER, ON_GPU = compute_capability() == 9, compute_capability() >= 8
+BACKENDS = ["xla", "hopper", "triton"]
+SLOW_ON_HOPPER = ["xla", pytest.param("hopper", marks=pytest.mark.slow), "triton"]
+
+os.environ.setdefault("TRITON_INTERPRET", "0" if ON_GPU else "1")
+
+
+def running(backend):
+    if backend == "triton" and not ON_GPU:
+        pytest.importorskip("jax_triton", reason="Triton is for Linux only")
+        from tests.kernels.triton_stand_ins import interpreted
+
+        return interpreted()
+    return _interpreted_with_race_detection() if backend == "hopper" and not ON_HOPPER else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def running(backend):
-    if backend != "hopper" or ON_HOPPER:
-        yield
-        return
+def _interpreted_with_race_detection():
     # The interpreter makes a detector for each kernel and forgets the last, so collect them all.
     detectors, make_detector = [], gpu_callbacks.GPURaceDetectionState
 

@@ -12,8 +12,9 @@ import pytest
 from jax.experimental import pallas as pl
 
 from pallas_kernels import BackendError, backends, block_sparse_attention, lowrank_topk, mosaic
+from pallas_kernels.sparse_attention.limits import input_obstacles
 from tests.kernels.attention_cases import differentiate, make_problem
-from tests.kernels.harness import ON_HOPPER, running
+from tests.kernels.harness import ON_GPU, ON_HOPPER, running
 
 without_hopper = pytest.mark.skipif(ON_HOPPER, reason="needs a machine with no Hopper GPU")
 
@@ -27,14 +28,19 @@ def lowered_for_cuda(function, *arguments):
     return function.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.parametrize(("tokens", "dim"), [(32760, 128), (1025, 64)])
-def test_attention_lowers_for_cuda(tokens, dim):
-    text = lowered_for_cuda(differentiate, make_problem(tokens, dim=dim), "hopper")
-    assert len(re.findall(r"custom_call @mosaic_gpu", text)) == 3
+@pytest.mark.parametrize(
+    ("tokens", "dim", "granule", "deterministic", "kernels"),
+    [(32760, 128, 128, False, 2), (32760, 128, 128, True, 3), (1025, 96, 8, False, 3), (1025, 256, 128, False, 3)],
+)
+def test_attention_lowers_for_cuda(tokens, dim, granule, deterministic, kernels):
+    problem = make_problem(tokens, dim=dim, granule=granule)
+    text = lowered_for_cuda(differentiate, problem, "hopper", granule, deterministic)
+    assert len(re.findall(r"custom_call @mosaic_gpu", text)) == kernels
 
 
-def test_selection_lowers_for_cuda_with_no_score_per_key():
-    select = jax.jit(lambda q_low, k_low, budgets: lowrank_topk(q_low, k_low, budgets, slots=256, backend="hopper"))
+@pytest.mark.parametrize("granule", [128, 2, 1])
+def test_selection_lowers_for_cuda_with_no_score_per_key(granule):
+    select = jax.jit(lambda *inputs: lowrank_topk(*inputs, slots=256, granule=granule, backend="hopper"))
     inputs = [jax.ShapeDtypeStruct((1, n, 12, 16), jnp.bfloat16) for n in (256, 32760)]
     text = lowered_for_cuda(select, *inputs, np.full(12, 26))
     sizes = [np.prod([int(n) for n in shape.split("x")]) for shape in re.findall(r"tensor<([\dx]+)x[a-z]", text)]
@@ -60,19 +66,44 @@ def test_hopper_is_refused_on_another_device(wrap):
         wrap(lambda problem: attend(problem, backend="hopper"))(make_problem(128))
 
 
+@pytest.mark.parametrize(
+    ("capability", "dim", "installed", "choice"),
+    [
+        (9.0, 128, True, "hopper"),
+        (9.0, 72, True, "triton"),
+        (8.0, 128, True, "triton"),
+        (12.0, 64, True, "triton"),
+        (8.9, 128, False, "xla"),
+        (8.9, 20, True, "xla"),
+        (7.5, 128, True, "xla"),
+    ],
+)
+def test_auto_picks_by_device(monkeypatch, capability, dim, installed, choice):
+    monkeypatch.setattr(backends, "compute_capability", lambda: capability)
+    monkeypatch.setattr(backends.importlib.util, "find_spec", lambda _: installed)
+    obstacles = input_obstacles((1, 128, 1, dim), 128, 1, jnp.bfloat16, 128)
+    assert backends.choose_backend("attention", "auto", obstacles) == choice
+    if choice == "xla":
+        with pytest.raises(BackendError, match=r"triton backend cannot run attention: it (needs|takes)"):
+            backends.choose_backend("attention", "triton", obstacles)
+
+
 def test_auto_logs_its_choice(caplog):
     backends._log_choice.cache_clear()
     with caplog.at_level(logging.INFO):
         attend(make_problem(128))
-    assert f"block_sparse_attention uses the {'hopper' if ON_HOPPER else 'xla'} backend" in caplog.text
+    assert (
+        f"block_sparse_attention uses the {'hopper' if ON_HOPPER else 'triton' if ON_GPU else 'xla'} backend"
+        in caplog.text
+    )
 
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "granule", "message"),
     [
-        ((1, 128, 1, 72), jnp.bfloat16, 128, r"head sizes \(64, 128\), not 72"),
+        ((1, 128, 1, 72), jnp.bfloat16, 128, r"head sizes \(64, 96, 128, 256\), not 72"),
         ((1, 128, 1, 64), jnp.float32, 128, "bfloat16 or float16, not float32"),
-        ((1, 128, 1, 64), jnp.bfloat16, 16, "granule 128, not 16"),
+        ((1, 128, 1, 64), jnp.bfloat16, 4, r"granules \(8, 16, 32, 64, 128\), not 4"),
         ((1, 419431, 40, 128), jnp.bfloat16, 128, r"under 2\^31 elements"),
     ],
 )
@@ -120,5 +151,5 @@ def test_an_unknown_backend_is_named():
 
 
 def test_the_kernels_import_with_jax_alone():
-    program = "import sys, pallas_kernels; assert not {'flax', 'jaxtyping', 'sparsereel'} & set(sys.modules)"
+    program = "import sys, pallas_kernels; assert not {'flax', 'jaxtyping', 'sparsereel', 'triton'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)

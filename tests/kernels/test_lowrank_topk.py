@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from pallas_kernels import block_sparse_attention, lowrank_topk
-from tests.kernels.harness import BACKENDS, running
+from tests.kernels.harness import running
 
-ALL_BACKENDS = ["reference", *BACKENDS]
+ALL_BACKENDS = ["reference", "xla", "hopper"]
 TOKENS, GRANULES = 700, 6
 BUDGETS = np.array([max(1, math.ceil(share * GRANULES)) for share in (0.01, 0.5, 1)])
 
@@ -80,8 +80,31 @@ def test_hopper_at_size(tokens, rank):
         np.testing.assert_array_equal(select(q_low, k_low, budgets, "hopper", slots=tiles)[0], first[0])
 
 
-@pytest.mark.parametrize("backend", ["reference", "xla"])
-@pytest.mark.parametrize(("granule", "slots"), [(1, 40), (16, 50), (128, 40)])
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "granule", "slots"), [(32760, 1, 3276), (32760, 2, 500), (32768, 16, 205)])
+def test_hopper_at_size_with_fine_granules(tokens, granule, slots):
+    q_low, k_low = make_inputs(tokens, tiles=70, heads=2)
+    k_low[:, :, 1] = np.round(k_low[:, :, 1] / 4)  # many ties
+    budgets = np.array([slots, slots // 3])
+    first = select(q_low, k_low, budgets, "hopper", slots, granule)
+    assert_best(first, q_low, k_low, budgets, granule)
+    np.testing.assert_array_equal(select(q_low, k_low, budgets, "hopper", slots, granule)[0], first[0])
+
+
+@pytest.mark.parametrize("backend", ALL_BACKENDS)
+def test_ties_among_single_keys_go_to_the_lower_indices(backend):
+    q_low, k_low = (np.ones_like(x) for x in make_inputs(heads=1))
+    k_low[:, ::7], k_low[:, 1::7] = 2, np.nan
+    indices, _ = select(q_low, k_low, np.array([400]), backend, slots=400, granule=1)
+    ties = [key for key in range(TOKENS) if key % 7 > 1][:300]
+    assert (indices == sorted([*range(0, TOKENS, 7), *ties])).all()
+
+
+@pytest.mark.parametrize("backend", ALL_BACKENDS)
+@pytest.mark.parametrize(
+    ("granule", "slots"),
+    [(16, 50), *(pytest.param(*case, marks=pytest.mark.slow) for case in ((1, 40), (2, 40), (8, 40), (128, 40)))],
+)
 def test_other_granules_and_spare_slots(backend, granule, slots):
     q_low, k_low = make_inputs()
     budgets = np.array([1, 17, 40])

@@ -6,10 +6,19 @@ import numpy as np
 import pytest
 
 from pallas_kernels import block_sparse_attention
-from tests.kernels.attention_cases import assert_accurate, assert_identical, make_problem, plain_attention, solve
+from tests.kernels.attention_cases import (
+    assert_accurate,
+    assert_identical,
+    differentiate,
+    make_problem,
+    plain_attention,
+    solve,
+)
 from tests.kernels.harness import BACKENDS, ON_HOPPER, SLOW_ON_HOPPER, running
 
 slow = pytest.mark.slow
+# On Hopper, head size 128 takes the fused backward kernel unless it must be deterministic, and others take two.
+BOTH_PASSES = [*((backend, 64) for backend in BACKENDS), ("hopper", 128)]
 
 
 def test_the_reference_is_masked_attention():
@@ -29,10 +38,12 @@ def test_density_one_is_dense_attention(backend):
     assert np.linalg.norm(out - dense) < 2**-8 * np.linalg.norm(dense)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_empty_rows_masked_tiles_and_unread_keys(backend):
+@pytest.mark.parametrize(("backend", "dim"), BOTH_PASSES)
+def test_empty_rows_masked_tiles_and_unread_keys(backend, dim):
     indices = np.array([[[[3, 0, 1, 2], [2, 1, 3, 0], [0, 1, 2, 3], [2, 3, 1, 0]]]], np.int32)
-    problem = make_problem(512, counts=[0, 2, 3, 1])._replace(indices=indices, key_counts=np.array([128, 128, 0, 128]))
+    problem = make_problem(512, dim=dim, counts=[0, 2, 3, 1])._replace(
+        indices=indices, key_counts=np.array([128, 128, 0, 128])
+    )
     result = solve(problem, backend)
     assert_accurate(result, problem)
     for rows in (slice(0, 128), slice(384, 512)):  # no list, and a list of nothing but a masked tile
@@ -42,10 +53,11 @@ def test_empty_rows_masked_tiles_and_unread_keys(backend):
 
 
 @pytest.mark.gpu
-def test_nine_in_ten_rows_empty():
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+def test_nine_in_ten_rows_empty(backend):
     counts = np.where(np.random.default_rng(1).random((2, 4, 40)) < 0.9, 0, 3)
     problem = make_problem(40 * 128, batch=2, heads=4, dim=128, counts=counts)
-    assert_accurate(solve(problem, "hopper"), problem)
+    assert_accurate(solve(problem, backend), problem)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -56,20 +68,20 @@ def test_any_length(backend, dim, length):
     first = solve(problem, backend)
     assert_accurate(first, problem)
     for _ in range(9 if ON_HOPPER else 0):
-        assert_identical(solve(problem, backend), first)
+        assert_identical(solve(problem, backend), first, fused=(backend, dim) == ("hopper", 128))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_padding_has_no_effect(backend):
+@pytest.mark.parametrize(("backend", "dim"), BOTH_PASSES)
+def test_padding_has_no_effect(backend, dim):
     key_counts = np.array([1, 16, 127, 128])
-    problem = make_problem(512, counts=[4, 1, 2, 1])._replace(key_counts=key_counts)
+    problem = make_problem(512, dim=dim, counts=[4, 1, 2, 1])._replace(key_counts=key_counts)
     real = (np.arange(128) < key_counts[:, None]).reshape(1, 512, 1, 1)
     zeros, huge = (
         problem._replace(k=np.where(real, problem.k, fill), v=np.where(real, problem.v, fill))
         for fill in np.array([0, 1e4], jnp.bfloat16)
     )
     result = solve(huge, backend)
-    assert_identical(result, solve(zeros, backend))
+    assert_identical(result, solve(zeros, backend), fused=dim == 128)
     assert_accurate(result, zeros)
     assert not (result.dk * ~real).any() and not (result.dv * ~real).any()
 
@@ -87,12 +99,12 @@ def test_a_partial_last_tile_equals_a_padded_one(backend, real_tokens):
     assert_accurate(result, partial)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("logit", [-120, 120])
-def test_extreme_logits_beside_a_partial_tile(backend, logit):
-    problem = make_problem(704, counts=6 if ON_HOPPER else 2)
+@pytest.mark.parametrize(("backend", "dim"), BOTH_PASSES)
+@pytest.mark.parametrize("logit", [-120, pytest.param(120, marks=slow)])
+def test_extreme_logits_beside_a_partial_tile(backend, dim, logit):
+    problem = make_problem(704, dim=dim, counts=6 if ON_HOPPER else 2)
     problem.indices[...] = [5, 0, 1, 2, 3, 4]
-    size = (abs(logit) / 8) ** 0.5  # q . k / 8 = logit
+    size = (abs(logit) / dim**0.5) ** 0.5  # q . k / sqrt(dim) = logit
     problem = problem._replace(
         q=(problem.q * 0.05 + size).astype(jnp.bfloat16),
         k=(problem.k * 0.05 + size * np.sign(logit)).astype(jnp.bfloat16),
@@ -123,6 +135,50 @@ def test_float16(backend):
     assert_accurate(solve(problem, backend), problem)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("granule", "dim"),
+    [
+        (16, 128),
+        (128, 96),
+        (128, 256),
+        *(pytest.param(*case, marks=slow) for case in ((64, 128), (32, 96), (8, 64), (8, 128), (16, 256), (64, 256))),
+    ],
+)
+def test_fine_granules_and_other_head_sizes(backend, granule, dim):
+    granules = -(-300 // granule)
+    problem = make_problem(300, heads=2, dim=dim, granule=granule, counts=[[granules, 1, 0], [2, granules - 1, 1]])
+    first = solve(problem, backend, granule)
+    assert_accurate(first, problem, granule)
+    for _ in range(9 if ON_HOPPER else 0):
+        assert_identical(solve(problem, backend, granule), first)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("padded", [True, pytest.param(False, marks=slow)])
+def test_fine_granules_ignore_padding_and_unlisted_neighbours(backend, padded):
+    problem = make_problem(256, 512, granule=16, counts=[19, 3])
+    problem.indices[0, 0, 1] = problem.indices[0, 0, 0]
+    unread = np.isin(np.arange(512) // 16, problem.indices[0, 0, 0, 19:])
+    if padded:
+        problem = problem._replace(key_counts=np.random.default_rng(1).choice([16, 16, 5, 0], 32))
+    spoiled = (np.where(unread[:, None, None], np.nan, x).astype(x.dtype) for x in (problem.k, problem.v))
+    result = solve(problem._replace(**dict(zip("kv", spoiled, strict=True))), backend, 16)
+    assert_accurate(result, problem, 16)
+    assert not result.dk[0, unread].any() and not result.dv[0, unread].any()
+
+
+@pytest.mark.parametrize("dim", [16, 72])
+def test_triton_pads_a_head_but_scales_by_its_true_size(dim):
+    problem = make_problem(32 if dim == 16 else 200, heads=2, dim=dim)
+    assert_accurate(solve(problem, "triton"), problem)
+
+
+def test_hoppers_deterministic_pass_at_head_size_128():
+    problem = make_problem(200, dim=128, counts=2)
+    assert_accurate(solve(problem, "hopper", deterministic=True), problem)
+
+
 @pytest.mark.parametrize(("granule", "dim"), [(1, 16), (8, 72), (64, 96), (128, 256)])
 def test_xla_takes_any_granule_and_head_size_in_float32(granule, dim):
     problem = make_problem(150, 2100, heads=2, dim=dim, granule=granule, dtype=np.float32)
@@ -130,19 +186,43 @@ def test_xla_takes_any_granule_and_head_size_in_float32(granule, dim):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_repeatable_when_every_tile_reads_one_key_tile(backend):
+@pytest.mark.parametrize(("backend", "deterministic"), [*((backend, True) for backend in BACKENDS), ("hopper", False)])
+def test_repeatable_when_every_tile_reads_one_key_tile(backend, deterministic):
     problem = make_problem(48 * 128, heads=6, dim=128, counts=5)  # 288 programs, on 132 multiprocessors
     problem.indices[...] = np.where(problem.indices == 0, problem.indices[..., :1], problem.indices)
     problem.indices[..., 0] = 0
-    first = solve(problem, backend)
+    first = solve(problem, backend, deterministic=deterministic)
     assert_accurate(first, problem)
     for _ in range(49):
-        assert_identical(solve(problem, backend), first)
+        assert_identical(solve(problem, backend, deterministic=deterministic), first, fused=not deterministic)
 
 
 @pytest.mark.gpu
-def test_hopper_matches_xla_at_wan_length():
-    problem = make_problem(32760, heads=2, dim=128, counts=26)
-    for got, want in zip(solve(problem, "hopper"), solve(problem, "xla"), strict=True):
-        assert np.linalg.norm(got - want) < 2**-7 * np.linalg.norm(want)
+@pytest.mark.parametrize("granule", [128, 16])
+def test_the_kernels_match_xla_at_wan_length(granule):
+    problem = make_problem(32760, heads=2, dim=128, granule=granule, counts=3300 // granule)
+    plain = solve(problem, "xla", granule)
+    for backend in ("hopper", "triton"):
+        for got, want in zip(solve(problem, backend, granule), plain, strict=True):
+            assert np.linalg.norm(got - want) < 2**-7 * np.linalg.norm(want), backend
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
+def test_both_ends_of_the_largest_tensor_are_right(backend):
+    tiles, heads = 3276, 40  # one more tile would pass 2^31 elements
+    ends = make_problem(256, heads=heads, dim=128, counts=2)
+    indices = np.broadcast_to(np.array([1, 2], np.int32), (1, heads, tiles, 2)).copy()
+    counts = np.zeros((1, heads, tiles), np.int32)
+    indices[:, :, [0, -1]], counts[:, :, [0, -1]] = (0, tiles - 1), 2
+
+    @jax.jit
+    def at_the_ends(small):
+        gap = (tiles - 2) * 128
+        spread = (
+            jnp.concatenate([x[:, :128], jnp.zeros((1, gap, *x.shape[2:]), x.dtype), x[:, 128:]], axis=1) for x in small
+        )
+        result = differentiate(type(ends)(*spread, indices, counts), backend)
+        return [jnp.concatenate([x[:, :128], x[:, -128:]], axis=1).astype(jnp.float32) for x in result]
+
+    assert_accurate(jax.device_get(at_the_ends(ends[:5])), ends)

@@ -1,5 +1,7 @@
 """The predictor and the profiler, on attention whose answer is known."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from sparsereel.sparsity import PredictorConfig, SparsityConfig, mass
 from sparsereel.sparsity.inputs import AttentionInputs
 from sparsereel.sparsity.predictor import init_predictor, teach
 from sparsereel.sparsity.profiler import critical_share, profile_attention
-from sparsereel.training.optimizer import start_predictor, update_predictor
+from sparsereel.training.optimizer import start_predictor, update_predictors
 
 TOKENS, TILES, DIM = 1000, 8, 32
 TILE_OF = np.arange(TOKENS) // 128
@@ -25,22 +27,22 @@ def planted_attention():
     return AttentionInputs(q, k, k, source=np.concatenate([q[:, :, 0], k[:, :, 0]], axis=-1))
 
 
-@pytest.mark.parametrize(("kind", "rank"), [("rotary", 4), ("paper", 8)])
-def test_the_predictor_learns_where_tiles_attend(kind, rank):
-    inputs, budgets = planted_attention(), np.array([1, 1])
+@pytest.mark.parametrize(("kind", "rank", "granule"), [("rotary", 4, 128), ("paper", 8, 128), ("rotary", 3, 32)])
+def test_the_predictor_learns_where_tiles_attend(kind, rank, granule):
+    inputs, budgets = planted_attention(), np.full(2, per_tile := 128 // granule)
     config = PredictorConfig(kind=kind, rank=rank, tiles=4, queries=8)
     best = (1 + 1 / TILES) / 2  # all of head 0's mass, and one tile's share of head 1's
     if kind == "paper":  # a row of zero scores has no direction to learn
         inputs.q[:, :, 1], inputs.k[:, :, 1], best = inputs.q[:, :, 0], inputs.k[:, :, 0], 1
     predictor = start_predictor(init_predictor(jax.random.key(0), 2, DIM, config))
-    jitted_teach, lessons = jax.jit(teach, static_argnums=4), []
+    jitted_teach, lessons = jax.jit(teach, static_argnums=(4, 5)), []
     for phase in np.random.default_rng(0).random(150, np.float32):
-        lessons.append(jitted_teach(predictor.weights, inputs, budgets, phase, config))
-        predictor = update_predictor(predictor, lessons[-1].gradients, 0.03)
+        lessons.append(jitted_teach(predictor.weights, inputs, budgets, phase, config, granule))
+        (predictor,) = update_predictors([predictor], [lessons[-1].gradients], 0.03)
     assert lessons[0].mass_kept < 0.8 * best and lessons[-1].mass_kept > 0.99 * best
     assert lessons[-1].loss < 0.05 * lessons[0].loss
-    indices, _ = lowrank_topk(*predictor.weights.project(inputs), budgets, slots=1)
-    np.testing.assert_array_equal(indices[0, 0, :, 0], (np.arange(TILES) + 3) % TILES)
+    indices, _ = lowrank_topk(*predictor.weights.project(inputs), budgets, slots=per_tile, granule=granule)
+    np.testing.assert_array_equal(indices[0, 0], (np.arange(TILES)[:, None] + 3) % TILES * per_tile + range(per_tile))
 
 
 def test_the_papers_loss_is_that_of_the_rows_of_scores():
@@ -69,9 +71,10 @@ def test_sampled_queries_are_real_and_in_their_tiles(tokens, phase):
 
 def test_scores_in_chunks_equal_scores_at_once(monkeypatch):
     (q, k), (_, queries) = jax.device_put(planted_attention()[:2]), mass.sample_queries(TOKENS, 4, 8, np.float32(0.5))
-    at_once = mass.map_sampled_scores(mass.tile_mass, q, k, queries)
+    tile_mass = functools.partial(mass.granule_mass, granule=128)
+    at_once = mass.map_sampled_scores(tile_mass, q, k, queries)
     monkeypatch.setattr(mass, "_SCORES_AT_ONCE", 1)
-    np.testing.assert_allclose(mass.map_sampled_scores(mass.tile_mass, q, k, queries), at_once, atol=1e-4)
+    np.testing.assert_allclose(mass.map_sampled_scores(tile_mass, q, k, queries), at_once, atol=1e-4)
 
 
 @pytest.mark.parametrize("spread", [0, 0.5, 3, 30])

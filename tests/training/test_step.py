@@ -10,11 +10,12 @@ import pytest
 from flax import nnx
 
 from sparsereel.diffusion.flow import fixed_noise
-from sparsereel.errors import DivergedError
+from sparsereel.errors import DivergedError, InputError
 from sparsereel.geometry.token_order import from_tokens
 from sparsereel.model import DiT
 from sparsereel.model.parts import Parts
 from sparsereel.planning.flops import training_flops
+from sparsereel.sparsity.attention import SparsePlan, count_slots
 from sparsereel.training import OptimizerConfig, optimizer, programs
 from sparsereel.training.network import Network
 from sparsereel.training.state import abstract_state, initial_state
@@ -56,14 +57,33 @@ def test_gradients_are_those_of_the_whole_model():
         )
         return jnp.square(model(video, timesteps, batch.text) - target).mean()
 
-    assert_close(one_pass(), jax.jit(jax.value_and_grad(loss))(weights), 1e-4)
+    whole, network = jax.jit(jax.value_and_grad(loss))(weights), Network(config)
+    result, _ = network.differentiate(shaken_state(network).parameters(), batch, NOISE, 0.5)
+    assert_close((result.loss, result.gradients), whole, 1e-4)
+    np.testing.assert_allclose(optimizer.norm(result.norms), optax.tree.norm(whole[1]), rtol=1e-4)
 
 
-def test_stage_two_at_density_one_is_dense_and_at_less_is_not():
-    dense = one_pass(attention__kind="dense")
-    assert_close(one_pass(sparsity__switch_step=1, sparsity__density=1), dense, 1e-4)
+@pytest.mark.parametrize("granule", [128, 16, pytest.param(1, marks=pytest.mark.slow)])
+def test_stage_two_at_density_one_is_dense_and_at_less_is_not(granule):
+    dense, sparse = one_pass(attention__kind="dense"), {"sparsity__switch_step": 1, "sparsity__granule": granule}
+    assert_close(one_pass(**sparse, sparsity__density=1), dense, 1e-4)
     with pytest.raises(AssertionError):
-        assert_close(one_pass(sparsity__switch_step=1, sparsity__density=0.25), dense, 1e-2)
+        assert_close(one_pass(**sparse, sparsity__density=0.25), dense, 1e-2)
+
+
+@pytest.mark.slow
+def test_single_keys_train_through_both_stages():
+    network = Network(smoke(sparsity__granule=1, sparsity__density=0, sparsity__break_even=1, sparsity__mass=0.3))
+    state, batch = shaken_state(network), random_batch(network.config)
+    for _ in range(3):
+        state, metrics = train_step(network, state, batch)
+    assert metrics["stage"] == 2 and 0 < metrics["density"] < 0.3
+    assert metrics["density"] == pytest.approx(state.sparsity.budgets.mean() / network.tokens, abs=0.02)
+
+
+def test_the_dispatchers_table_is_not_used_for_another_granule():
+    with pytest.raises(InputError, match=r"With 16, set sparsity\.density, or sparsity\.break_even"):
+        smoke(sparsity__granule=16, sparsity__density=0)
 
 
 @pytest.mark.parametrize(
@@ -74,18 +94,27 @@ def test_neither_the_predictor_nor_remat_changes_a_gradient(setting):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("density", [0.5, 1])
-def test_a_hopper_pass_matches_xla_and_cudnn(density):
-    sparse = {**HOPPER_SHAPE, "sparsity__switch_step": 1, "sparsity__density": density, "model__layers": 1}
+@pytest.mark.parametrize(
+    ("backend", "head_dim", "granule", "density"),
+    [("hopper", 64, 128, 0.5), ("hopper", 96, 16, 1), ("hopper", 256, 128, 1), ("triton", 128, 128, 1)],
+)
+def test_a_pass_on_the_kernels_matches_xla_and_cudnn(backend, head_dim, granule, density):
+    sparse = HOPPER_SHAPE | {"model__head_dim": head_dim, "model__layers": 1, "sparsity__switch_step": 1}
+    sparse |= {"sparsity__density": density, "sparsity__granule": granule}
     other = {"attention__kind": "dense"} if density == 1 else {"attention__backend": "xla"}
-    assert_close(one_pass(**sparse, attention__backend="hopper"), one_pass(**sparse, **other), 0.05)
+    assert_close(one_pass(**sparse, attention__backend=backend), one_pass(**sparse, **other), 0.05)
 
 
 def test_accumulation_gives_the_whole_batchs_gradients():
     def gradients(accumulation):
         network = Network(smoke(data__batch_size=6, optimizer__accumulation=accumulation))
         result, _ = batch_gradients(network, shaken_state(network), random_batch(network.config))
-        return result.loss, result.gradients, [lesson.gradients for lesson in result.lessons]
+        return (
+            result.loss,
+            result.gradients,
+            optimizer.norm(result.norms),
+            [lesson.gradients for lesson in result.lessons],
+        )
 
     assert_close(gradients(3), gradients(1), 1e-4)
 
@@ -97,15 +126,17 @@ def block_programs(config, sparse_backend):
     tokens, timesteps, _ = programs.noisy_tokens.eval_shape(config.model, batch, NOISE)
     x, conditioning = programs.stem.eval_shape(config.model, parameters.weights.stem, tokens, timesteps, batch.text)
     inputs = programs.BlockInputs(parameters.weights.blocks[0], x, conditioning, network._rotary)
-    plan = programs.LayerPlan(config.model, config.predictor, sparse_backend)
-    forward = programs.block_forward.trace(plan, inputs, network._layer(parameters, 0)[1], np.float32(0))
+    plan, selector = network._layer(parameters, 0)
+    plan = plan._replace(sparse=sparse_backend and SparsePlan(sparse_backend, 128, 4, config.attention.deterministic))
+    forward = programs.block_forward.trace(plan, inputs, selector, np.float32(0))
     activations = forward.out_info[1]
     return forward, programs.block_backward.trace(inputs, activations, x, conditioning), activations
 
 
-@pytest.mark.parametrize("remat", ["attention", "projections"])
-def test_each_hopper_kernel_runs_once_a_step(remat):
-    forward, backward, _ = block_programs(smoke(**HOPPER_SHAPE, model__remat=remat), "hopper")
+@pytest.mark.parametrize(("remat", "deterministic"), [("attention", True), ("projections", False)])
+def test_each_hopper_kernel_runs_once_a_step(remat, deterministic):
+    settings = {"model__head_dim": 128, "model__remat": remat, "attention__deterministic": deterministic}
+    forward, backward, _ = block_programs(smoke(**HOPPER_SHAPE | settings), "hopper")
     kernels = [
         re.findall(
             r"custom_call @mosaic_gpu.*?\\00((?:sparse|lowrank)\w+)_mosaic_gpu\\00",
@@ -115,7 +146,7 @@ def test_each_hopper_kernel_runs_once_a_step(remat):
     ]
     assert list(map(sorted, kernels)) == [
         ["lowrank_topk", "sparse_attention_forward"],
-        ["sparse_attention_dkv", "sparse_attention_dq"],
+        ["sparse_attention_dkv", "sparse_attention_dq"] if deterministic else ["sparse_attention_fused_backward"],
     ]
 
 
@@ -133,6 +164,12 @@ def test_remat_keeps_attentions_results_and_no_copy_of_the_inputs():
     *_, activations = block_programs(smoke(), "xla")
     shapes = sorted(leaf.shape for leaf in jax.tree.leaves(activations))
     assert shapes == [(2, 3, 4), (2, 3, 4, 4), (2, 3, 512), (2, 512, 3, 16)]  # counts, indices, log-sum-exp, output
+
+
+def test_lists_hold_any_budget_in_a_few_sizes():
+    assert {count_slots(256, budget) for budget in range(1, 257)} == {256}
+    slots = np.array([count_slots(32760, budget) for budget in range(1, 32761)])
+    assert (slots >= np.arange(1, 32761)).all() and set(slots) == {2048, 4095, 8190, 16380, 32760}
 
 
 def test_new_budgets_compile_nothing(caplog):
@@ -168,7 +205,7 @@ def test_updating_part_by_part_is_optax_adamw_with_global_clipping():
     moments = whole.init(weights)
     for size, decay in ((1.0, 2 / 11), (0.01, 0.2), (5.0, 0.2)):
         gradients = optax.tree.scale(size, draw())
-        norm = optimizer.global_norm(gradients)
+        norm = optimizer.norm(gradients)
         parts = [optimizer.update_weights(config, *pair, norm) for pair in zip(parts, gradients.flat(), strict=True)]
         updates, moments = whole.update(gradients, moments, weights)
         weights = optax.apply_updates(weights, updates)

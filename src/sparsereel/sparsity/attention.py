@@ -1,20 +1,22 @@
-"""Attention over the key tiles that a predictor chooses."""
+"""Attention over the keys that a predictor chooses."""
 
 from typing import NamedTuple
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from pallas_kernels import ATTENTION_RESIDUALS, TILE, block_sparse_attention, lowrank_topk
+from pallas_kernels import ATTENTION_RESIDUALS, block_sparse_attention, lowrank_topk
 from pallas_kernels.backends import choose_backend
 from pallas_kernels.lowrank_topk import hopper as hopper_selection
 from pallas_kernels.shapes import Array, Float, Int
-from pallas_kernels.sparse_attention import hopper_pipeline
+from pallas_kernels.sparse_attention.limits import input_obstacles
+from pallas_kernels.tiles import count_runs
 from sparsereel.sparsity.dense import saves_cudnn_forward
 from sparsereel.sparsity.inputs import AttentionInputs
 from sparsereel.sparsity.predictor import Predictor
 
 _SELECTION = "selection"
+_FEWEST_SLOTS, _MOST_HALVINGS = 256, 4
 
 # A remat policy under which the backward pass repeats neither attention nor selection.
 saves_attention = jax.checkpoint_policies.save_from_both_policies(
@@ -22,22 +24,50 @@ saves_attention = jax.checkpoint_policies.save_from_both_policies(
 )
 
 
+class SparsePlan(NamedTuple):
+    """All that is static about a layer's sparse attention."""
+
+    backend: str
+    granule: int
+    slots: int
+    deterministic: bool = False
+
+
 class Selector(NamedTuple):
-    """The data from which a layer chooses its key tiles."""
+    """The data from which a layer chooses its keys."""
 
     predictor: Predictor
     budgets: Int[Array, " H"]
 
 
-def predicted_attention(inputs: AttentionInputs, selector: Selector, backend: str) -> Float[Array, "B N H D"]:
+def count_slots(granules: int, largest_budget: int) -> int:
+    """Short lists have a slot for every granule. Long ones take one of five sizes, to spare memory and compilations."""
+    slots = granules
+    for _ in range(_MOST_HALVINGS):
+        if (half := count_runs(slots, 2)) >= max(largest_budget, _FEWEST_SLOTS):
+            slots = half
+    return slots
+
+
+def predicted_attention(inputs: AttentionInputs, selector: Selector, plan: SparsePlan) -> Float[Array, "B N H D"]:
     q_low, k_low = selector.predictor.project(jax.lax.stop_gradient(inputs))
-    # A slot for every tile, so that no budget ever changes a shape.
-    selection = lowrank_topk(q_low, k_low, selector.budgets, slots=q_low.shape[1], backend=backend)
+    selection = lowrank_topk(
+        q_low, k_low, selector.budgets, slots=plan.slots, granule=plan.granule, backend=_selection_backend(plan.backend)
+    )
     indices, counts = (checkpoint_name(x, _SELECTION) for x in selection)
-    return block_sparse_attention(inputs.q, inputs.k, inputs.v, indices, counts, backend=backend)
+    return block_sparse_attention(
+        *inputs[:3], indices, counts, granule=plan.granule, backend=plan.backend, deterministic=plan.deterministic
+    )
 
 
-def sparse_backend(requested: str, q: jax.ShapeDtypeStruct, rank: int) -> str:
+def sparse_backend(requested: str, q: jax.ShapeDtypeStruct, rank: int, granule: int) -> str:
     """The backend that `predicted_attention` will attend on. Raises now if a named one cannot serve both operators."""
-    choose_backend("lowrank_topk", requested, hopper_selection.input_obstacle((*q.shape[:3], rank), q.dtype, TILE))
-    return choose_backend("block_sparse_attention", requested, hopper_pipeline.input_obstacle(q.shape, q.dtype, TILE))
+    tokens = q.shape[1]
+    choose_backend("lowrank_topk", _selection_backend(requested), hopper_selection.input_obstacles(rank, q.dtype))
+    obstacles = input_obstacles(q.shape, tokens, count_runs(tokens, granule), q.dtype, granule)
+    return choose_backend("block_sparse_attention", requested, obstacles)
+
+
+def _selection_backend(attention_backend: str) -> str:
+    """Selection has no Triton kernel."""
+    return "xla" if attention_backend == "triton" else attention_backend

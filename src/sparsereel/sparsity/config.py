@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from pallas_kernels.tiles import GRANULES, TILE
 from sparsereel.errors import require_at_least, require_between, require_one_of, require_positive
 
 
@@ -9,15 +10,17 @@ from sparsereel.errors import require_at_least, require_between, require_one_of,
 class AttentionConfig:
     kind: str = "dsv"
     backend: str = "auto"
+    deterministic: bool = False
 
     def __post_init__(self) -> None:
         require_one_of(("dense", "dsv"), "attention", self, "kind")
-        require_one_of(("auto", "hopper", "xla"), "attention", self, "backend")
+        require_one_of(("auto", "hopper", "triton", "xla"), "attention", self, "backend")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SparsityConfig:
     density: float = 0.0  # 0 leaves budgets to the profiler and layers to the dispatcher
+    granule: int = TILE
     mass: float = 0.9
     budget_rule: str = "tiles"
     break_even: float = 0.0  # 0 reads the dispatcher's table
@@ -33,6 +36,7 @@ class SparsityConfig:
         require_between(0, 1, "sparsity", self, "density", "break_even", "switch_recall")
         require_between(0, 1, "sparsity", self, "mass", "profile_share", ends="(]")
         require_between(0, 1, "sparsity", self, "smoothing", ends="[)")
+        require_one_of(GRANULES, "sparsity", self, "granule")
         require_one_of(("tiles", "keys"), "sparsity", self, "budget_rule")
         require_at_least(0, "sparsity", self, "switch_step", "min_dense_steps")
         require_at_least(1, "sparsity", self, "profile_every_dense", "profile_every_sparse")

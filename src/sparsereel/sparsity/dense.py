@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import TILE, block_sparse_attention
+from pallas_kernels.backends import compute_capability
 from pallas_kernels.shapes import Array, Float
 from pallas_kernels.tiles import count_runs, pad_to_multiple
 
@@ -17,8 +18,7 @@ _logger = logging.getLogger(__name__)
 @functools.cache
 def dense_backend(head_dim: int, dtype: jnp.dtype) -> str:
     """ "cudnn" or "xla", logged once."""
-    device = jax.local_devices()[0]
-    capability = float(device.compute_capability) if "cuda" in device.client.platform_version else 0
+    device, capability = jax.local_devices()[0], compute_capability()
     fits = head_dim % 8 == 0 and head_dim <= (256 if capability == 9 else 128)
     backend = "cudnn" if capability >= 8 and fits and dtype in (jnp.bfloat16, jnp.float16) else "xla"
     _logger.info("dense attention uses %s (%s, head size %d, %s)", backend, dtype, head_dim, device.device_kind)

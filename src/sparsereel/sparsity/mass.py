@@ -46,16 +46,18 @@ def map_sampled_scores[T](
     return lax.map(measure_tile, queries, batch_size=at_once)
 
 
-def tile_scores(scores: Float[Array, "*rows N"]) -> Float[Array, "*rows tiles"]:
-    return jax.nn.logsumexp(split_runs(scores, TILE, axis=-1, fill=-jnp.inf), axis=-1)
+def granule_scores(scores: Float[Array, "*rows N"], granule: int) -> Float[Array, "*rows granules"]:
+    return jax.nn.logsumexp(split_runs(scores, granule, axis=-1, fill=-jnp.inf), axis=-1)
 
 
-def tile_mass(scores: Float[Array, "B H Q N"]) -> Float[Array, "B H tiles"]:
-    """The share of these queries' attention that each key tile gets."""
-    return jax.nn.softmax(tile_scores(scores)).mean(axis=2)
+def granule_mass(scores: Float[Array, "B H Q N"], granule: int) -> Float[Array, "B H granules"]:
+    """The share of these queries' attention that each granule of keys gets."""
+    return jax.nn.softmax(granule_scores(scores, granule)).mean(axis=2)
 
 
-def mass_by_budget(mass: Float[Array, "S B H tiles"], ranking: Float[Array, "S B H tiles"]) -> Float[Array, "H tiles"]:
-    """Entry b is the mean mass in the b + 1 key tiles that `ranking` puts highest."""
+def mass_by_budget(
+    mass: Float[Array, "S B H granules"], ranking: Float[Array, "S B H granules"]
+) -> Float[Array, "H granules"]:
+    """Entry b is the mean mass in the b + 1 granules that `ranking` puts highest."""
     _, best_first = lax.sort_key_val(-ranking, mass)
     return best_first.mean(axis=(0, 1)).cumsum(axis=-1)

@@ -12,7 +12,7 @@ from pallas_kernels.shapes import Array, Float, Int
 from pallas_kernels.tiles import run_lengths, split_runs
 from sparsereel.sparsity.config import PredictorConfig
 from sparsereel.sparsity.inputs import AttentionInputs
-from sparsereel.sparsity.mass import map_sampled_scores, mass_by_budget, sample_queries, tile_mass, tile_scores
+from sparsereel.sparsity.mass import granule_mass, granule_scores, map_sampled_scores, mass_by_budget, sample_queries
 
 type LowRank = tuple[Float[Array, "B tiles H rank"], Float[Array, "B N H rank"]]  # the inputs of `lowrank_topk`
 
@@ -77,12 +77,12 @@ def init_predictor(key: Array, heads: int, head_dim: int, config: PredictorConfi
 
 
 def predicted_scores(
-    predictor: Predictor, inputs: AttentionInputs, tiles: Int[Array, " S"]
-) -> Float[Array, "S B H tiles"]:
+    predictor: Predictor, inputs: AttentionInputs, tiles: Int[Array, " S"], granule: int
+) -> Float[Array, "S B H granules"]:
     """What `lowrank_topk` ranks, for these query tiles."""
     q_low, k_low = predictor.project(inputs)
     scores = _einsum("bshr,bnhr->bhsn", q_low[:, tiles], k_low, preferred_element_type=jnp.float32)
-    return jnp.moveaxis(tile_scores(scores), 2, 0)
+    return jnp.moveaxis(granule_scores(scores, granule), 2, 0)
 
 
 def teach(
@@ -91,13 +91,14 @@ def teach(
     budgets: Int[Array, " H"],
     phase: Float[Array, ""],
     config: PredictorConfig,
+    granule: int,
 ) -> Lesson:
     inputs = jax.lax.stop_gradient(inputs)
     tiles, queries = sample_queries(inputs.q.shape[1], config.tiles, config.queries, phase)
-    mass = map_sampled_scores(tile_mass, inputs.q, inputs.k, queries)
+    mass = map_sampled_scores(functools.partial(granule_mass, granule=granule), inputs.q, inputs.k, queries)
 
     def objective(predictor: Predictor) -> tuple[Array, Array]:
-        scores = predicted_scores(predictor, inputs, tiles)
+        scores = predicted_scores(predictor, inputs, tiles, granule)
         if isinstance(predictor, PaperPredictor):
             return predictor.score_loss(inputs, queries.ravel()), scores
         return (jax.scipy.special.xlogy(mass, mass) - mass * jax.nn.log_softmax(scores)).sum(-1).mean(), scores

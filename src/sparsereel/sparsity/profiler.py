@@ -12,7 +12,7 @@ from pallas_kernels.shapes import Array, Float
 from pallas_kernels.tiles import count_runs
 from sparsereel.sparsity.config import SparsityConfig
 from sparsereel.sparsity.inputs import AttentionInputs
-from sparsereel.sparsity.mass import map_sampled_scores, mass_by_budget, sample_queries, tile_mass
+from sparsereel.sparsity.mass import granule_mass, map_sampled_scores, mass_by_budget, sample_queries
 from sparsereel.sparsity.predictor import Predictor, predicted_scores
 
 _FEWEST_TILES = 4
@@ -21,8 +21,8 @@ _BISECTIONS = 12
 
 class Profile(NamedTuple):
     key_density: Float[Array, " H"]  # the mean share of a query's keys that are critical: 1 - DSV's sparsity
-    best_mass: Float[Array, "H tiles"]  # entry b is the mass in the best b + 1 key tiles
-    predicted_mass: Float[Array, "H tiles"]  # the same, for the predictor's choice
+    best_mass: Float[Array, "H granules"]  # entry b is the mass in the best b + 1 granules
+    predicted_mass: Float[Array, "H granules"]  # the same, for the predictor's choice
 
 
 def profile_attention(
@@ -31,8 +31,10 @@ def profile_attention(
     q, k = inputs.q, inputs.k
     tile_count = max(_FEWEST_TILES, math.ceil(config.profile_share * count_runs(q.shape[1])))
     tiles, queries = sample_queries(q.shape[1], tile_count, TILE, phase)
-    critical, mass = map_sampled_scores(lambda s: (critical_share(s, config.mass), tile_mass(s)), q, k, queries)
-    scores = predicted_scores(predictor, inputs, tiles)
+    critical, mass = map_sampled_scores(
+        lambda s: (critical_share(s, config.mass), granule_mass(s, config.granule)), q, k, queries
+    )
+    scores = predicted_scores(predictor, inputs, tiles, config.granule)
     return Profile(critical.mean(axis=(0, 1, 3)), mass_by_budget(mass, mass), mass_by_budget(mass, scores))
 
 

@@ -16,9 +16,9 @@ class SparsityState(NamedTuple):
     stage: int  # 1 attends densely while the predictor learns, and 2 follows it
     profiles: int  # how many the averages hold
     key_density: Float[np.ndarray, "layers H"]  # the share of single keys that holds `sparsity.mass`
-    tile_density: Float[np.ndarray, "layers H"]  # the share of key tiles that does
+    tile_density: Float[np.ndarray, "layers H"]  # the share of granules that does
     recall: Float[np.ndarray, " layers"]  # the mass that the predictor keeps, over the most that the budgets allow
-    budgets: Int[np.ndarray, "layers H"]  # in key tiles
+    budgets: Int[np.ndarray, "layers H"]  # in granules
     sparse: Bool[np.ndarray, " layers"]
 
 
@@ -26,7 +26,7 @@ class SparsityState(NamedTuple):
 class Stages:
     config: SparsityConfig
     dispatcher: Dispatcher
-    tiles: int
+    granules: int
 
     def initial_state(self, layers: int, heads: int) -> SparsityState:
         full = np.ones((layers, heads), np.float32)
@@ -46,9 +46,9 @@ class Stages:
         def average(old: np.ndarray, new: np.ndarray) -> np.ndarray:
             return (old + weight * (new - old)).astype(np.float32)
 
-        tiles_needed = np.minimum((best < self.config.mass).sum(axis=-1) + 1, self.tiles)
+        granules_needed = np.minimum((best < self.config.mass).sum(axis=-1) + 1, self.granules)
         key_density = average(state.key_density, key_density)
-        tile_density = average(state.tile_density, tiles_needed / self.tiles)
+        tile_density = average(state.tile_density, granules_needed / self.granules)
         budgets = self._budgets(key_density, tile_density)
         kept, most = (np.take_along_axis(mass, budgets[..., None] - 1, -1).sum((1, 2)) for mass in (predicted, best))
         recall = average(state.recall, kept / most)
@@ -66,37 +66,39 @@ class Stages:
 
     @property
     def never_gains(self) -> bool:
-        """Whether the dispatcher would refuse even one tile a head."""
-        return not (self.config.density or self.dispatcher.gains(np.full((1, 1), 1 / self.tiles)).any())
+        """Whether the dispatcher would refuse even one granule a head."""
+        return not (self.config.density or self.dispatcher.gains(np.full((1, 1), 1 / self.granules)).any())
 
     def why_dense(self, state: SparsityState, step: int) -> str:
         """What has kept every layer dense up to this step."""
         config = self.config
         if self.never_gains:
-            return f"sparse attention cannot pay at {self.tiles} tile(s) on this device. sparsity.density forces it"
+            return "sparse attention cannot pay at this length on this device. sparsity.density forces it"
         if step < config.switch_step:
             return f"sparsity.switch_step is {config.switch_step}"
         if not config.switch_step and step <= config.min_dense_steps:
             return f"sparsity.min_dense_steps is {config.min_dense_steps}"
         if not (gains := self._gains(state)).any():
-            lowest = state.budgets.mean(axis=1).min() / self.tiles
+            lowest = state.budgets.mean(axis=1).min() / self.granules
             return f"the sparsest layer needs density {lowest:.2f} to hold sparsity.mass, which would not pay"
         recall = state.recall[gains].mean()
         return f"the predictor's recall is {recall:.3f}, and sparsity.switch_recall {config.switch_recall}"
 
-    def tiles_read(self, state: SparsityState) -> Int[np.ndarray, "layers H"]:
-        """The budgets of the sparse layers, and every tile for the dense ones."""
-        return np.where(state.sparse[:, None], state.budgets, self.tiles)
+    def granules_read(self, state: SparsityState) -> Int[np.ndarray, "layers H"]:
+        """The budgets of the sparse layers, and every granule for the dense ones."""
+        return np.where(state.sparse[:, None], state.budgets, self.granules)
 
     def layer_density(self, state: SparsityState) -> Float[np.ndarray, " layers"]:
-        return self.tiles_read(state).mean(axis=1) / self.tiles
+        return self.granules_read(state).mean(axis=1) / self.granules
 
     def _gains(self, state: SparsityState) -> Bool[np.ndarray, " layers"]:
-        return np.ones_like(state.sparse) if self.config.density else self.dispatcher.gains(state.budgets / self.tiles)
+        return (
+            np.ones_like(state.sparse) if self.config.density else self.dispatcher.gains(state.budgets / self.granules)
+        )
 
     def _budgets(self, key_density: np.ndarray, tile_density: np.ndarray) -> Int[np.ndarray, "layers H"]:
         density = (key_density if self.config.budget_rule == "keys" else tile_density).astype(np.float64)
         if self.config.density:
             density = np.full_like(density, self.config.density)
-        # The allowance keeps a rounding error, as in 0.07 x 100, from costing a whole tile.
-        return np.ceil(density * self.tiles * (1 - 1e-6)).clip(1, self.tiles).astype(np.int32)
+        # The allowance keeps a rounding error, as in 0.07 x 100, from costing a whole granule.
+        return np.ceil(density * self.granules * (1 - 1e-6)).clip(1, self.granules).astype(np.int32)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pallas_kernels import TILE
 from sparsereel.data import DataConfig
 from sparsereel.diffusion.config import FlowConfig, SamplerConfig
 from sparsereel.errors import InputError, require_at_least, require_between, require_positive, unknown_name
@@ -82,6 +83,12 @@ class RunConfig:
             raise InputError(
                 f"optimizer.accumulation={self.optimizer.accumulation} splits the batch, "
                 f"so it must divide data.batch_size={self.data.batch_size}"
+            )
+        sparsity = self.sparsity
+        if self.attention.kind == "dsv" and sparsity.granule != TILE and not (sparsity.density or sparsity.break_even):
+            raise InputError(
+                f"the dispatcher's table is for sparsity.granule={TILE}. With {sparsity.granule}, set "
+                "sparsity.density, or sparsity.break_even to what `sparsereel bench break_even` measures"
             )
         for name, stride, side in zip(_AXES, self.model.latent_stride, self.model.patch, strict=True):
             size, unit = getattr(self.data, name), stride * side

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from pallas_kernels.shapes import Array, Float
-from sparsereel.model.parts import Parts, Tree
+from sparsereel.model.parts import Tree
 from sparsereel.sparsity.predictor import Predictor
 from sparsereel.training.config import OptimizerConfig
 
@@ -32,6 +32,11 @@ def learning_rate(config: OptimizerConfig, updates_done: Array) -> Float[Array, 
     return rate * decay(jnp.maximum(updates_done - config.warmup_steps, 0))
 
 
+@jax.jit
+def norm(tree: Tree) -> Float[Array, ""]:
+    return optax.tree.norm(tree)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def start_weights(config: OptimizerConfig, weights: Tree) -> Trained:
     return Trained(weights, _adamw(config).init(weights), jax.tree.map(jnp.copy, weights) if config.ema else None)
@@ -42,20 +47,16 @@ def start_predictor(predictor: Predictor) -> Trained:
     return Trained(predictor, optax.scale_by_adam().init(predictor), None)
 
 
-def global_norm(gradients: Parts[Tree]) -> Float[Array, ""]:
-    return _norm([_norm(part) for part in gradients.flat()])
-
-
 def largest_magnitude(parts: list[Trained]) -> float:
     """Of the weights. NaN counts as infinite."""
     return float(np.max(jax.device_get([_largest(part.weights) for part in parts])))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def update_weights(config: OptimizerConfig, part: Trained, gradients: Tree, norm: Float[Array, ""]) -> Trained:
-    """`norm` is that of all parts' gradients together, by which these are clipped."""
+def update_weights(config: OptimizerConfig, part: Trained, gradients: Tree, total_norm: Float[Array, ""]) -> Trained:
+    """`total_norm` is that of all parts' gradients together, by which these are clipped."""
     if config.clip_norm:
-        gradients = optax.tree.scale(config.clip_norm / jnp.maximum(norm, config.clip_norm), gradients)
+        gradients = optax.tree.scale(config.clip_norm / jnp.maximum(total_norm, config.clip_norm), gradients)
     updates, moments = _adamw(config).update(gradients, part.moments, part.weights)
     weights = optax.apply_updates(part.weights, updates)
     if not config.ema:
@@ -67,9 +68,14 @@ def update_weights(config: OptimizerConfig, part: Trained, gradients: Tree, norm
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def update_predictor(predictor: Trained, gradients: Predictor, rate: float) -> Trained:
-    direction, moments = optax.scale_by_adam().update(gradients, predictor.moments)
-    return Trained(optax.tree.add_scale(predictor.weights, -rate, direction), moments, None)
+def update_predictors(predictors: list[Trained], gradients: list[Predictor], rate: float) -> list[Trained]:
+    """All in one program: each is so small that the GPU would wait for Python."""
+
+    def update(predictor: Trained, gradient: Predictor) -> Trained:
+        direction, moments = optax.scale_by_adam().update(gradient, predictor.moments)
+        return Trained(optax.tree.add_scale(predictor.weights, -rate, direction), moments, None)
+
+    return [update(*pair) for pair in zip(predictors, gradients, strict=True)]
 
 
 def _adamw(config: OptimizerConfig) -> optax.GradientTransformation:
@@ -83,6 +89,3 @@ def _adamw(config: OptimizerConfig) -> optax.GradientTransformation:
 @jax.jit
 def _largest(tree: Tree) -> Float[Array, ""]:
     return jnp.array([jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max() for x in jax.tree.leaves(tree)]).max()
-
-
-_norm = jax.jit(optax.tree.norm)

@@ -1,6 +1,6 @@
 """The compiled pieces of a step. Python runs them layer by layer, so compile time does not grow with depth.
 
-A block compiles once as dense and once as sparse. Everything else that differs between layers or steps is data.
+A block compiles once as dense, and once as sparse for each size of list. All else that differs is data.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.shapes import Array, Float
+from pallas_kernels.tiles import TILE, count_runs
 from sparsereel.data.batches import Batch
 from sparsereel.diffusion.flow import TIMESTEPS, Noise, add_noise, flow_loss
 from sparsereel.geometry.rotary import Rotary
@@ -20,10 +21,10 @@ from sparsereel.model.dit import Block, Conditioning, Head, Stem, Text
 from sparsereel.model.layers import HIDDEN, PROJECTION
 from sparsereel.model.parts import Tree, bind
 from sparsereel.sparsity import PredictorConfig, SparsityConfig
-from sparsereel.sparsity.attention import Selector, predicted_attention, saves_attention
+from sparsereel.sparsity.attention import Selector, SparsePlan, predicted_attention, saves_attention
 from sparsereel.sparsity.dense import dense_attention
 from sparsereel.sparsity.inputs import AttentionInputs
-from sparsereel.sparsity.predictor import Lesson, Predictor, teach
+from sparsereel.sparsity.predictor import Lesson, Predictor, predicted_scores, teach
 from sparsereel.sparsity.profiler import Profile, profile_attention
 
 # What each `model.remat` keeps for the backward pass, besides attention's results.
@@ -37,7 +38,8 @@ class LayerPlan(NamedTuple):
 
     model: ModelConfig
     predictor: PredictorConfig
-    sparse_backend: str | None  # None attends densely
+    granule: int  # in which the predictor learns
+    sparse: SparsePlan | None  # None attends densely
 
 
 class BlockInputs(NamedTuple):
@@ -115,6 +117,14 @@ def block_profile(
 
 
 @_program
+def block_tile_scores(
+    model: ModelConfig, inputs: BlockInputs, predictor: Predictor
+) -> Float[Array, "tiles B H key_tiles"]:
+    attention_inputs = bind(Block, model, inputs.weights).attention_inputs(inputs.x, inputs.conditioning, inputs.rotary)
+    return predicted_scores(predictor, attention_inputs, jnp.arange(count_runs(inputs.x.shape[1])), TILE)
+
+
+@_program
 def head(
     model: ModelConfig, weights: Tree, x: Float[Array, "B N W"], conditioning: Conditioning
 ) -> Float[Array, "B N P"]:
@@ -145,9 +155,9 @@ def _run_block(
     def attend(inputs: AttentionInputs) -> tuple[Array, Lesson | None]:
         lesson = None
         if selector is not None and phase is not None:
-            lesson = teach(selector.predictor, inputs, selector.budgets, phase, plan.predictor)
-        if selector is None or plan.sparse_backend is None:
+            lesson = teach(selector.predictor, inputs, selector.budgets, phase, plan.predictor, plan.granule)
+        if selector is None or plan.sparse is None:
             return dense_attention(inputs.q, inputs.k, inputs.v), lesson
-        return predicted_attention(inputs, selector, plan.sparse_backend), lesson
+        return predicted_attention(inputs, selector, plan.sparse), lesson
 
     return bind(Block, plan.model, weights)(x, conditioning, rotary, attend)

@@ -27,16 +27,14 @@ def train_step(network: Network, state: TrainState, batch: Batch) -> tuple[Train
     if state.sparsity is not None:
         state = state._replace(sparsity=stages.advance(state.sparsity, step))
     result, profiles = batch_gradients(network, state, batch)
-    norm = optimizer.global_norm(result.gradients)
+    norm = optimizer.norm(result.norms)
     pairs = zip(state.model.flat(), result.gradients.flat(), strict=True)
     model = Parts.of([optimizer.update_weights(config.optimizer, part, gradients, norm) for part, gradients in pairs])
     predictors, sparsity = state.predictors, state.sparsity
     lessons = [lesson for lesson in result.lessons if lesson is not None]
     if predictors is not None and sparsity is not None:
         rate = config.predictor.learning_rate if sparsity.stage == 1 else config.predictor.sparse_learning_rate
-        predictors = [
-            optimizer.update_predictor(p, lesson.gradients, rate) for p, lesson in zip(predictors, lessons, strict=True)
-        ]
+        predictors = optimizer.update_predictors(predictors, [lesson.gradients for lesson in lessons], rate)
 
     loss, grad_norm, scores, profiles = jax.device_get((result.loss, norm, _lesson_scores(lessons), profiles))
     require_finite(step, loss=loss, gradient_norm=grad_norm)
@@ -73,7 +71,8 @@ def _split(tree: Tree, pieces: int) -> list[Tree]:
 def _running_mean(mean: Pass, new: Pass, count: int) -> Pass:
     blend = functools.partial(_blend, weight=1 / count)
     gradients = Parts.of(list(map(blend, mean.gradients.flat(), new.gradients.flat())))
-    return Pass(blend(mean.loss, new.loss), gradients, list(map(blend, mean.lessons, new.lessons)))
+    norms = list(map(optimizer.norm, gradients.flat()))
+    return Pass(blend(mean.loss, new.loss), gradients, norms, list(map(blend, mean.lessons, new.lessons)))
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -23,6 +23,7 @@ _FREE_ON_RESUME = (
     "validation.",
     "sampler.",
     "attention.backend",
+    "attention.deterministic",
     "data.videos",  # the clips themselves are compared
     "model.remat",
     "model.init_from",

@@ -1,0 +1,63 @@
+"""The inverse of a selection, for the kernels that sum dK and dV: the query tiles that read each tile of keys.
+
+Under finer granules a query tile counts as a reader if it lists any granule of the key tile, and bits say which.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.shapes import Array, Float, Int
+from pallas_kernels.sparse_attention.selection import Selection
+from pallas_kernels.tiles import TILE, count_runs, pad_to_multiple
+
+_H100_MULTIPROCESSORS = 132
+_HEAD_START = 1.2  # of its own length, for a list that would otherwise finish last
+
+
+class Readers(NamedTuple):
+    tiles: Int[Array, "B H key_tiles tiles"]  # in rising order
+    counts: Int[Array, "B H key_tiles"]
+    granule_bits: Int[Array, "B H key_tiles tiles"] | None  # what each of `tiles` reads. None: the whole key tile
+    key_bits: Int[Array, "B H padded_keys"] | None  # each key's bit among those, or 0 for padding. None: all are 1
+
+
+class Schedule(NamedTuple):
+    order: Int[Array, " programs"]  # the flat (item, head, key tile) that each program takes
+    first_slots: Int[Array, "B H key_tiles"]  # a program starts here in its list, and wraps around
+
+
+def find_readers(selection: Selection, keys: int, granule: int) -> Readers:
+    indices, counts, key_counts = selection
+    key_tiles, tiles, pieces = count_runs(keys), counts.shape[-1], TILE // granule
+    item, head, tile, _ = jnp.indices((*counts.shape, 1), sparse=True)
+    key_tile = jnp.where(selection.in_use(), indices // pieces, key_tiles)
+    bits = jnp.zeros((*counts.shape[:2], key_tiles, tiles), jnp.int32)
+    bits = bits.at[item, head, key_tile, tile].add(1 << (indices % pieces), mode="drop")
+    readers = jnp.sort(jnp.where(bits != 0, jnp.arange(tiles, dtype=jnp.int32), tiles), axis=-1, stable=False)
+    granule_bits = jnp.take_along_axis(bits, readers, axis=-1, mode="clip") if pieces > 1 else None
+
+    key_bits = None
+    if pieces > 1 or key_counts is not None:
+        key = jnp.arange(key_tiles * TILE, dtype=jnp.int32)
+        key_bits = jnp.broadcast_to(1 << (key % TILE // granule), (*counts.shape[:2], len(key)))
+        if key_counts is not None:
+            key_bits *= key % granule < pad_to_multiple(key_counts, pieces, axis=2).repeat(granule, axis=2)
+    return Readers(readers, (bits != 0).sum(-1, dtype=jnp.int32), granule_bits, key_bits)
+
+
+def schedule(counts: Int[Array, "B H key_tiles"]) -> Schedule:
+    """From a model in which each multiprocessor takes the next program as it falls idle. It affects speed alone."""
+    lanes = getattr(jax.local_devices()[0], "core_count", _H100_MULTIPROCESSORS)
+
+    def starts(lengths: Float[Array, "B H key_tiles"]) -> Float[Array, " programs"]:
+        return (lengths.ravel().cumsum() - lengths.ravel()) / lanes
+
+    # Programs keep their order, so that neighbours share queries in L2, except that a long list must not start late.
+    lengths = counts.astype(jnp.float32)
+    deadlines = lengths.sum() / lanes - _HEAD_START * lengths.ravel()
+    order = jnp.argsort(jnp.minimum(starts(lengths), deadlines), stable=True).astype(jnp.int32)
+    # A long head's queries outgrow L2, so each program joins the running ones where they have got to.
+    laps = starts(lengths / jnp.maximum(lengths.mean(axis=-1, keepdims=True), 1)).reshape(counts.shape)
+    return Schedule(order, jnp.minimum((laps % 1 * lengths).astype(jnp.int32), counts))

@@ -1,0 +1,111 @@
+"""The Triton backend, for NVIDIA GPUs other than Hopper. It sums in a fixed order, so it is deterministic."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import jax_triton
+
+from pallas_kernels import backends
+from pallas_kernels.shapes import Array, Float
+from pallas_kernels.sparse_attention import triton_kernels
+from pallas_kernels.sparse_attention.backward_inputs import BackwardInputs, Gradients
+from pallas_kernels.sparse_attention.readers import find_readers, schedule
+from pallas_kernels.sparse_attention.selection import Selection, count_full_slots
+from pallas_kernels.tiles import TILE, count_runs
+
+_OUTPUTS = "out_type" if jax_triton.__version_info__ >= (0, 4, 1) else "out_shape"
+
+
+class _Blocks(NamedTuple):
+    rows: int  # that a program owns: queries, or keys for dK and dV
+    step: int  # of the other kind, that it takes at a time
+    warps: int
+    stages: int
+
+
+class _Tuning(NamedTuple):
+    forward: _Blocks
+    dq: _Blocks
+    dkv: _Blocks
+
+
+# By padded head size. The compact ones fit the 99 KB of shared memory that every card from Ampere on gives a program.
+_COMPACT = {
+    64: _Tuning(_Blocks(128, 64, 4, 3), _Blocks(128, 64, 8, 3), _Blocks(128, 32, 8, 3)),
+    128: _Tuning(_Blocks(128, 64, 8, 3), _Blocks(128, 32, 8, 2), _Blocks(64, 32, 4, 3)),
+    256: _Tuning(_Blocks(64, 32, 4, 2), _Blocks(32, 32, 4, 2), _Blocks(32, 32, 8, 2)),
+}
+_HOPPER = _COMPACT | {128: _Tuning(_Blocks(128, 128, 8, 3), _Blocks(128, 64, 8, 3), _Blocks(128, 64, 8, 3))}
+
+
+def forward(
+    q: Float[Array, "B N H D"],
+    k: Float[Array, "B M H D"],
+    v: Float[Array, "B M H D"],
+    selection: Selection,
+    granule: int,
+) -> tuple[Float[Array, "B N H D"], Float[Array, "B H N"]]:
+    batch, queries, heads, _ = q.shape
+    padded = jax.ShapeDtypeStruct((batch, heads, count_runs(queries) * TILE), jnp.float32)
+    out, lse = _walk_keys(triton_kernels.forward, _tuning(q).forward, (q, k, v), selection, granule, (q, padded))
+    return out, lse[..., :queries]
+
+
+def backward(inputs: BackwardInputs, selection: Selection, granule: int) -> Gradients:
+    inputs, tuning = inputs.for_gpu(), _tuning(inputs.q)
+    (dq,) = _walk_keys(triton_kernels.query_gradients, tuning.dq, inputs, selection, granule, (inputs.q,))
+    tiles, counts, granule_bits, key_bits = find_readers(selection, inputs.k.shape[1], granule)
+    # A kernel's arguments cannot be None, so `counts` stands in for the bits that it does not read.
+    lists = tiles, counts, *(counts if bits is None else bits for bits in (granule_bits, key_bits))
+    dk, dv = _launch(
+        triton_kernels.key_gradients,
+        tuning.dkv,
+        counts.size,
+        (*inputs, *lists, schedule(counts).order),
+        (inputs.k, inputs.v),
+        FINE=granule_bits is not None,
+        PADDED=key_bits is not None,
+    )
+    return Gradients(dq, dk, dv)
+
+
+def _padded_head(q: Array) -> int:
+    return max(64, 1 << (q.shape[-1] - 1).bit_length())
+
+
+def _tuning(q: Array) -> _Tuning:
+    return (_HOPPER if backends.compute_capability() == 9 else _COMPACT)[_padded_head(q)]
+
+
+def _walk_keys(
+    kernel: Any, blocks: _Blocks, tensors: tuple[Array, ...], selection: Selection, granule: int, like: tuple[Any, ...]
+) -> list[Array]:
+    indices, counts, key_counts = selection
+    lists = indices, counts, count_full_slots(selection, granule), counts if key_counts is None else key_counts
+    constants = {"SLOTS": indices.shape[-1], "GRANULE": granule, "PADDED": key_counts is not None}
+    return _launch(kernel, blocks, counts.size, (*tensors, *lists), like, **constants)
+
+
+def _launch(
+    kernel: Any, blocks: _Blocks, tiles: int, inputs: tuple[Array, ...], like: tuple[Any, ...], **constants: int
+) -> list[Array]:
+    q, k, *_ = inputs
+    return jax_triton.triton_call(
+        *inputs,
+        kernel=kernel,
+        **{_OUTPUTS: [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like]},
+        grid=tiles * TILE // blocks.rows,
+        num_warps=blocks.warps,
+        num_stages=blocks.stages,
+        QUERIES=q.shape[1],
+        KEYS=k.shape[1],
+        HEADS=q.shape[2],
+        DIM=q.shape[3],
+        WIDTH=_padded_head(q),
+        SCALE=1 / math.sqrt(q.shape[3]),
+        ROWS=blocks.rows,
+        STEP=blocks.step,
+        **constants,
+    )

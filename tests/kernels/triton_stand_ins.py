@@ -1,0 +1,89 @@
+"""Stand-ins for `jax_triton.triton_call` on a machine with no GPU: one interprets a kernel, and one compiles it."""
+
+import contextlib
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import jax_triton
+import numpy as np
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import interpreter
+
+from pallas_kernels import backends
+
+
+@contextlib.contextmanager
+def _standing_in(launch, capability):
+    def triton_call(*inputs, kernel, grid, out_type=None, out_shape=None, **options):
+        return launch(kernel, inputs, out_type or out_shape, grid, **options)
+
+    with (
+        mock.patch.object(jax_triton, "triton_call", triton_call),
+        mock.patch.object(backends, "compute_capability", lambda: capability),
+    ):
+        yield
+
+
+class _Pointer:
+    def __init__(self, array):
+        self.array, self.dtype = array, array.dtype
+
+    def data_ptr(self):
+        return self.array.ctypes.data
+
+
+def _as_float32(handle):
+    return (handle.data.view(jnp.bfloat16) if handle.dtype.is_bf16() else handle.data).astype(np.float32)
+
+
+def _dot(_, a, b, total, *__):
+    return interpreter.TensorHandle(_as_float32(a) @ _as_float32(b) + total.data, total.dtype.scalar)
+
+
+def _convert_float(data, source, target, _):
+    return data.view(jnp.bfloat16).astype(np.float32) if source.is_bf16() else data.astype(jnp.bfloat16)
+
+
+@contextlib.contextmanager
+def interpreted():
+    """Triton's interpreter, taught NumPy arrays in place of torch's, and bfloat16 products and rounding."""
+
+    def launch(kernel, inputs, outputs, grid, **options):
+        def run(*arrays):
+            results = [np.full(output.shape, np.nan, output.dtype) for output in outputs]
+            with np.errstate(all="ignore"):
+                kernel[grid,](*map(_Pointer, [*map(np.ascontiguousarray, arrays), *results]), **options)
+            return results
+
+        return jax.pure_callback(run, outputs, *inputs)
+
+    with (
+        _standing_in(launch, capability=8.0),
+        mock.patch.object(interpreter.GridExecutor, "_init_args_hst", lambda _, *arguments: arguments),
+        mock.patch.object(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
+        mock.patch.object(interpreter, "_convert_float", _convert_float),
+        mock.patch.object(triton.language.constexpr, "__rmod__", lambda self, n: n % self.value, create=True),
+    ):
+        yield
+        jax.effects_barrier()
+
+
+@contextlib.contextmanager
+def compiled_for(capability):
+    """Yields a list that collects each kernel traced meanwhile, compiled for that compute capability."""
+    kernels, names = [], {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32", "int32": "*i32"}
+
+    def launch(kernel, inputs, outputs, grid, *, num_warps, num_stages, **constants):
+        pointers = [names[x.dtype.name] for x in (*inputs, *outputs)]
+        signature = dict(zip(kernel.arg_names, pointers + ["constexpr"] * len(constants), strict=True))
+        aligned = {(n,): [["tt.divisibility", 16]] for n in range(len(pointers))}
+        source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+        options = {"num_warps": num_warps, "num_stages": num_stages}
+        kernels.append(triton.compile(source, GPUTarget("cuda", round(capability * 10), 32), options))
+        return [jnp.zeros(output.shape, output.dtype) for output in outputs]
+
+    with _standing_in(launch, capability):
+        yield kernels
