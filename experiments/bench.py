@@ -1,15 +1,23 @@
 """sparsereel bench NAME
 
-  step        a whole training step, sparse against dense
+  attention   the attention kernels, beside cuDNN and other sparse kernels
+  selection   choosing the keys, beside XLA's top_k
+  step        a whole training step and sampling step, sparse against dense
   break_even  the density at which sparse attention stops paying, by length
 
 `sparsereel bench NAME --help` lists a benchmark's flags.
 """
 
 from sparsereel.errors import unknown_name
-from sparsereel.experiments.benchmarks import break_even, step
+from sparsereel.experiments.benchmarks import break_even, selection, step
+from sparsereel.experiments.benchmarks.attention import command as attention
 
-_BENCHMARKS = {"step": step.main, "break_even": break_even.main}
+_BENCHMARKS = {
+    "attention": attention.main,
+    "selection": selection.main,
+    "step": step.main,
+    "break_even": break_even.main,
+}
 
 
 def main(arguments: list[str]) -> None:

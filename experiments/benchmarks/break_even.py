@@ -5,9 +5,6 @@ The dispatcher's table holds these figures. On other hardware, give one to `spar
 """
 
 import functools
-import statistics
-import timeit
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,17 +13,16 @@ import numpy as np
 from absl import flags
 
 from pallas_kernels.tiles import count_runs
-from sparsereel.errors import InputError
 from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import report
-from sparsereel.sparsity.attention import Selector, predicted_attention, sparse_backend
+from sparsereel.experiments.benchmarks.timing import Call, milliseconds
+from sparsereel.sparsity.attention import Selector, SparsePlan, count_slots, predicted_attention, sparse_backend
 from sparsereel.sparsity.dense import dense_attention, dense_backend
 from sparsereel.sparsity.inputs import AttentionInputs
 from sparsereel.sparsity.predictor import init_predictor
 from sparsereel.training import RunConfig
 
 _DENSITIES = (0.02, 0.1, 0.25, 0.5, 0.75, 1.0)
-_SECONDS_PER_TIMING = 0.05
 
 
 def main(arguments: list[str]) -> None:
@@ -36,10 +32,10 @@ def main(arguments: list[str]) -> None:
     flags.DEFINE_integer("batch_tokens", 32768, "Shorter lengths are batched up to this many.", flag_values=options)
     report.define_out(options)
     overrides = command_line.parse(options, arguments, __doc__)
-    if not all(tokens.isdecimal() and int(tokens) for tokens in options.tokens):
-        raise InputError(f"--tokens must be positive whole numbers, not {options.tokens}")
-    config = command_line.load_config(options.config, overrides)
-    rows = [_measure(config, tokens, max(1, options.batch_tokens // tokens)) for tokens in map(int, options.tokens)]
+    lengths = report.numbers(options, "tokens", int, lambda n: n > 0, "positive whole numbers")
+    # The break-even is not known yet, and a config with a finer granule must name one.
+    config = command_line.load_config(options.config, [*overrides, "--config.sparsity.break_even=1"])
+    rows = [_measure(config, tokens, max(1, options.batch_tokens // tokens)) for tokens in lengths]
     for row in rows:
         sparse = ", ".join(
             f"{density:.2f}: {ms:.2f}" for density, ms in zip(row["densities"], row["sparse_ms"], strict=True)
@@ -52,43 +48,41 @@ def main(arguments: list[str]) -> None:
 
 
 def _measure(config: RunConfig, tokens: int, batch: int) -> dict[str, Any]:
-    model, tiles = config.model, count_runs(tokens)
+    model, attention, granule = config.model, config.attention, config.sparsity.granule
+    granules = count_runs(tokens, granule)
     q = jax.ShapeDtypeStruct((batch, tokens, model.heads, model.head_dim), model.dtype)
-    backend = sparse_backend(config.attention.backend, q, config.predictor.rank)
+    backend = sparse_backend(attention.backend, q, config.predictor.rank, granule)
     inputs = [jax.random.normal(key, q.shape, q.dtype) for key in jax.random.split(jax.random.key(0), 4)]
     predictor = init_predictor(jax.random.key(1), model.heads, model.head_dim, config.predictor)
-    budgets = np.unique(np.ceil(np.array(_DENSITIES) * tiles)).astype(int)
+    budgets = np.unique(np.ceil(np.array(_DENSITIES) * granules)).astype(int)
 
-    def sparse(q: jax.Array, k: jax.Array, v: jax.Array, selector: Selector) -> jax.Array:
-        source = v.reshape(batch, tokens, -1)  # any array of the layer input's shape costs the same
-        return predicted_attention(AttentionInputs(q, k, v, source), selector, config.attention.backend)
-
-    dense_ms = _milliseconds(dense_attention, inputs)
-    sparse_ms = [_milliseconds(sparse, inputs, Selector(predictor, jnp.full(model.heads, n))) for n in budgets]
+    calls = {0: Call(functools.partial(_both_directions, None, inputs, None))}
+    for budget in budgets.tolist():
+        plan = SparsePlan(attention.backend, granule, count_slots(granules, budget), attention.deterministic)
+        selector = Selector(predictor, jnp.full(model.heads, budget))
+        calls[budget] = Call(functools.partial(_both_directions, plan, inputs, selector))
+    for call in calls.values():
+        call.seconds(1)  # compiles it
+    dense_ms, *sparse_ms = milliseconds(calls).values()
     return {
         "tokens": tokens,
         "batch": batch,
         "dense_backend": dense_backend(model.head_dim, q.dtype),
         "sparse_backend": backend,
         "dense_ms": dense_ms,
-        "densities": (budgets / tiles).tolist(),
+        "densities": (budgets / granules).tolist(),
         "sparse_ms": sparse_ms,
-        "break_even": float(np.interp(dense_ms, np.maximum.accumulate(sparse_ms), budgets / tiles, left=0)),
+        "break_even": float(np.interp(dense_ms, np.maximum.accumulate(sparse_ms), budgets / granules, left=0)),
     }
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _both_directions(attend: Callable[..., jax.Array], inputs: list[jax.Array], *selector: Selector) -> Any:
-    out, pullback = jax.vjp(lambda *qkv: attend(*qkv, *selector), *inputs[:3])
+def _both_directions(plan: SparsePlan | None, inputs: list[jax.Array], selector: Selector | None) -> Any:
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        if plan is None or selector is None:
+            return dense_attention(q, k, v)
+        source = v.reshape(*v.shape[:2], -1)  # any array of the layer input's shape costs the same
+        return predicted_attention(AttentionInputs(q, k, v, source), selector, plan)
+
+    out, pullback = jax.vjp(attend, *inputs[:3])
     return out, pullback(inputs[3])
-
-
-def _milliseconds(attend: Callable[..., jax.Array], inputs: list[jax.Array], *selector: Selector) -> float:
-    def run(calls: int) -> None:
-        for _ in range(calls):
-            result = _both_directions(attend, inputs, *selector)
-        jax.block_until_ready(result)
-
-    run(1)
-    calls = max(1, round(_SECONDS_PER_TIMING / timeit.timeit(lambda: run(1), number=1)))
-    return 1e3 * statistics.median(timeit.repeat(lambda: run(calls), number=1, repeat=3)) / calls

@@ -1,11 +1,13 @@
-"""Saves a benchmark's figures with the machine that gave them."""
+"""What the benchmarks' command lines share: list flags, and saving the figures with the machine that gave them."""
 
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import jax
 from absl import flags
 
+from sparsereel.errors import InputError, unknown_name
 from sparsereel.files import write_json
 
 
@@ -13,8 +15,33 @@ def define_out(options: flags.FlagValues) -> None:
     flags.DEFINE_string("out", "", "A JSON file for the figures.", options)
 
 
-def finish(options: flags.FlagValues, figures: dict[str, Any]) -> None:
-    device = jax.local_devices()[0].device_kind
-    print(f"measured on {device} with jax {jax.__version__}")
+def numbers[N](
+    options: flags.FlagValues, name: str, kind: Callable[[str], N], allowed: Callable[[N], object], rule: str
+) -> list[N]:
+    """A list flag's values. `rule` says in words what is allowed."""
+    try:
+        values = list(map(kind, getattr(options, name)))
+    except ValueError:
+        values = []
+    if not (values and all(map(allowed, values))):
+        raise InputError(f"--{name} must list {rule}, not {','.join(getattr(options, name))!r}")
+    return values
+
+
+def names(options: flags.FlagValues, name: str, known: Collection[str]) -> list[str]:
+    for value in getattr(options, name) or [""]:
+        if value not in known:
+            raise unknown_name(f"--{name} entry", value, known)
+    return list(dict.fromkeys(getattr(options, name)))
+
+
+def save(options: flags.FlagValues, figures: dict[str, Any]) -> dict[str, Any]:
+    """Returns what it wrote. A long benchmark calls it as it goes, so that an interruption loses little."""
+    figures = {"device": jax.local_devices()[0].device_kind, "jax": jax.__version__, **figures}
     if options.out:
-        write_json(Path(options.out).expanduser(), {"device": device, "jax": jax.__version__, **figures})
+        write_json(Path(options.out).expanduser(), figures)
+    return figures
+
+
+def finish(options: flags.FlagValues, figures: dict[str, Any]) -> None:
+    print("measured on {device} with jax {jax}".format_map(save(options, figures)))

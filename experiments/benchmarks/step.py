@@ -1,10 +1,12 @@
-"""sparsereel bench step [--config=wan_1_3b] [--density=0.1]
+"""sparsereel bench step [--config=wan_1_3b] [--density=0.1] [--sizes=81x480x832,81x720x1280]
 
-Times whole training steps on random weights and data, through the code that `train` runs: first under DSV, with
-selection and predictor tuning, and then with dense attention and no predictor. Both include the optimizer.
+Times whole training steps and sampling steps on random weights and data, through the code that `train` and `sample`
+run: first under DSV, with selection and predictor tuning, and then with dense attention and no predictor. Training
+includes the optimizer, and sampling both branches of guidance.
 """
 
 import dataclasses
+import functools
 import statistics
 import time
 from typing import Any
@@ -14,80 +16,119 @@ import numpy as np
 from absl import flags
 
 from sparsereel.data.batches import Batch
+from sparsereel.diffusion.sampler import sample_euler
 from sparsereel.errors import require_at_least, require_between
 from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import report
+from sparsereel.experiments.benchmarks.timing import Call
 from sparsereel.planning.flops import training_flops
 from sparsereel.training import RunConfig
 from sparsereel.training.network import Network
-from sparsereel.training.state import initial_state
+from sparsereel.training.state import TrainState, initial_state
 from sparsereel.training.step import train_step
+
+type Figures = dict[str, Any]
 
 
 def main(arguments: list[str]) -> None:
     options = flags.FlagValues()
     command_line.define_config(options, default="wan_1_3b")
-    flags.DEFINE_float("density", 0.1, "The share of key tiles that every layer keeps.", flag_values=options)
-    flags.DEFINE_integer("repeats", 8, "Timed steps in each arm.", flag_values=options)
+    flags.DEFINE_float("density", 0.1, "The share of keys that every layer keeps.", flag_values=options)
+    flags.DEFINE_list("sizes", None, "Videos, each as FRAMESxHEIGHTxWIDTH; or the config's own.", flag_values=options)
+    flags.DEFINE_list("work", "training,sampling", "The kinds of step to time.", flag_values=options)
+    flags.DEFINE_integer("repeats", 5, "Timed steps in each arm.", flag_values=options)
+    flags.DEFINE_bool("cold", True, "Ignore the compilation cache, as a first run must.", flag_values=options)
     report.define_out(options)
-    overrides = command_line.parse(options, arguments, __doc__)
+    overrides = command_line.parse(options, arguments, __doc__, optional=["sizes"])
     require_between(0, 1, "", options, "density", ends="(]")
     require_at_least(1, "", options, "repeats")
-    config = command_line.load_config(options.config, overrides)
-    jax.config.update("jax_enable_compilation_cache", False)  # the first step's time is that of a first run
+    work = report.names(options, "work", ("training", "sampling"))
+    config = command_line.load_config(options.config, [*overrides, f"--config.sparsity.density={options.density}"])
+    configs = [config] if options.sizes is None else [_resized(config, *size) for size in _sizes(options)]
+    if options.cold:
+        jax.config.update("jax_enable_compilation_cache", False)
 
-    arms = {
-        kind: _measure(_arm(config, kind, options.density, options.repeats), options.repeats)
-        for kind in ("dsv", "dense")
-    }
-    print(
-        f"{'':6}{'backend':>8}{'density':>9}{'step s':>9}{'spread':>8}{'TFLOP/s':>9}{'first step s':>14}{'peak GB':>9}"
-    )
-    for kind, arm in arms.items():
-        print(
-            f"{kind:6}{arm['backend']:>8}{arm['density']:9.3f}{arm['step_seconds']:9.3f}{arm['spread']:8.1%}"
-            f"{arm['model_tflops']:9.1f}{arm['first_step_seconds']:14.1f}{arm['peak_gb'] or float('nan'):9.1f}"
-        )
-    speedup = arms["dense"]["step_seconds"] / arms["dsv"]["step_seconds"]
-    every, profile = (
-        config.sparsity.profile_every_sparse,
-        arms["dsv"]["last_step_seconds"] - arms["dsv"]["step_seconds"],
-    )
-    with_profiler = arms["dense"]["step_seconds"] / (arms["dsv"]["step_seconds"] + max(profile, 0) / every)
-    print(
-        f"DSV is {speedup:.2f} times as fast at {arms['dsv']['tokens']:,} tokens, "
-        f"{with_profiler:.2f} with a profile every {every} steps"
-    )
-    report.finish(options, {**arms, "speedup": speedup, "speedup_with_profiler": with_profiler})
+    sizes: list[Figures] = []
+    for config in configs:
+        arms = {kind: _measure(_arm(config, kind, options.repeats), work, options.repeats) for kind in ("dsv", "dense")}
+        sizes.append({"tokens": int(np.prod(config.grid)), "remat": config.model.remat, **arms})
+        sizes[-1] |= _compare(config, **arms)
+        report.save(options, {"sizes": sizes})
+    report.finish(options, {"sizes": sizes})
 
 
-def _arm(config: RunConfig, kind: str, density: float, repeats: int) -> RunConfig:
-    """Every layer is sparse from step 1, and only the first and last steps run the profiler."""
-    sparsity = dataclasses.replace(config.sparsity, density=density, switch_step=1, profile_every_sparse=repeats + 3)
+def _sizes(options: flags.FlagValues) -> list[list[int]]:
+    def parse(size: str) -> list[int]:
+        return [int(n) for n in size.split("x")]
+
+    return report.numbers(options, "sizes", parse, lambda size: len(size) == 3, "sizes such as 81x480x832")
+
+
+def _resized(config: RunConfig, frames: int, height: int, width: int) -> RunConfig:
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, frames=frames, height=height, width=width))
+
+
+def _arm(config: RunConfig, kind: str, repeats: int) -> RunConfig:
+    """Every layer is sparse from step 1, and the profiler runs only before and after the timed steps."""
+    sparsity = dataclasses.replace(config.sparsity, switch_step=1, profile_every_sparse=repeats + 2)
     return dataclasses.replace(config, attention=dataclasses.replace(config.attention, kind=kind), sparsity=sparsity)
 
 
-def _measure(config: RunConfig, repeats: int) -> dict[str, Any]:
+def _measure(config: RunConfig, work: list[str], repeats: int) -> Figures:
     network, batch = Network(config), jax.device_put(_random_batch(config))
-    state, seconds = jax.block_until_ready(initial_state(network)), []
-    for _ in range(repeats + 3):
+    state, density = jax.block_until_ready(initial_state(network)), 1.0
+    if state.sparsity is not None:
+        state = state._replace(sparsity=(sparsity := network.stages.advance(state.sparsity, step=1)))
+        density = float(network.stages.layer_density(sparsity).mean())
+    backend = network.dense_backend if state.sparsity is None else network.sparse_backend
+    figures: Figures = {"backend": backend, "density": density}
+    if "training" in work:
+        state, training = _time_training(network, state, batch, repeats)
+        flops = config.data.batch_size * training_flops(config.model, network.tokens, density)
+        figures |= training | {"model_tflops": flops / training["step_seconds"] / 1e12}
+    if "sampling" in work:
+        figures["sampling_seconds"] = _time_sampling(network, state, batch, repeats)
+    if peak := (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
+        figures["peak_gb"] = peak / 1e9  # of the process so far
+    shown = (f"{key} {value:.4g}" for key, value in figures.items() if key != "backend")
+    print(f"{network.tokens:,} tokens, {config.attention.kind} on {backend}: {', '.join(shown)}", flush=True)
+    return figures
+
+
+def _time_training(network: Network, state: TrainState, batch: Batch, repeats: int) -> tuple[TrainState, Figures]:
+    seconds = []
+    for _ in range(1 + repeats + (state.sparsity is not None)):
         started = time.perf_counter()
-        state, metrics = train_step(network, state, batch)
+        state, _ = train_step(network, state, batch)
         seconds.append(time.perf_counter() - started)
-    first, _, *timed, last = seconds
-    median, density = statistics.median(timed), metrics["density"]
-    peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")  # of the process so far
-    return {
-        "backend": network.dense_backend if config.attention.kind == "dense" else network.sparse_backend,
-        "tokens": network.tokens,
-        "density": density,
-        "step_seconds": median,
-        "spread": (max(timed) - min(timed)) / median,
-        "first_step_seconds": first,
-        "last_step_seconds": last,
-        "model_tflops": config.data.batch_size * training_flops(config.model, network.tokens, density) / median / 1e12,
-        "peak_gb": peak and peak / 1e9,
-    }
+    median = statistics.median(timed := seconds[1 : 1 + repeats])
+    figures = {"step_seconds": median, "spread": (max(timed) - min(timed)) / median, "first_step_seconds": seconds[0]}
+    return state, figures | ({} if state.sparsity is None else {"profile_seconds": max(seconds[-1] - median, 0)})
+
+
+def _time_sampling(network: Network, state: TrainState, batch: Batch, repeats: int) -> float:
+    config, text = network.config, np.asarray(batch.text[0])
+    noise = jax.random.normal(jax.random.key(0), (1, network.tokens, config.model.patch_values))
+
+    def seconds_a_step(steps: int) -> float:
+        sampler = dataclasses.replace(config.sampler, steps=steps)
+        velocity = functools.partial(network.velocity, state.parameters())
+        return Call(lambda: sample_euler(velocity, noise, text, text, sampler, config.flow.shift)).seconds(1) / steps
+
+    seconds_a_step(1)  # compiles it
+    return seconds_a_step(repeats)
+
+
+def _compare(config: RunConfig, dsv: Figures, dense: Figures) -> Figures:
+    ratios = {}
+    if "step_seconds" in dsv:
+        profiler = dsv["profile_seconds"] / config.sparsity.profile_every_sparse
+        ratios["training_speedup"] = dense["step_seconds"] / dsv["step_seconds"]
+        ratios["training_speedup_with_profiler"] = dense["step_seconds"] / (dsv["step_seconds"] + profiler)
+    if "sampling_seconds" in dsv:
+        ratios["sampling_speedup"] = dense["sampling_seconds"] / dsv["sampling_seconds"]
+    print(", ".join(f"{key.replace('_', ' ')} {ratio:.2f}" for key, ratio in ratios.items()), flush=True)
+    return ratios
 
 
 def _random_batch(config: RunConfig) -> Batch:

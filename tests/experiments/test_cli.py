@@ -5,11 +5,13 @@ import sys
 
 import jax
 import pytest
+from flax import nnx
 
 from sparsereel.experiments import cli
 from sparsereel.experiments.command_line import load_config
 from sparsereel.experiments.configs import BUNDLED_CLIPS
 from sparsereel.launch.environment import configure_xla
+from sparsereel.model.dit import Block
 from tests import FIXTURES
 
 
@@ -27,6 +29,8 @@ from tests import FIXTURES
         ("--config.optimizer.accumulation=3", "must divide data.batch_size=2"),
         ("--config.attention.kind=magic", "attention.kind must be one of dense, dsv"),
         ("--config.attention.backend=hopper", "the hopper backend cannot run"),
+        ("--config.attention.backend=triton", "the triton backend cannot run"),
+        ("--config.sparsity.granule=24", "sparsity.granule must be one of 1, 2, 4, 8, 16, 32, 64, 128, not 24"),
         ("--config.data.videos=/no/such/folder", "/no/such/folder is not a folder"),
         (f"--config.data.videos={FIXTURES}/media/bad", "no usable clip"),
         ("--config.data.frames=999", "too short"),
@@ -50,6 +54,12 @@ def test_bad_input_gets_one_message_before_anything_compiles(argument, message, 
         (["trian"], "did you mean train"),
         (["train", "--config=smoke"], "needs --workdir"),
         (["bench", "nothing"], "unknown benchmark"),
+        (["bench", "attention", "--tokens=1000"], "--tokens must list multiples of 128, not '1000'"),
+        (["bench", "attention", "--densities=half"], "--densities must list shares"),
+        (["bench", "attention", "--lists=trained"], "needs --workdir"),
+        (["bench", "attention", "--arms=hoper"], "did you mean hopper"),
+        (["bench", "attention", "--arms=hopper", "--head_dim=72"], "hopper cannot run here"),
+        (["bench", "step", "--sizes=81x480"], "--sizes must list sizes such as"),
         (["sample", "--workdir=/nowhere", "--prompt=", "--out=a.mp4"], "/nowhere is not a training run"),
         (["sample", "--workdir=/nowhere", "--prompt=", "--out=a.png"], "must be a file name that ends in .mp4"),
     ],
@@ -109,10 +119,11 @@ def test_prepare_uses_every_bundled_clip(tmp_path):
     ] * 6
 
 
-def test_bench_break_even_measures_each_density(tmp_path):
-    cli.main(["bench", "break_even", "--config=smoke", "--tokens=512", "--batch_tokens=1", f"--out={tmp_path}/b.json"])
-    (row,) = json.loads((tmp_path / "b.json").read_text())["lengths"]
-    assert row["densities"] == [0.25, 0.5, 0.75, 1] and len(row["sparse_ms"]) == 4
+@pytest.mark.parametrize(("name", "billions"), [("dsv_0_8b", 0.8), ("dsv_2_7b", 2.7), ("dsv_30b", 30)])
+def test_dsvs_models_have_the_size_that_they_are_named_for(name, billions):
+    model = load_config(name, []).model
+    block = nnx.state(nnx.eval_shape(lambda: Block(model, nnx.Rngs(0))))
+    assert model.layers * sum(x.size for x in jax.tree.leaves(block)) / 1e9 == pytest.approx(billions, rel=0.02)
 
 
 def test_help_lists_a_commands_flags(capsys):

@@ -14,6 +14,7 @@ from sparsereel.analysis import plot_curves, read_metrics
 from sparsereel.data import prepare, read_clip
 from sparsereel.errors import DivergedError, InputError
 from sparsereel.experiments import cli
+from sparsereel.experiments.benchmarks.attention.lists import make_lists, record_scores
 from sparsereel.experiments.configs import BUNDLED_CLIPS
 from sparsereel.training import loop, sample, train
 from sparsereel.training.checkpoints import Checkpoints, latest_step
@@ -204,8 +205,10 @@ def test_the_sample_command_gives_what_training_sampled(finished, tmp_path):
     assert (tmp_path / "new" / "a.mp4").read_bytes() == (finished / "samples" / "step_0000006_0.mp4").read_bytes()
 
 
-def test_bench_step_times_both_arms(tmp_path):
-    cli.main(["bench", "step", "--config=smoke", "--repeats=1", "--density=0.25", f"--out={tmp_path}/step.json"])
-    figures = json.loads((tmp_path / "step.json").read_text())
-    assert (figures["dsv"]["density"], figures["dense"]["density"]) == (0.25, 1)
-    assert figures["dsv"]["tokens"] == 512 and 0 < figures["speedup_with_profiler"] <= figures["speedup"]
+def test_trained_lists_follow_a_runs_predictors(finished):
+    scores = record_scores(str(finished), heads=5)
+    assert scores.shape == (5, 4, 4) and len(np.unique(scores)) == scores.size
+    indices, counts = make_lists("trained", 1024, heads=5, granule=128, budget=2, recorded=scores)
+    best = 2 * scores.argmax(-1).repeat(2, axis=1)  # at twice the length, each tile has become two
+    np.testing.assert_array_equal(indices[0, ..., :2], np.stack([best, best + 1], axis=-1))
+    assert (counts == 2).all()

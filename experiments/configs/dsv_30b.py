@@ -1,0 +1,14 @@
+"""sparsereel bench step --config=dsv_30b --config.model.layers=2
+
+DSV's 30B model, filled in as dsv_0_8b is. The state of all its layers does not fit on one GPU.
+"""
+
+from ml_collections import ConfigDict
+
+from sparsereel.experiments.configs import dsv_0_8b
+
+
+def get_config() -> ConfigDict:
+    config = dsv_0_8b.get_config()
+    config.model.update(layers=42, heads=24, head_dim=256, ffn_dim=32768, remat="attention")
+    return config

@@ -1,0 +1,80 @@
+"""The benchmarks measure what they say, on tiny shapes. No test looks at how long anything took."""
+
+import json
+
+import numpy as np
+import pytest
+
+from sparsereel.experiments import cli
+from sparsereel.experiments.benchmarks import selection
+from sparsereel.experiments.benchmarks.attention import arms
+from sparsereel.experiments.benchmarks.attention.lists import make_lists
+from sparsereel.experiments.benchmarks.attention.problem import TOLERANCE, Check, Problem, random_tensors
+
+SMALL = ["--tokens=512", "--heads=2", "--head_dim=16"]
+ATTENTION = ["attention", *SMALL, "--densities=0.5", "--arms=dense,xla"]
+
+
+def bench(tmp_path, *arguments):
+    cli.main(["bench", *arguments, f"--out={tmp_path}/figures.json"])
+    return json.loads((tmp_path / "figures.json").read_text())
+
+
+def test_attention_gives_a_checked_row_for_each_arm_and_a_plot(tmp_path):
+    dense, *sparse = bench(tmp_path, *ATTENTION)["rows"]
+    assert [(row["arm"], row["lists"], row["budget"]) for row in sparse] == [("xla", "even", 2), ("xla", "skewed", 2)]
+    for row in sparse:
+        assert row["speedup"] == dense["both_ms"] / row["both_ms"] and 0 < row["error"] < TOLERANCE
+    assert (tmp_path / "figures.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_arm_that_skips_work_is_not_timed(tmp_path, monkeypatch):
+    both = arms._both
+
+    def cheat(options, tensors, lists):
+        return both(options, tensors, lists and lists._replace(counts=lists.counts - 1))
+
+    monkeypatch.setattr(arms, "_both", cheat)
+    with pytest.raises(SystemExit, match="xla failed"):
+        bench(tmp_path, *ATTENTION, "--lists=even")
+    _, row = json.loads((tmp_path / "figures.json").read_text())["rows"]
+    assert "from the reference" in row["failure"] and "both_ms" not in row
+
+
+@pytest.mark.parametrize("wrong", range(4))
+@pytest.mark.parametrize("factor", [1.02, np.nan])
+def test_the_check_sees_each_result(wrong, factor):
+    check = Check(Problem(random_tensors(512, 2, 16), make_lists("even", 512, 2, 128, 2, recorded=None)))
+    results = list(arms.in_jax(check.problem, "xla").both.start())
+    assert check.error(results) < TOLERANCE
+    results[wrong] *= factor
+    assert check.error(results) > TOLERANCE
+
+
+@pytest.mark.parametrize(("kind", "read_by_all"), [("even", 0), ("skewed", 2)])
+def test_skewed_lists_share_a_quarter_of_their_granules(kind, read_by_all):
+    indices, counts = make_lists(kind, 4096, heads=2, granule=64, budget=8, recorded=None)
+    assert (counts == 8).all() and (np.diff(indices[..., :8]) > 0).all()
+    assert [(np.bincount(head[:, :8].ravel()) == 32).sum() for head in indices[0]] == [read_by_all] * 2
+
+
+def test_selection_is_checked_and_timed_for_each_granule(tmp_path, monkeypatch):
+    rows = bench(tmp_path, "selection", *SMALL, "--density=0.5", "--granules=128,1")["rows"]
+    assert [row["granule"] for row in rows] == [128, 1] and {"ms", "top_k_ms", "attention_ms"} < rows[0].keys()
+    select = selection._select
+    monkeypatch.setattr(selection, "_select", lambda q_low, *rest: select(-q_low, *rest))
+    with pytest.raises(SystemExit, match="selection left out"):
+        bench(tmp_path, "selection", *SMALL, "--density=0.5", "--granules=1")
+
+
+def test_step_times_training_and_sampling_in_both_arms(tmp_path):
+    arguments = "--config=smoke", "--repeats=1", "--density=0.25", "--sizes=8x32x32", "--nocold"
+    (size,) = bench(tmp_path, "step", *arguments)["sizes"]
+    assert (size["tokens"], size["dsv"]["density"], size["dense"]["density"]) == (512, 0.25, 1)
+    assert 0 < size["training_speedup_with_profiler"] <= size["training_speedup"]
+    assert size["sampling_speedup"] == size["dense"]["sampling_seconds"] / size["dsv"]["sampling_seconds"]
+
+
+def test_break_even_measures_each_density(tmp_path):
+    (row,) = bench(tmp_path, "break_even", "--config=smoke", "--tokens=512", "--batch_tokens=1")["lengths"]
+    assert row["densities"] == [0.25, 0.5, 0.75, 1] and len(row["sparse_ms"]) == 4
