@@ -1,7 +1,7 @@
 """Every allowance made for Pallas's GPU interpreter, which runs the Hopper kernels on a CPU.
 
-It has no rule for `run_state` or inline code, its copies cannot add, and its `wgmma` takes the left operand from shared
-memory only.
+It has no rule for `run_state` or inline code, its copies cannot add, its accumulators cannot be written, and its
+`wgmma` takes the left operand from shared memory only.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def is_active() -> bool:
 
 
 def staging_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
-    """Scratch for `wgmma_from_registers`. A GPU needs none."""
+    """Scratch for the stand-ins below. A GPU needs none."""
     return plgpu.SMEM(shape, dtype) if is_active() else None
 
 
@@ -46,6 +46,23 @@ def add_product(total: Float[Array, "m n"], a: Float[Array, "m k"], b: Ref) -> F
         plgpu.commit_smem()
         return total
     return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, a, b))(plgpu.ACC.init(total))
+
+
+def with_writable_accumulator[T](body: Callable[[Ref], T], shape: tuple[int, int], staging: Ref, place: Any) -> T:
+    """Runs `body` on a zeroed float32 accumulator, for `start_adding`."""
+    if staging is None:
+        return pl.run_scoped(body, plgpu.ACC(shape, jnp.float32))
+    staging[place] = jnp.zeros(shape, jnp.float32)
+    return body(staging.at[place])
+
+
+def start_adding(total: Ref, a: Float[Array, "m k"], b: Ref) -> int:
+    """Starts total += a @ b. Returns how many products that leaves in flight."""
+    if is_active():
+        total[...] = add_product(total[...], a, b)
+        return 0
+    plgpu.wgmma(total, a, b)
+    return 1
 
 
 def scatter_rows(table: Ref, columns: Int[Array, "m n"], values: Int[Array, "m n"], where: Bool[Array, "m n"]) -> None:

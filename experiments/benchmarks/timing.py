@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax
 
 _ROUNDS = 3
-_ROUND_SECONDS = 0.15  # long enough for a GPU to fall to the clock that its power limit sustains
+_SETTLING_SECONDS = 0.1  # for a GPU to reach the clock that its power limit allows this call, and not the last one
+_ROUND_SECONDS = 0.15
 _LONG_CALL_SECONDS = 2
 
 
@@ -31,5 +32,7 @@ def milliseconds[Name](calls: Mapping[Name, Call]) -> dict[Name, float]:
     rounds: dict[Name, list[float]] = {name: [] for name in calls}
     for name in list(calls) * _ROUNDS:
         if first[name] < _LONG_CALL_SECONDS:
+            if settling_calls := round(_SETTLING_SECONDS / first[name]):
+                calls[name].seconds(settling_calls)
             rounds[name].append(calls[name].seconds(max(1, round(_ROUND_SECONDS / first[name]))))
     return {name: 1e3 * statistics.median(rounds[name] or [first[name]]) for name in calls}

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, overload
 
@@ -121,9 +122,16 @@ _attention = jax.custom_vjp(_forward, nondiff_argnums=(4,))
 _attention.defvjp(_forward_with_residuals, _backward)
 
 
+@functools.cache
 def _triton() -> ModuleType:
     """Imported on first use, since jax-triton is optional."""
-    return importlib.import_module("pallas_kernels.sparse_attention.triton")
+    cache = os.environ.get("TRITON_CACHE_DIR")
+    module = importlib.import_module("pallas_kernels.sparse_attention.triton")
+    # Importing jax-triton blanks or drops this variable, which would break PyTorch's compiler in the same process.
+    os.environ.pop("TRITON_CACHE_DIR", None)
+    if cache is not None:
+        os.environ["TRITON_CACHE_DIR"] = cache
+    return module
 
 
 def _check_arrays(q: Array, k: Array, v: Array, indices: Array, counts: Array) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import mosaic
-from pallas_kernels.interpreter import Ref, add_product
+from pallas_kernels import interpreter, mosaic
+from pallas_kernels.interpreter import Ref
 from pallas_kernels.mosaic import LOG2E, along_rows
 from pallas_kernels.shapes import Array, Float
 from pallas_kernels.sparse_attention import hopper_pipeline as pipeline
@@ -42,8 +43,9 @@ def forward(
         q_buffer=mosaic.operand_buffer((2, HALF, head_dim), q.dtype),
         lse_buffer=plgpu.SMEM((2, HALF), jnp.float32),
         q_loaded=plgpu.Barrier(num_barriers=2),
-        turn=plgpu.Barrier(num_arrivals=2),
-        **walk.rings(head_dim, q.dtype),
+        turns=plgpu.Barrier(num_barriers=2),
+        staging=interpreter.staging_buffer((2, HALF, head_dim), jnp.dtype(jnp.float32)),
+        **walk.rings(head_dim, q.dtype, value_stages=3),  # values are used a step late
     )(q, k, v, lists)
     return out[:, :tokens], lse[..., :tokens]
 
@@ -60,9 +62,7 @@ def _kernel(
     q_buffer: Ref,
     lse_buffer: Ref,
     q_loaded: Ref,
-    turn: Ref,
-    k_ring: Ring,
-    v_ring: Ring,
+    **shared: Any,
 ) -> None:
     def compute(warpgroup: Array) -> None:
         keys = KeyList(walk, lists)
@@ -70,49 +70,80 @@ def _kernel(
         rows, my_q = pl.ds(tile * TILE + warpgroup * HALF, HALF), q_buffer.at[warpgroup]
         plgpu.copy_gmem_to_smem(q.at[item, rows, head], my_q, q_loaded.at[warpgroup])
         plgpu.barrier_wait(q_loaded.at[warpgroup])
-        pl.when(warpgroup == 1)(lambda: _swap_turn(turn))
-        result, row_lse = _attend(q_buffer, warpgroup, keys, k_ring, v_ring, turn)
-        pl.when(warpgroup == 0)(lambda: _swap_turn(turn))
+        result, row_lse = lax.cond(
+            keys.steps > 0,
+            lambda: _attend(q_buffer, warpgroup, keys, **shared),
+            lambda: (mosaic.filled(my_q.shape, 0, mosaic.MATRIX), mosaic.filled((HALF,), -jnp.inf, mosaic.PER_ROW)),
+        )
         pipeline.store(
             (result, my_q, out.at[item, rows, head]), (row_lse, lse_buffer.at[warpgroup], lse.at[item, head, rows])
         )
 
-    pipeline.run_roles(compute, lambda: KeyList(walk, lists).feed(k, v, k_ring, v_ring))
+    pipeline.run_roles(compute, lambda: KeyList(walk, lists).feed(k, v, shared["k_ring"], shared["v_ring"]))
 
 
-def _swap_turn(turn: Ref) -> None:
-    """The warpgroups run half a step apart: one has the tensor cores while the other computes its softmax."""
-    mosaic.meet(turn)
+class _Softmax(NamedTuple):
+    """In base 2, since exp2 is one instruction."""
+
+    weights: Float[Array, "64 keys"]  # of the latest step
+    top: Float[Array, "64"]
+    total: Float[Array, "64"]
+
+    @staticmethod
+    def advance(scores: Float[Array, "64 keys"], scale: float, top: Array, total: Array) -> tuple["_Softmax", Array]:
+        """Also gives the factor by which the earlier steps' weights shrink."""
+        new_top = jnp.maximum(top, scores.max(axis=1) * scale)
+        weights, shrink = jnp.exp2(scores * scale - along_rows(new_top, scores)), jnp.exp2(top - new_top)
+        return _Softmax(weights, new_top, total * shrink + weights.sum(axis=1)), shrink
+
+    def rounded(self, dtype: jnp.dtype) -> "_Softmax":
+        return self._replace(weights=self.weights.astype(dtype))
 
 
 def _attend(
-    q: Ref, warpgroup: Array, keys: KeyList, k_ring: Ring, v_ring: Ring, turn: Ref
+    q: Ref, warpgroup: Array, keys: KeyList, *, k_ring: Ring, v_ring: Ring, turns: Ref, staging: Ref
 ) -> tuple[Float[Array, "64 D"], Float[Array, "64"]]:
-    scale = LOG2E / math.sqrt(q.shape[-1])  # scores are in base 2, since exp2 is one instruction
+    """The warpgroups take turns on the tensor cores. In its turn one starts this step's scores and then the previous
+    step's output, so its softmax overlaps that product as well as the other's turn.
+    """
+    scale, first = LOG2E / math.sqrt(q.shape[-1]), jnp.int32(0)
+    take_turn = functools.partial(plgpu.barrier_wait, turns.at[warpgroup])
+    give_turn = functools.partial(plgpu.barrier_arrive, turns.at[1 - warpgroup])
 
-    def add_step(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        out, top, total = carry
-        (k,) = k_ring.acquire(step)
-        scores = mosaic.row_products(q.at[mosaic.unhoisted(warpgroup, step)], k, meanwhile=lambda: _swap_turn(turn))
+    def weigh(step: Array, scores: Array, top: Array, total: Array) -> tuple[_Softmax, Array]:
         k_ring.release(step)
-        scores = keys.mask(step, scores, fill=-jnp.inf)
-        new_top = jnp.maximum(top, scores.max(axis=1) * scale)
-        shrink = jnp.exp2(top - new_top)
-        weights = jnp.exp2(scores * scale - along_rows(new_top, scores))
-        out, total = out * along_rows(shrink, out), total * shrink + weights.sum(axis=1)
-        # Keeps the compiler from moving the softmax into this warpgroup's turn on the tensor cores.
-        out, total, new_top, weights = lax.optimization_barrier((out, total, new_top, weights.astype(q.dtype)))
-        (v,) = v_ring.acquire(step)
-        _swap_turn(turn)
-        out = add_product(out, weights, v)
-        v_ring.release(step)
-        return out, new_top, total
+        result = lax.optimization_barrier(_Softmax.advance(keys.mask(step, scores, fill=-jnp.inf), scale, top, total))
+        v_ring.acquire(step)  # early: its branch keeps the compiler from awaiting the output before the softmax
+        return result
 
-    start = (
-        mosaic.filled(q.shape[1:], 0, mosaic.MATRIX),
-        mosaic.filled((HALF,), mosaic.LOWEST_SCORE, mosaic.PER_ROW),
-        mosaic.filled((HALF,), 0, mosaic.PER_ROW),
+    def sum_values(start: _Softmax, out: Ref) -> tuple[Array, _Softmax]:
+        def add_step(step: Array, previous: _Softmax) -> _Softmax:
+            def overlap(scores: Ref) -> tuple[_Softmax, Array]:
+                (k,) = k_ring.acquire(step)
+                take_turn()
+                plgpu.wgmma(scores, q.at[mosaic.unhoisted(warpgroup, step)], k.transpose((1, 0)))
+                behind = interpreter.start_adding(out, previous.weights, *v_ring.stage(step - 1))
+                give_turn()
+                softmax, shrink = weigh(step, plgpu.wgmma_accumulator_load(scores, wait_n=behind), *previous[1:])
+                so_far = out[...]
+                return softmax, so_far * along_rows(shrink, so_far)
+
+            softmax, so_far = pl.run_scoped(overlap, plgpu.ACC((HALF, start.weights.shape[1]), jnp.float32))
+            v_ring.release(step - 1)
+            out[...] = so_far
+            return softmax.rounded(q.dtype)
+
+        last = lax.fori_loop(1, keys.steps, add_step, start)
+        pl.when(warpgroup == 0)(take_turn)
+        interpreter.start_adding(out, last.weights, *v_ring.stage(keys.steps - 1))
+        return out[...], last
+
+    nothing = (mosaic.filled((HALF,), value, mosaic.PER_ROW) for value in (mosaic.LOWEST_SCORE, 0))
+    start = weigh(first, mosaic.row_products(q.at[warpgroup], *k_ring.acquire(first)), *nothing)[0].rounded(q.dtype)
+    pl.when(warpgroup == 1)(give_turn)
+    out, (_, top, total) = interpreter.with_writable_accumulator(
+        functools.partial(sum_values, start), q.shape[1:], staging, warpgroup
     )
-    out, top, total = lax.fori_loop(0, keys.steps, add_step, start)
-    # A row with no keys has total 0, so output 0 and log-sum-exp -inf. Any other row's total is about 1 or more.
+    v_ring.release(keys.steps - 1)
+    # A row of nothing but padding has total 0, so output 0 and log-sum-exp -inf. Any other's is about 1 or more.
     return out * along_rows(1 / jnp.maximum(total, 1e-30), out), top / LOG2E + jnp.log(total)

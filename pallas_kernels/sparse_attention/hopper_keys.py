@@ -19,7 +19,7 @@ class Walk(NamedTuple):
     granule: int
     pieces: int  # granules a step
 
-    def rings(self, head_dim: int, dtype: jnp.dtype, value_stages: int = 2) -> dict[str, Ring]:
+    def rings(self, head_dim: int, dtype: jnp.dtype, value_stages: int) -> dict[str, Ring]:
         """Separate rings, so that the next keys load while the values are still in use."""
         step = self.granule * self.pieces, head_dim
         return {

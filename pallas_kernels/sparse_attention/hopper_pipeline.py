@@ -62,7 +62,7 @@ class Ring(NamedTuple):
 
     def fill(self, step: Int[Array, ""], *sources: Sequence[Ref]) -> None:
         """`sources` has each buffer's pieces."""
-        stage = self._stage(step)
+        stage = self._number(step)
         pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(self.free.at[stage]))
         for pieces, buffer in zip(sources, self.buffers, strict=True):
             for number, piece in enumerate(pieces):
@@ -70,19 +70,22 @@ class Ring(NamedTuple):
                 plgpu.copy_gmem_to_smem(piece, buffer.at[stage, rows], self.full.at[stage])
 
     def acquire(self, step: Int[Array, ""]) -> list[Ref]:
-        stage = self._stage(step)
-        plgpu.barrier_wait(self.full.at[stage])
-        return [buffer.at[stage] for buffer in self.buffers]
+        plgpu.barrier_wait(self.full.at[self._number(step)])
+        return self.stage(step)
+
+    def stage(self, step: Int[Array, ""]) -> list[Ref]:
+        """The buffers of a step that has been acquired."""
+        return [buffer.at[self._number(step)] for buffer in self.buffers]
 
     def release(self, step: Int[Array, ""]) -> None:
-        plgpu.barrier_arrive(self.free.at[self._stage(step)])
+        plgpu.barrier_arrive(self.free.at[self._number(step)])
 
     def drain(self, steps: Int[Array, ""]) -> None:
         """Awaits the last releases: a barrier must not end with an arrival that nobody saw."""
         for stage in range(self.stages):
             pl.when(stage < steps)(functools.partial(plgpu.barrier_wait, self.free.at[stage]))
 
-    def _stage(self, step: Int[Array, ""]) -> Int[Array, ""]:
+    def _number(self, step: Int[Array, ""]) -> Int[Array, ""]:
         return lax.rem(step, jnp.int32(self.stages))
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.shapes import Array, Float, Int
+from pallas_kernels.shapes import Array, Int
 from pallas_kernels.sparse_attention.selection import Selection
 from pallas_kernels.tiles import TILE, count_runs, pad_to_multiple
 
@@ -50,14 +50,16 @@ def find_readers(selection: Selection, keys: int, granule: int) -> Readers:
 def schedule(counts: Int[Array, "B H key_tiles"]) -> Schedule:
     """From a model in which each multiprocessor takes the next program as it falls idle. It affects speed alone."""
     lanes = getattr(jax.local_devices()[0], "core_count", _H100_MULTIPROCESSORS)
-
-    def starts(lengths: Float[Array, "B H key_tiles"]) -> Float[Array, " programs"]:
-        return (lengths.ravel().cumsum() - lengths.ravel()) / lanes
+    ends = counts.ravel().cumsum().reshape(counts.shape)
+    starts, lengths, total = (x.astype(jnp.float32) for x in (ends - counts, counts, jnp.maximum(ends.ravel()[-1], 1)))
+    programs = jnp.arange(counts.size, dtype=jnp.int32).reshape(counts.shape)
 
     # Programs keep their order, so that neighbours share queries in L2, except that a long list must not start late.
-    lengths = counts.astype(jnp.float32)
-    deadlines = lengths.sum() / lanes - _HEAD_START * lengths.ravel()
-    order = jnp.argsort(jnp.minimum(starts(lengths), deadlines), stable=True).astype(jnp.int32)
+    due = jnp.clip(jnp.minimum(starts, total - _HEAD_START * lanes * lengths) / total, 0, 1)
+    ranks = (due * (2**30 // counts.size)).astype(jnp.int32) * counts.size + programs  # one key sorts faster than two
+    order = jnp.sort(ranks.ravel(), stable=False) % counts.size
+
     # A long head's queries outgrow L2, so each program joins the running ones where they have got to.
-    laps = starts(lengths / jnp.maximum(lengths.mean(axis=-1, keepdims=True), 1)).reshape(counts.shape)
+    mean_length = jnp.maximum((ends[..., -1:] - starts[..., :1]) / counts.shape[-1], 1)
+    laps = (programs[..., :1] + (starts - starts[..., :1]) / mean_length) / lanes
     return Schedule(order, jnp.minimum((laps % 1 * lengths).astype(jnp.int32), counts))

@@ -37,7 +37,7 @@ _COMPACT = {
     128: _Tuning(_Blocks(128, 64, 8, 3), _Blocks(128, 32, 8, 2), _Blocks(64, 32, 4, 3)),
     256: _Tuning(_Blocks(64, 32, 4, 2), _Blocks(32, 32, 4, 2), _Blocks(32, 32, 8, 2)),
 }
-_HOPPER = _COMPACT | {128: _Tuning(_Blocks(128, 128, 8, 3), _Blocks(128, 64, 8, 3), _Blocks(128, 64, 8, 3))}
+_HOPPER = _COMPACT | {128: _Tuning(_Blocks(128, 128, 8, 3), _Blocks(64, 64, 4, 2), _Blocks(64, 64, 4, 2))}
 
 
 def forward(

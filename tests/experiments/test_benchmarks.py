@@ -1,13 +1,15 @@
 """The benchmarks measure what they say, on tiny shapes. No test looks at how long anything took."""
 
+import importlib.util
 import json
 
 import numpy as np
 import pytest
 
+from pallas_kernels import backends
 from sparsereel.experiments import cli
 from sparsereel.experiments.benchmarks import selection
-from sparsereel.experiments.benchmarks.attention import arms
+from sparsereel.experiments.benchmarks.attention import arms, command
 from sparsereel.experiments.benchmarks.attention.lists import make_lists
 from sparsereel.experiments.benchmarks.attention.problem import TOLERANCE, Check, Problem, random_tensors
 
@@ -78,3 +80,14 @@ def test_step_times_training_and_sampling_in_both_arms(tmp_path):
 def test_break_even_measures_each_density(tmp_path):
     (row,) = bench(tmp_path, "break_even", "--config=smoke", "--tokens=512", "--batch_tokens=1")["lengths"]
     assert row["densities"] == [0.25, 0.5, 0.75, 1] and len(row["sparse_ms"]) == 4
+
+
+@pytest.mark.parametrize(
+    ("capability", "sparse"), [(0, ["xla"]), (8.9, ["triton"]), (9, ["hopper", "deterministic", "triton"])]
+)
+def test_by_default_every_arm_runs_that_can(monkeypatch, capsys, capability, sparse):
+    for module in (backends, command):
+        monkeypatch.setattr(module, "compute_capability", lambda: capability)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == "jax_triton")
+    assert command._choose_arms(command._parse([]), tokens=32768, granule=128) == ["dense", *sparse]
+    assert "flex is left out: torch is not installed" in capsys.readouterr().out

@@ -32,3 +32,10 @@ def test_compiles_within_shared_memory(capability, dim, granule, tmp_path):
     shared = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
     assert set(shared) == {"forward", "query_gradients", "key_gradients"}
     assert max(shared.values()) <= SHARED_MEMORY[capability]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux only")
+def test_the_backend_leaves_tritons_cache_setting_alone(tmp_path):
+    program = "import os, pallas_kernels.sparse_attention.api as a; a._triton(); print(os.environ['TRITON_CACHE_DIR'])"
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == f"{tmp_path}\n"

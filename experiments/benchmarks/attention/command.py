@@ -19,6 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 from absl import flags
 
 from pallas_kernels import TILE, BackendError
@@ -34,6 +35,7 @@ from sparsereel.experiments.benchmarks.attention.plot import plot_speedups
 from sparsereel.experiments.benchmarks.attention.problem import TOLERANCE, Check, Problem, random_tensors
 
 type Row = dict[str, Any]
+type Heat = tuple[Row, Problem, list[str]]  # a setting, its inputs, and the arms to run on them
 
 _DENSE = ("dense", "torch_dense")
 _OURS = {"hopper": "hopper", "deterministic": "hopper", "triton": "triton", "xla": "xla"}  # and their backends
@@ -57,18 +59,20 @@ def main(arguments: list[str]) -> None:
     print("  tokens density   lists granule           arm  forward ms   both ms speed-up")
     for tokens in lengths:
         tensors = random_tensors(tokens, options.heads, options.head_dim)
-        dense = _measure(Problem(tensors, None), [arm for arm in arms if arm in _DENSE])
-        rows += [_show({"tokens": tokens, **row}) for row in dense]
+        dense = _measure([({"tokens": tokens}, Problem(tensors, None), [arm for arm in arms if arm in _DENSE])])
+        rows += map(_show, dense)
         dense_ms = min((row["both_ms"] for row in dense if "both_ms" in row), default=None)
-        for granule, density, kind in itertools.product(granules, densities, kinds):
-            budget = math.ceil(density * (tokens // granule))
-            problem = Problem(
-                tensors, lists.make_lists(kind, tokens, options.heads, granule, budget, recorded), granule
-            )
-            setting = {"tokens": tokens, "density": density, "lists": kind, "granule": granule, "budget": budget}
-            for row in _measure(problem, [a for a in arms if a not in _DENSE and (granule == TILE or a in _OURS)]):
+        for density in densities:
+            heats: list[Heat] = []
+            for granule, kind in itertools.product(granules, kinds):
+                budget = math.ceil(density * (tokens // granule))
+                setting = {"tokens": tokens, "density": density, "lists": kind, "granule": granule, "budget": budget}
+                chosen = lists.make_lists(kind, tokens, options.heads, granule, budget, recorded)
+                entrants = [arm for arm in arms if arm not in _DENSE and (granule == TILE or arm in _OURS)]
+                heats.append((setting, Problem(tensors, chosen, granule), entrants))
+            for row in _measure(heats):
                 speedup = {"speedup": dense_ms / row["both_ms"]} if dense_ms and "both_ms" in row else {}
-                rows.append(_show(setting | row | speedup))
+                rows.append(_show(row | speedup))
             report.save(options, figures)
     report.finish(options, figures)
     if options.out and any("speedup" in row for row in rows):
@@ -109,7 +113,7 @@ def _choose_arms(options: flags.FlagValues, tokens: int, granule: int) -> list[s
                 return f"{package} is not installed"
             return None if on_gpu else "it needs an NVIDIA GPU of compute capability 8.0 or more"
         try:
-            obstacles = input_obstacles(shape, tokens, 1, "bfloat16", granule)  # type: ignore[arg-type]
+            obstacles = input_obstacles(shape, tokens, 1, jnp.dtype(jnp.bfloat16), granule)
             choose_backend("attention", _OURS.get(arm, "xla"), obstacles)
         except BackendError as error:
             return str(error)
@@ -135,31 +139,37 @@ def _entrant(arm: str) -> Callable[[Problem], Entry]:
     )
 
 
-def _measure(problem: Problem, arms: list[str]) -> list[Row]:
-    if not arms:
-        return []
-    check = Check(problem)
-    calls: dict[tuple[str, str], timing.Call] = {}
-    rows: dict[str, Row] = {arm: {"arm": arm} for arm in arms}
-    for arm, row in rows.items():
-        try:
-            entry = _entrant(arm)(check.problem)
-            row["error"] = check.error(list(map(entry.to_jax, entry.both.start())))
-            entry = _entrant(arm)(problem)
-            entry.forward.seconds(1)  # compiles it
-        except Exception as error:
-            if arm not in _PEERS:
-                raise
-            row["failure"] = f"{type(error).__name__}: {error}"  # another project's fault must not cost the other rows
-            continue
-        if row["error"] <= TOLERANCE:
-            calls |= {(arm, "forward_ms"): entry.forward, (arm, "both_ms"): entry.both}
-        else:
-            row["failure"] = f"its results are {row.pop('error'):.1%} from the reference"
-    del check
-    for (arm, key), value in timing.milliseconds(calls).items():
-        rows[arm][key] = value
-    return list(rows.values())
+def _measure(heats: list[Heat]) -> list[Row]:
+    """All are timed in turns, so that a change of clock falls on them alike."""
+    rows: list[Row] = []
+    calls: dict[tuple[int, str], timing.Call] = {}
+    for setting, problem, arms in (heat for heat in heats if heat[2]):
+        check = Check(problem)
+        for arm in arms:
+            verdict, entry = _qualify(arm, problem, check)
+            if entry:
+                calls |= {(len(rows), "forward_ms"): entry.forward, (len(rows), "both_ms"): entry.both}
+            rows.append(setting | {"arm": arm} | verdict)
+    for (number, key), value in timing.milliseconds(dict(sorted(calls.items(), key=lambda call: call[0][1]))).items():
+        rows[number][key] = value
+    return rows
+
+
+def _qualify(arm: str, problem: Problem, check: Check) -> tuple[Row, Entry | None]:
+    """The arm, compiled, if its results are right."""
+    try:
+        entry = _entrant(arm)(check.problem)
+        error = check.error(list(map(entry.to_jax, entry.both.start())))
+        entry = _entrant(arm)(problem)
+        entry.forward.seconds(1)
+    except Exception as fault:
+        if arm not in _PEERS:
+            raise
+        # Another project's fault must not cost the other rows.
+        return {"failure": f"{type(fault).__name__}: {fault}".splitlines()[0]}, None
+    if error > TOLERANCE:
+        return {"failure": f"its results are {error:.1%} from the reference"}, None
+    return {"error": error}, entry
 
 
 def _show(row: Row) -> Row:

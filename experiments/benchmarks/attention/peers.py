@@ -1,6 +1,7 @@
 """The arms that run in PyTorch. Each gets its tensors and lists in its own layout for free, but inverts the lists."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from sparsereel.experiments.benchmarks.attention.problem import Problem
 from sparsereel.experiments.benchmarks.timing import Call
 
 _VSA_BLOCK = 64
+_copies: dict[int, Tensor] = {}
 
 
 def torch_dense(problem: Problem) -> Entry:
@@ -95,7 +97,12 @@ def _entry(*programs: Callable[[], Any]) -> Entry:
 
 
 def _tensors(problem: Problem) -> list[Tensor]:
-    return [torch.from_dlpack(x).transpose(1, 2).contiguous() for x in jax.block_until_ready(problem.tensors)]
+    """Heads first. Arms share one copy of each array for as long as it lives: at 520k tokens a set is 6 GB."""
+    for x in jax.block_until_ready(problem.tensors):
+        if id(x) not in _copies:
+            _copies[id(x)] = torch.from_dlpack(x).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+            weakref.finalize(x, _copies.pop, id(x))
+    return [_copies[id(x)] for x in problem.tensors]
 
 
 def _lists(problem: Problem) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from pallas_kernels import TILE
@@ -31,7 +30,8 @@ def plot_speedups(rows: list[dict[str, Any]], title: str) -> Figure:
             axes.axhline(1 / density, color="grey", linestyle=":")
             axes.set_xscale("log", base=2)
             axes.set_xticks(sorted({row["tokens"] for row in rows}))
-            axes.xaxis.set_major_formatter(ticker.FuncFormatter(lambda tokens, _: f"{tokens / 1000:.3g}k"))
+            axes.tick_params(labelsize="small")
+            axes.xaxis.set_major_formatter("{x:,.0f}")
             axes.set_title(f"{kind} lists, density {density}", fontsize="medium")
     for axes in panels[0]:
         axes.set_ylim(bottom=0)

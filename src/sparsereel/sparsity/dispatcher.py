@@ -9,8 +9,8 @@ from pallas_kernels.shapes import Bool, Float
 # The density at which selection plus sparse attention costs what dense attention does, forward and backward, by
 # (sparse backend, dense backend) and length. From `sparsereel bench break_even`; docs/benchmarks.md has the method.
 _BREAK_EVEN: dict[tuple[str, str], dict[int, float]] = {
-    ("hopper", "cudnn"): {512: 0.37, 1024: 0.74, 2048: 0.84, 4096: 0.89, 8192: 0.90, 32768: 0.85},
-    ("triton", "cudnn"): {1024: 0.5},
+    ("hopper", "cudnn"): {512: 0.37, 1024: 0.82, 4096: 1.0, 32768: 1.0},
+    ("triton", "cudnn"): {1024: 0.67, 4096: 0.68, 32768: 0.70},
     ("triton", "xla"): {1024: 1.0},  # not measured: on a GPU, XLA's dense attention is far slower than any kernel
     ("xla", "cudnn"): {1024: 0.0, 8192: 0.0},
     ("xla", "xla"): {512: 1.0, 1024: 0.94, 4096: 0.99},
