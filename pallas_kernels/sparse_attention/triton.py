@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import jax_triton
+from jax.interpreters import partial_eval
 
 from pallas_kernels import backends
 from pallas_kernels.shapes import Array, Float
@@ -16,6 +17,10 @@ from pallas_kernels.sparse_attention.selection import Selection, count_full_slot
 from pallas_kernels.tiles import TILE, count_runs
 
 _OUTPUTS = "out_type" if jax_triton.__version_info__ >= (0, 4, 1) else "out_shape"
+# Triton may write newer PTX than JAX's assembler reads. This is CUDA 12.9's; jax-triton 0.3 cannot ask for it.
+_OPTIONS = {"backend_options": {"ptx_version": 88}} if jax_triton.__version_info__ >= (0, 4) else {}
+# The rule that jax-triton 0.4 registers crashes jax 0.12. The default one is right, and drops remat's unused forward.
+partial_eval.dce_rules.pop(jax_triton.triton_lib.triton_kernel_call_p, None)
 
 
 class _Blocks(NamedTuple):
@@ -108,4 +113,5 @@ def _launch(
         ROWS=blocks.rows,
         STEP=blocks.step,
         **constants,
+        **_OPTIONS,
     )

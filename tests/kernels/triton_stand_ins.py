@@ -16,8 +16,8 @@ from pallas_kernels import backends
 
 @contextlib.contextmanager
 def _standing_in(launch, capability):
-    def triton_call(*inputs, kernel, grid, out_type=None, out_shape=None, **options):
-        return launch(kernel, inputs, out_type or out_shape, grid, **options)
+    def triton_call(*inputs, kernel, grid, out_type=None, out_shape=None, backend_options=(), **options):
+        return launch(kernel, inputs, out_type or out_shape, grid, dict(backend_options), **options)
 
     with (
         mock.patch.object(jax_triton, "triton_call", triton_call),
@@ -50,7 +50,7 @@ def _convert_float(data, source, target, _):
 def interpreted():
     """Triton's interpreter, taught NumPy arrays in place of torch's, and bfloat16 products and rounding."""
 
-    def launch(kernel, inputs, outputs, grid, **options):
+    def launch(kernel, inputs, outputs, grid, _, **options):
         def run(*arrays):
             results = [np.full(output.shape, np.nan, output.dtype) for output in outputs]
             with np.errstate(all="ignore"):
@@ -76,12 +76,12 @@ def compiled_for(capability):
     """Yields a list that collects each kernel traced meanwhile, compiled for that compute capability."""
     kernels, names = [], {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32", "int32": "*i32"}
 
-    def launch(kernel, inputs, outputs, grid, *, num_warps, num_stages, **constants):
+    def launch(kernel, inputs, outputs, grid, backend_options, *, num_warps, num_stages, **constants):
         pointers = [names[x.dtype.name] for x in (*inputs, *outputs)]
         signature = dict(zip(kernel.arg_names, pointers + ["constexpr"] * len(constants), strict=True))
         aligned = {(n,): [["tt.divisibility", 16]] for n in range(len(pointers))}
         source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-        options = {"num_warps": num_warps, "num_stages": num_stages}
+        options = {"num_warps": num_warps, "num_stages": num_stages, **backend_options}
         kernels.append(triton.compile(source, GPUTarget("cuda", round(capability * 10), 32), options))
         return [jnp.zeros(output.shape, output.dtype) for output in outputs]
 
