@@ -1,5 +1,6 @@
 """Times calls that run on the device."""
 
+import random
 import statistics
 import timeit
 from collections.abc import Callable, Mapping
@@ -7,10 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-_ROUNDS = 3
+_ROUNDS = 5
 _SETTLING_SECONDS = 0.1  # for a GPU to reach the clock that its power limit allows this call, and not the last one
 _ROUND_SECONDS = 0.15
-_LONG_CALL_SECONDS = 2
+_LONG_CALL_SECONDS = 1  # such a call is timed once
 
 
 class Call(NamedTuple):
@@ -30,7 +31,8 @@ def milliseconds[Name](calls: Mapping[Name, Call]) -> dict[Name, float]:
     """The median of a few rounds, in which the calls take turns. They must have been compiled already."""
     first = {name: call.seconds(1) for name, call in calls.items()}
     rounds: dict[Name, list[float]] = {name: [] for name in calls}
-    for name in list(calls) * _ROUNDS:
+    shuffler = random.Random(0)  # a call's clock still depends a little on which one it follows
+    for name in (name for _ in range(_ROUNDS) for name in shuffler.sample(list(calls), len(calls))):
         if first[name] < _LONG_CALL_SECONDS:
             if settling_calls := round(_SETTLING_SECONDS / first[name]):
                 calls[name].seconds(settling_calls)

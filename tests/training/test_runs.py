@@ -206,9 +206,11 @@ def test_the_sample_command_gives_what_training_sampled(finished, tmp_path):
 
 
 def test_trained_lists_follow_a_runs_predictors(finished):
-    scores = record_scores(str(finished), heads=5)
+    scores = record_scores(str(finished), heads=5, granule=128)
     assert scores.shape == (5, 4, 4) and len(np.unique(scores)) == scores.size
     indices, counts = make_lists("trained", 1024, heads=5, granule=128, budget=2, recorded=scores)
     best = 2 * scores.argmax(-1).repeat(2, axis=1)  # at twice the length, each tile has become two
     np.testing.assert_array_equal(indices[0, ..., :2], np.stack([best, best + 1], axis=-1))
     assert (counts == 2).all()
+    finer = record_scores(str(finished), heads=5, granule=32)
+    np.testing.assert_allclose(np.logaddexp.reduce(finer.reshape(5, 4, 4, 4), axis=-1), scores, rtol=1e-5)

@@ -52,7 +52,7 @@ def main(arguments: list[str]) -> None:
     if "trained" in kinds and not options.workdir:
         raise InputError("--lists=trained needs --workdir, a run trained with attention.kind=dsv")
     arms = _choose_arms(options, max(lengths), min(granules))
-    recorded = lists.record_scores(options.workdir, options.heads) if "trained" in kinds else None
+    recorded = {n: lists.record_scores(options.workdir, options.heads, n) for n in granules if "trained" in kinds}
 
     rows: list[Row] = []
     figures = {"heads": options.heads, "head_dim": options.head_dim, "rows": rows}
@@ -67,7 +67,7 @@ def main(arguments: list[str]) -> None:
             for granule, kind in itertools.product(granules, kinds):
                 budget = math.ceil(density * (tokens // granule))
                 setting = {"tokens": tokens, "density": density, "lists": kind, "granule": granule, "budget": budget}
-                chosen = lists.make_lists(kind, tokens, options.heads, granule, budget, recorded)
+                chosen = lists.make_lists(kind, tokens, options.heads, granule, budget, recorded.get(granule))
                 entrants = [arm for arm in arms if arm not in _DENSE and (granule == TILE or arm in _OURS)]
                 heats.append((setting, Problem(tensors, chosen, granule), entrants))
             for row in _measure(heats):
@@ -150,7 +150,7 @@ def _measure(heats: list[Heat]) -> list[Row]:
             if entry:
                 calls |= {(len(rows), "forward_ms"): entry.forward, (len(rows), "both_ms"): entry.both}
             rows.append(setting | {"arm": arm} | verdict)
-    for (number, key), value in timing.milliseconds(dict(sorted(calls.items(), key=lambda call: call[0][1]))).items():
+    for (number, key), value in timing.milliseconds(calls).items():
         rows[number][key] = value
     return rows
 

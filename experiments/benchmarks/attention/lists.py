@@ -21,19 +21,19 @@ KINDS = ("even", "skewed", "trained")
 _SHARED = 0.25  # of a skewed list: the granules that every query tile of its head reads
 
 
-def record_scores(workdir: str, heads: int) -> Float[np.ndarray, "H tiles key_tiles"]:
+def record_scores(workdir: str, heads: int, granule: int) -> Float[np.ndarray, "H tiles granules"]:
     """A run's predicted scores on one of its clips, at the median noise level, for heads spread over its layers."""
     run = Workdir(workdir)
     network = Network(config := run.read_config())
     dataset = Dataset(load_clips(config.data), config.data, config.model.text_length, config.model.vocabulary)
     clip = jax.tree.map(lambda x: x[:1], dataset.training_batch(config.seed, step=1))
-    layers = network.tile_scores(run.read_parameters(network), clip, fixed_noise(1, config.flow.shift))
+    layers = network.predicted_scores(run.read_parameters(network), clip, fixed_noise(1, config.flow.shift), granule)
     every_head = list(itertools.chain.from_iterable(np.asarray(scores)[:, 0].swapaxes(0, 1) for scores in layers))
     return np.stack([every_head[n] for n in np.linspace(0, len(every_head) - 1, heads).round().astype(int)])
 
 
 def make_lists(kind: str, tokens: int, heads: int, granule: int, budget: int, recorded: np.ndarray | None) -> Lists:
-    """With as many slots as training would give them. Only "trained" needs `recorded` scores."""
+    """With as many slots as training would give them. Only "trained" needs `recorded` scores, stretched to fit."""
     shape = heads, tokens // TILE, tokens // granule
     shared = int(_SHARED * budget) if kind == "skewed" else 0
     scores = recorded if kind == "trained" else np.zeros((heads, 1, 1), np.float32)

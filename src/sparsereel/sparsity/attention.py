@@ -1,5 +1,6 @@
 """Attention over the keys that a predictor chooses."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -60,11 +61,12 @@ def predicted_attention(inputs: AttentionInputs, selector: Selector, plan: Spars
     )
 
 
-def sparse_backend(requested: str, q: jax.ShapeDtypeStruct, rank: int, granule: int) -> str:
+def sparse_backend(requested: str, q: jax.ShapeDtypeStruct, rank: int, granule: int, most_density: float = 1) -> str:
     """The backend that `predicted_attention` will attend on. Raises now if a named one cannot serve both operators."""
-    tokens = q.shape[1]
+    tokens, granules = q.shape[1], count_runs(q.shape[1], granule)
+    slots = count_slots(granules, math.ceil(most_density * granules))
     choose_backend("lowrank_topk", _selection_backend(requested), hopper_selection.input_obstacles(rank, q.dtype))
-    obstacles = input_obstacles(q.shape, tokens, count_runs(tokens, granule), q.dtype, granule)
+    obstacles = input_obstacles(q.shape, tokens, slots, q.dtype, granule)
     return choose_backend("block_sparse_attention", requested, obstacles)
 
 

@@ -55,7 +55,9 @@ class Network:
         self._model = model = dataclasses.replace(config.model, init_from="")
         q = jax.ShapeDtypeStruct((config.micro_batch_size, self.tokens, model.heads, model.head_dim), model.dtype)
         try:
-            self.sparse_backend = sparse_backend(config.attention.backend, q, config.predictor.rank, granule)
+            self.sparse_backend = sparse_backend(
+                config.attention.backend, q, config.predictor.rank, granule, config.sparsity.density or 1
+            )
         except BackendError as error:
             raise InputError(f"attention.backend: {error}") from error
         self.dense_backend = dense_backend(model.head_dim, q.dtype)
@@ -106,17 +108,17 @@ class Network:
         d_stem = programs.stem_backward(model, weights.stem, stem_inputs, d_x, d_conditioning)
         return Pass(loss, Parts(d_stem, d_blocks, d_head), [*norms, optimizer.norm(d_stem)], lessons), profiles
 
-    def tile_scores(
-        self, parameters: Parameters, batch: Batch, noise: Noise
-    ) -> Iterator[Float[Array, "tiles B H key_tiles"]]:
-        """What each layer's predictor ranks, for every pair of tiles."""
+    def predicted_scores(
+        self, parameters: Parameters, batch: Batch, noise: Noise, granule: int
+    ) -> Iterator[Float[Array, "tiles B H granules"]]:
+        """What each layer's predictor ranks, for every query tile."""
         tokens, timesteps, _ = programs.noisy_tokens(self._model, batch, noise)
         x, conditioning = programs.stem(self._model, parameters.weights.stem, tokens, timesteps, batch.text)
         for layer, block in enumerate(parameters.weights.blocks):
             inputs, (plan, selector) = BlockInputs(block, x, conditioning, self._rotary), self._layer(parameters, layer)
             if selector is None:
-                raise InputError("a model with dense attention has no predictor to score tiles")
-            yield programs.block_tile_scores(self._model, inputs, selector.predictor)
+                raise InputError("a model with dense attention has no predictor to rank its keys")
+            yield programs.block_scores(self._model, granule, inputs, selector.predictor)
             x = programs.block(plan, inputs, selector)
 
     def _layer(self, parameters: Parameters, layer: int) -> tuple[LayerPlan, Selector | None]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.shapes import Array, Float
-from pallas_kernels.tiles import TILE, count_runs
+from pallas_kernels.tiles import count_runs
 from sparsereel.data.batches import Batch
 from sparsereel.diffusion.flow import TIMESTEPS, Noise, add_noise, flow_loss
 from sparsereel.geometry.rotary import Rotary
@@ -116,12 +116,12 @@ def block_profile(
     return profile_attention(predictor, attention_inputs, phase, sparsity)
 
 
-@_program
-def block_tile_scores(
-    model: ModelConfig, inputs: BlockInputs, predictor: Predictor
-) -> Float[Array, "tiles B H key_tiles"]:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def block_scores(
+    model: ModelConfig, granule: int, inputs: BlockInputs, predictor: Predictor
+) -> Float[Array, "tiles B H granules"]:
     attention_inputs = bind(Block, model, inputs.weights).attention_inputs(inputs.x, inputs.conditioning, inputs.rotary)
-    return predicted_scores(predictor, attention_inputs, jnp.arange(count_runs(inputs.x.shape[1])), TILE)
+    return predicted_scores(predictor, attention_inputs, jnp.arange(count_runs(inputs.x.shape[1])), granule)
 
 
 @_program
