@@ -30,7 +30,7 @@ loss = jax.checkpoint(
     policy=jax.checkpoint_policies.save_only_these_names(ATTENTION_RESIDUALS),
 )
 program = jax.make_jaxpr(jax.value_and_grad(loss, (0, 1, 2)))(q, k, v)
-print(json.dumps([str(program).count("triton_kernel_call"), os.environ.get("TRITON_CACHE_DIR")]))
+print(json.dumps([str(program).count("= triton_kernel_call["), os.environ.get("TRITON_CACHE_DIR")]))
 """
 
 
