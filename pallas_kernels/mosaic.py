@@ -26,6 +26,14 @@ def dtype_obstacle(dtype: jnp.dtype) -> str | None:
     return None if dtype in (jnp.bfloat16, jnp.float16) else f"it takes bfloat16 or float16, not {dtype}"
 
 
+def size_obstacle(*shapes: tuple[int, ...]) -> str | None:
+    """Offsets are 32-bit."""
+    largest = max(shapes, key=math.prod)
+    if (size := math.prod(largest)) >= 2**31:
+        return f"it takes tensors of under 2^31 elements, and {largest} has {size:,}"
+    return None
+
+
 def operand_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
     """Shared memory, tiled and swizzled as the tensor cores read it."""
     itemsize = jnp.dtype(dtype).itemsize

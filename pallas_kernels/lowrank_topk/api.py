@@ -39,7 +39,7 @@ def lowrank_topk(
     check_granule(granule)
     budgets = from_list(budgets)
     _check_inputs(q_low, k_low, budgets, slots)
-    obstacles = hopper.input_obstacles(k_low.shape[-1], k_low.dtype)
+    obstacles = hopper.input_obstacles(k_low.shape, q_low.shape[1], slots, k_low.dtype, granule)
     backend, budgets = choose_for_call("lowrank_topk", backend, obstacles, jnp.asarray(budgets))
     return _select(*jax.lax.stop_gradient((q_low, k_low)), budgets, slots, granule, backend)
 

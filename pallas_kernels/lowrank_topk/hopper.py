@@ -28,7 +28,7 @@ from pallas_kernels.lowrank_topk.hopper_scores import (
 )
 from pallas_kernels.mosaic import MATRIX, PER_ROW, along_rows
 from pallas_kernels.shapes import Array, Bool, Float, Int
-from pallas_kernels.tiles import pad_to_multiple
+from pallas_kernels.tiles import count_runs, pad_to_multiple
 
 _MAX_RANK = 128
 # Granule scores are stored if they number no more than this a row, or than this many times its slots.
@@ -38,9 +38,12 @@ _MINUS_INFINITY = _INT_MIN + 2**23 - 1  # its place among the integers that `_as
 _TIE = 128  # what a tie adds to a running count, so that one number counts the ties and the scores above them
 
 
-def input_obstacles(rank: int, dtype: jnp.dtype) -> Obstacles:
-    too_wide = f"it takes ranks up to {_MAX_RANK}, not {rank}"
-    return {"hopper": too_wide if rank > _MAX_RANK else mosaic.dtype_obstacle(dtype)}
+def input_obstacles(k_shape: tuple[int, ...], tiles: int, slots: int, dtype: jnp.dtype, granule: int) -> Obstacles:
+    batch, tokens, heads, rank = k_shape
+    if rank > _MAX_RANK:
+        return {"hopper": f"it takes ranks up to {_MAX_RANK}, not {rank}"}
+    lists = batch, heads, count_runs(tiles, ROWS) * ROWS, min(slots, count_runs(tokens, granule))
+    return {"hopper": mosaic.size_obstacle(k_shape, lists) or mosaic.dtype_obstacle(dtype)}
 
 
 def select(
@@ -55,6 +58,7 @@ def select(
     q_low, rank = pad_to_multiple(q_low, ROWS, axis=2), q_low.shape[-1]
     layout, rows = KeyLayout.of(tokens, granule, rank), q_low.shape[:3]
     stored = granule > 1 and layout.columns <= max(_STORED_COLUMNS, _STORED_PER_SLOT * slots)
+    stored &= not mosaic.size_obstacle((*rows, layout.columns))
     indices, *_ = mosaic.launch(
         functools.partial(_kernel, layout),
         name="lowrank_topk",

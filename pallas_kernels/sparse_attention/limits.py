@@ -1,7 +1,5 @@
 """The inputs that each GPU backend takes."""
 
-import math
-
 import jax.numpy as jnp
 
 from pallas_kernels import mosaic
@@ -11,20 +9,15 @@ from pallas_kernels.tiles import count_runs
 _HOPPER_HEAD_SIZES = (64, 96, 128, 256)
 _LARGEST_TRITON_HEAD = 256
 _GRANULES = (8, 16, 32, 64, 128)
-_MOST_ELEMENTS = 2**31 - 1
 
 
 def input_obstacles(q_shape: tuple[int, ...], keys: int, slots: int, dtype: jnp.dtype, granule: int) -> Obstacles:
     batch, queries, heads, head_dim = q_shape
     # The inverse lists of the backward pass have an entry for every pair of tiles.
     lists = batch, heads, count_runs(queries), max(slots, count_runs(keys))
-    largest = max((batch, max(queries, keys), heads, head_dim), lists, key=math.prod)
+    shared = mosaic.size_obstacle((batch, max(queries, keys), heads, head_dim), lists) or mosaic.dtype_obstacle(dtype)
     if granule not in _GRANULES:
-        shared: str | None = f"it takes granules {_GRANULES}, not {granule}"
-    elif math.prod(largest) > _MOST_ELEMENTS:
-        shared = f"it takes tensors of under 2^31 elements, and {largest} has {math.prod(largest):,}"
-    else:
-        shared = mosaic.dtype_obstacle(dtype)
+        shared = f"it takes granules {_GRANULES}, not {granule}"
     hopper = f"it takes head sizes {_HOPPER_HEAD_SIZES}, not {head_dim}"
     triton = f"it takes head sizes that are multiples of 8, up to {_LARGEST_TRITON_HEAD}, not {head_dim}"
     return {

@@ -48,7 +48,10 @@ def find_readers(selection: Selection, keys: int, granule: int) -> Readers:
 
 
 def schedule(counts: Int[Array, "B H key_tiles"]) -> Schedule:
-    """From a model in which each multiprocessor takes the next program as it falls idle. It affects speed alone."""
+    """From a model in which each multiprocessor takes the next program as it falls idle.
+
+    A wrong model costs speed alone, though the first slots set the order in which dK and dV are rounded.
+    """
     lanes = getattr(jax.local_devices()[0], "core_count", _H100_MULTIPROCESSORS)
     ends = counts.ravel().cumsum().reshape(counts.shape)
     starts, lengths, total = (x.astype(jnp.float32) for x in (ends - counts, counts, jnp.maximum(ends.ravel()[-1], 1)))

@@ -48,6 +48,12 @@ def test_selection_lowers_for_cuda_with_no_score_per_key(granule):
     assert max(sizes) == 12 * 32768 * 16  # k_low itself
 
 
+def test_selection_refuses_lists_past_32_bit_offsets():
+    inputs = [jax.ShapeDtypeStruct((1, n, 12, 16), jnp.bfloat16) for n in (4096, 524288)]
+    with pytest.raises(BackendError, match=r"under 2\^31 elements, and \(1, 12, 4096, 52429\)"):
+        jax.eval_shape(lambda *x: lowrank_topk(*x, np.full(12, 1), slots=52429, granule=1, backend="hopper"), *inputs)
+
+
 @without_hopper
 def test_the_harness_notices_a_race():
     def both_write(out):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import block_sparse_attention
+from pallas_kernels import backends, block_sparse_attention
 from tests.kernels.attention_cases import (
     assert_accurate,
     assert_identical,
@@ -172,6 +172,14 @@ def test_fine_granules_ignore_padding_and_unlisted_neighbours(backend, padded):
 def test_triton_pads_a_head_but_scales_by_its_true_size(dim):
     problem = make_problem(32 if dim == 16 else 200, heads=2, dim=dim)
     assert_accurate(solve(problem, "triton"), problem)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("granule", [128, 16])
+def test_tritons_block_sizes_for_other_cards(monkeypatch, granule):
+    monkeypatch.setattr(backends, "compute_capability", lambda: 8.9)
+    problem = make_problem(900, heads=3, dim=128, granule=granule)  # a shape that no other test has traced
+    assert_accurate(solve(problem, "triton", granule), problem, granule)
 
 
 def test_hoppers_deterministic_pass_at_head_size_128():

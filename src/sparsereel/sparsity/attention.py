@@ -65,7 +65,8 @@ def sparse_backend(requested: str, q: jax.ShapeDtypeStruct, rank: int, granule: 
     """The backend that `predicted_attention` will attend on. Raises now if a named one cannot serve both operators."""
     tokens, granules = q.shape[1], count_runs(q.shape[1], granule)
     slots = count_slots(granules, math.ceil(most_density * granules))
-    choose_backend("lowrank_topk", _selection_backend(requested), hopper_selection.input_obstacles(rank, q.dtype))
+    obstacles = hopper_selection.input_obstacles((*q.shape[:3], rank), count_runs(tokens), slots, q.dtype, granule)
+    choose_backend("lowrank_topk", _selection_backend(requested), obstacles)
     obstacles = input_obstacles(q.shape, tokens, slots, q.dtype, granule)
     return choose_backend("block_sparse_attention", requested, obstacles)
 
