@@ -31,11 +31,13 @@ def main(arguments: list[str] | None = None) -> None:
         return
     configure_xla()  # commands are imported after this, since they import JAX
     _show_our_logs()
+    from pallas_kernels import BackendError
+
     try:
         if command not in _COMMANDS:
             raise unknown_name("command", command, _COMMANDS)
         importlib.import_module(f"{__package__}.{command}").main(rest)
-    except (InputError, DivergedError, flags.Error, OSError) as error:
+    except (InputError, BackendError, DivergedError, flags.Error, OSError) as error:
         sys.exit(f"sparsereel: {error}")
     except KeyboardInterrupt:
         print("sparsereel: interrupted", file=sys.stderr)

@@ -1,9 +1,10 @@
-"""sparsereel bench break_even [--tokens=1024,4096,32768]
+"""sparsereel bench break_even [--tokens=512,1024,4096,32768]
 
 Finds the density at which selection plus sparse attention costs what dense attention does, forward and backward.
 The dispatcher's table holds these figures. On other hardware, give one to `sparsity.break_even`.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -28,7 +29,7 @@ _DENSITIES = (0.02, 0.1, 0.25, 0.5, 0.75, 1.0)
 def main(arguments: list[str]) -> None:
     options = flags.FlagValues()
     command_line.define_config(options, default="wan_1_3b")
-    flags.DEFINE_list("tokens", "1024,4096,32768", "The lengths to measure.", flag_values=options)
+    flags.DEFINE_list("tokens", "512,1024,4096,32768", "The lengths to measure.", flag_values=options)
     flags.DEFINE_integer("batch_tokens", 32768, "Shorter lengths are batched up to this many.", flag_values=options)
     report.define_out(options)
     overrides = command_line.parse(options, arguments, __doc__)
@@ -44,7 +45,7 @@ def main(arguments: list[str]) -> None:
             f"{row['batch']} x {row['tokens']} tokens: break-even {row['break_even']:.2f}; "
             f"{row['dense_backend']} dense {row['dense_ms']:.2f} ms; {row['sparse_backend']} ms by density {sparse}"
         )
-    report.finish(options, {"lengths": rows})
+    report.finish(options, {"lengths": rows, "config": dataclasses.asdict(config)})
 
 
 def _measure(config: RunConfig, tokens: int, batch: int) -> dict[str, Any]:

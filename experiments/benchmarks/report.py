@@ -1,5 +1,6 @@
 """What the benchmarks' command lines share: list flags, and saving the figures with the machine that gave them."""
 
+import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,18 @@ from sparsereel.files import write_json
 
 def define_out(options: flags.FlagValues) -> None:
     flags.DEFINE_string("out", "", "A JSON file for the figures.", options)
+    flags.register_validator("out", _can_write, flag_values=options)
+
+
+def _can_write(out: str) -> bool:
+    """Checked before anything is measured."""
+    path = Path(out).expanduser().absolute()
+    folder = next(parent for parent in path.parents if parent.exists()) if path.parents else path
+    if out and (path.suffix != ".json" or path.is_dir()):
+        raise flags.ValidationError("it must be a file name that ends in .json")
+    if out and not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise flags.ValidationError(f"{folder} is not a folder that can be written to")
+    return True
 
 
 def numbers[N](
@@ -20,7 +33,7 @@ def numbers[N](
 ) -> list[N]:
     """A list flag's values. `rule` says in words what is allowed."""
     try:
-        values = list(map(kind, getattr(options, name)))
+        values = list(dict.fromkeys(map(kind, getattr(options, name))))
     except ValueError:
         values = []
     if not (values and all(map(allowed, values))):
@@ -37,7 +50,8 @@ def names(options: flags.FlagValues, name: str, known: Collection[str]) -> list[
 
 def save(options: flags.FlagValues, figures: dict[str, Any]) -> dict[str, Any]:
     """Returns what it wrote. A long benchmark calls it as it goes, so that an interruption loses little."""
-    figures = {"device": jax.local_devices()[0].device_kind, "jax": jax.__version__, **figures}
+    machine = {"device": jax.local_devices()[0].device_kind, "jax": jax.__version__}
+    figures = machine | {"flags": options.flag_values_dict()} | figures
     if options.out:
         write_json(Path(options.out).expanduser(), figures)
     return figures

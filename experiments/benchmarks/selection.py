@@ -2,6 +2,7 @@
 
 Times `lowrank_topk` against an XLA product followed by `lax.top_k`, and against the sparse attention, forward and
 backward at granule 128, that a layer would spend at the same density. Its lists are checked before it is timed.
+For the first it fills its slots, as `top_k` does, and for the second it has the spare slots of training.
 """
 
 import functools
@@ -23,6 +24,7 @@ from sparsereel.experiments.benchmarks.attention.arms import in_jax
 from sparsereel.experiments.benchmarks.attention.lists import make_lists
 from sparsereel.experiments.benchmarks.attention.problem import Problem, random_tensors
 from sparsereel.experiments.benchmarks.timing import Call, milliseconds
+from sparsereel.sparsity.attention import count_slots
 
 _CHECKED_TILES = 8
 _SCORE_TOLERANCE = 1e-3
@@ -50,7 +52,7 @@ def main(arguments: list[str]) -> None:
         for row in _measure(options, tokens, granules):
             print(
                 f"{tokens} tokens, granule {row['granule']}: {row['ms']:.3f} ms, {row['top_k_ms'] / row['ms']:.1f} "
-                f"times as fast as XLA's top_k, and {row['ms'] / row['attention_ms']:.1%} of the attention"
+                f"times as fast as XLA's top_k, and {row['training_ms'] / row['attention_ms']:.1%} of the attention"
             )
             rows.append(row)
     report.finish(options, {"rows": rows})
@@ -63,30 +65,23 @@ def _measure(options: flags.FlagValues, tokens: int, granules: list[int]) -> lis
     q_low, k_low, *_ = random_tensors(tokens, heads, options.rank)
     q_low = q_low[:, :tiles]
     for granule in granules:
-        inputs = q_low, k_low, granule, math.ceil(options.density * (tokens // granule))
-        if not (shortfall := _shortfall(q_low, k_low, granule, _select(*inputs))) <= _SCORE_TOLERANCE:
-            raise SystemExit(f"sparsereel: at granule {granule}, selection left out a score {shortfall} above one kept")
-        calls["ours", granule], calls["top_k", granule] = (
-            Call(functools.partial(f, *inputs)) for f in (_select, _top_k)
-        )
+        budget = math.ceil(options.density * (tokens // granule))
+        inputs = q_low, k_low, granule, budget
+        calls[granule, "top_k_ms"] = Call(functools.partial(_top_k, *inputs))
+        for key, slots in (("ms", budget), ("training_ms", count_slots(tokens // granule, budget))):
+            calls[granule, key] = call = Call(functools.partial(_select, *inputs, slots))
+            if not (gap := _shortfall(q_low, k_low, granule, call.start()[..., :budget])) <= _SCORE_TOLERANCE:
+                raise SystemExit(f"sparsereel: at granule {granule}, selection left out a score {gap} above one kept")
     for call in calls.values():
         call.seconds(1)  # compiles it
     ms = milliseconds(calls)
-    return [
-        {
-            "tokens": tokens,
-            "granule": n,
-            "ms": ms["ours", n],
-            "top_k_ms": ms["top_k", n],
-            "attention_ms": ms["attention"],
-        }
-        for n in granules
-    ]
+    shared = {"tokens": tokens, "attention_ms": ms["attention"]}
+    return [shared | {"granule": n} | {key: ms[n, key] for key in ("ms", "training_ms", "top_k_ms")} for n in granules]
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _select(q_low: Array, k_low: Array, granule: int, budget: int) -> Int[Array, "1 H tiles budget"]:
-    return lowrank_topk(q_low, k_low, jnp.full(q_low.shape[2], budget), slots=budget, granule=granule)[0]
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _select(q_low: Array, k_low: Array, granule: int, budget: int, slots: int) -> Int[Array, "1 H tiles slots"]:
+    return lowrank_topk(q_low, k_low, jnp.full(q_low.shape[2], budget), slots=slots, granule=granule)[0]
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -17,7 +17,7 @@ from absl import flags
 
 from sparsereel.data.batches import Batch
 from sparsereel.diffusion.sampler import sample_euler
-from sparsereel.errors import require_at_least, require_between
+from sparsereel.errors import InputError, require_at_least, require_between
 from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import report
 from sparsereel.experiments.benchmarks.timing import Call
@@ -42,6 +42,8 @@ def main(arguments: list[str]) -> None:
     overrides = command_line.parse(options, arguments, __doc__, optional=["sizes"])
     require_between(0, 1, "", options, "density", ends="(]")
     require_at_least(1, "", options, "repeats")
+    if any("config.sparsity.density" in override for override in overrides):
+        raise InputError("this benchmark sets sparsity.density itself: use --density")
     work = report.names(options, "work", ("training", "sampling"))
     config = command_line.load_config(options.config, [*overrides, f"--config.sparsity.density={options.density}"])
     configs = [config] if options.sizes is None else [_resized(config, *size) for size in _sizes(options)]
@@ -51,15 +53,15 @@ def main(arguments: list[str]) -> None:
     sizes: list[Figures] = []
     for config in configs:
         arms = {kind: _measure(_arm(config, kind, options.repeats), work, options.repeats) for kind in ("dsv", "dense")}
-        sizes.append({"tokens": int(np.prod(config.grid)), "remat": config.model.remat, **arms})
+        sizes.append({"tokens": int(np.prod(config.grid)), **arms, "config": dataclasses.asdict(config)})
         sizes[-1] |= _compare(config, **arms)
         report.save(options, {"sizes": sizes})
     report.finish(options, {"sizes": sizes})
 
 
-def _sizes(options: flags.FlagValues) -> list[list[int]]:
-    def parse(size: str) -> list[int]:
-        return [int(n) for n in size.split("x")]
+def _sizes(options: flags.FlagValues) -> list[tuple[int, ...]]:
+    def parse(size: str) -> tuple[int, ...]:
+        return tuple(map(int, size.split("x")))
 
     return report.numbers(options, "sizes", parse, lambda size: len(size) == 3, "sizes such as 81x480x832")
 

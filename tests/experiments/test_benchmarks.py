@@ -14,7 +14,7 @@ from sparsereel.experiments.benchmarks.attention.lists import make_lists
 from sparsereel.experiments.benchmarks.attention.problem import TOLERANCE, Check, Problem, random_tensors
 
 SMALL = ["--tokens=512", "--heads=2", "--head_dim=16"]
-ATTENTION = ["attention", *SMALL, "--densities=0.5", "--arms=dense,xla"]
+ATTENTION = ["attention", *SMALL, "--densities=0.3,0.3", "--arms=dense,xla"]
 
 
 def bench(tmp_path, *arguments):
@@ -24,7 +24,7 @@ def bench(tmp_path, *arguments):
 
 def test_attention_gives_a_checked_row_for_each_arm_and_a_plot(tmp_path):
     dense, *sparse = bench(tmp_path, *ATTENTION)["rows"]
-    assert [(row["arm"], row["lists"], row["budget"]) for row in sparse] == [("xla", "even", 2), ("xla", "skewed", 2)]
+    assert [(row["arm"], row["lists"], row["kept"]) for row in sparse] == [("xla", "even", 0.5), ("xla", "skewed", 0.5)]
     for row in sparse:
         assert row["speedup"] == dense["both_ms"] / row["both_ms"] and 0 < row["error"] < TOLERANCE
     assert (tmp_path / "figures.png").read_bytes().startswith(b"\x89PNG")
@@ -62,7 +62,9 @@ def test_skewed_lists_share_a_quarter_of_their_granules(kind, read_by_all):
 
 def test_selection_is_checked_and_timed_for_each_granule(tmp_path, monkeypatch):
     rows = bench(tmp_path, "selection", *SMALL, "--density=0.5", "--granules=128,1")["rows"]
-    assert [row["granule"] for row in rows] == [128, 1] and {"ms", "top_k_ms", "attention_ms"} < rows[0].keys()
+    assert [row["granule"] for row in rows] == [128, 1] and {"ms", "training_ms", "top_k_ms", "attention_ms"} < rows[
+        0
+    ].keys()
     select = selection._select
     monkeypatch.setattr(selection, "_select", lambda q_low, *rest: select(-q_low, *rest))
     with pytest.raises(SystemExit, match="selection left out"):
@@ -83,11 +85,11 @@ def test_break_even_measures_each_density(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("capability", "sparse"), [(0, ["xla"]), (8.9, ["triton"]), (9, ["hopper", "deterministic", "triton"])]
+    ("capability", "granule", "sparse"),
+    [(0, 128, ["xla"]), (8.9, 128, ["triton"]), (9, 128, ["hopper", "deterministic", "triton"]), (9, 1, ["xla"])],
 )
-def test_by_default_every_arm_runs_that_can(monkeypatch, capsys, capability, sparse):
-    for module in (backends, command):
-        monkeypatch.setattr(module, "compute_capability", lambda: capability)
+def test_by_default_every_arm_runs_that_can(monkeypatch, capsys, capability, granule, sparse):
+    monkeypatch.setattr(backends, "compute_capability", lambda: capability)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == "jax_triton")
-    assert command._choose_arms(command._parse([]), tokens=32768, granule=128) == ["dense", *sparse]
-    assert "flex is left out: torch is not installed" in capsys.readouterr().out
+    assert command._choose_arms(command._parse([]), [32768], [128, 1])[32768, granule] == ["dense", *sparse]
+    assert capsys.readouterr().out.count("flex cannot run: torch is not installed") == 1

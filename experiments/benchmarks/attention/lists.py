@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +36,7 @@ def record_scores(workdir: str, heads: int, granule: int) -> Float[np.ndarray, "
 def make_lists(kind: str, tokens: int, heads: int, granule: int, budget: int, recorded: np.ndarray | None) -> Lists:
     """With as many slots as training would give them. Only "trained" needs `recorded` scores, stretched to fit."""
     shape = heads, tokens // TILE, tokens // granule
-    shared = int(_SHARED * budget) if kind == "skewed" else 0
+    shared = math.ceil(_SHARED * budget) if kind == "skewed" else 0
     scores = recorded if kind == "trained" else np.zeros((heads, 1, 1), np.float32)
     best = _best_first(shape, scores, budget, shared)[..., : count_slots(shape[-1], budget)]
     return Lists(best[None], jnp.full((1, *shape[:2]), budget, jnp.int32))

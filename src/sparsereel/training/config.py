@@ -88,7 +88,8 @@ class RunConfig:
         if self.attention.kind == "dsv" and sparsity.granule != TILE and not (sparsity.density or sparsity.break_even):
             raise InputError(
                 f"the dispatcher's table is for sparsity.granule={TILE}. With {sparsity.granule}, set "
-                "sparsity.density, or sparsity.break_even to what `sparsereel bench break_even` measures"
+                "sparsity.density, or sparsity.break_even to what `sparsereel bench break_even` measures. "
+                "If that is 0, sparse attention cannot pay here, and only sparsity.density forces it"
             )
         for name, stride, side in zip(_AXES, self.model.latent_stride, self.model.patch, strict=True):
             size, unit = getattr(self.data, name), stride * side
