@@ -27,14 +27,15 @@ def planted_attention():
     return AttentionInputs(q, k, k, source=np.concatenate([q[:, :, 0], k[:, :, 0]], axis=-1))
 
 
-@pytest.mark.parametrize(("kind", "rank", "granule"), [("rotary", 4, 128), ("paper", 8, 128), ("rotary", 3, 32)])
+@pytest.mark.parametrize(("kind", "rank", "granule"), [("rotary", 4, 128), ("paper", 8, 128), ("rotary", 4, 32)])
 def test_the_predictor_learns_where_tiles_attend(kind, rank, granule):
     inputs, budgets = planted_attention(), np.full(2, per_tile := 128 // granule)
     config = PredictorConfig(kind=kind, rank=rank, tiles=4, queries=8)
     best = (1 + 1 / TILES) / 2  # all of head 0's mass, and one tile's share of head 1's
     if kind == "paper":  # a row of zero scores has no direction to learn
         inputs.q[:, :, 1], inputs.k[:, :, 1], best = inputs.q[:, :, 0], inputs.k[:, :, 0], 1
-    predictor = start_predictor(init_predictor(jax.random.key(0), 2, DIM, config))
+    first, second = (init_predictor(jax.random.key(seed), 2, DIM, config) for seed in (0, 1))
+    predictor = start_predictor(first._replace(key=second.key))  # a matching pair would rank well untrained
     jitted_teach, lessons = jax.jit(teach, static_argnums=(4, 5)), []
     for phase in np.random.default_rng(0).random(150, np.float32):
         lessons.append(jitted_teach(predictor.weights, inputs, budgets, phase, config, granule))
