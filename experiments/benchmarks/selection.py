@@ -16,10 +16,8 @@ from absl import flags
 from pallas_kernels import TILE, lowrank_topk
 from pallas_kernels.lowrank_topk.reference import granule_scores
 from pallas_kernels.shapes import Array, Float, Int
-from pallas_kernels.tiles import GRANULES
-from sparsereel.errors import InputError, require_at_least, require_between
-from sparsereel.experiments import command_line
-from sparsereel.experiments.benchmarks import report
+from sparsereel.errors import require_at_least, require_between
+from sparsereel.experiments.benchmarks import report, shape_flags
 from sparsereel.experiments.benchmarks.attention.arms import in_jax
 from sparsereel.experiments.benchmarks.attention.lists import make_lists
 from sparsereel.experiments.benchmarks.attention.problem import Problem, random_tensors
@@ -40,12 +38,10 @@ def main(arguments: list[str]) -> None:
     flags.DEFINE_integer("head_dim", 128, "The head size, for the attention.", flag_values=options)
     flags.DEFINE_integer("rank", 16, "The predictor's rank.", flag_values=options)
     report.define_out(options)
-    if command_line.parse(options, arguments, __doc__):
-        raise InputError("this benchmark takes no config: its flags give the shapes")
-    lengths = report.numbers(options, "tokens", int, lambda n: n > 0 and n % TILE == 0, f"multiples of {TILE}")
-    granules = report.numbers(options, "granules", int, GRANULES.__contains__, f"granules among {GRANULES}")
+    shape_flags.parse(options, arguments, __doc__)
+    lengths, granules = shape_flags.lengths(options), shape_flags.granules(options)
     require_between(0, 1, "", options, "density", ends="(]")
-    require_at_least(1, "", options, "heads", "head_dim", "rank")
+    require_at_least(1, "", options, "rank")
 
     rows = []
     for tokens in lengths:

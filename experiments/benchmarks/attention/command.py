@@ -17,10 +17,8 @@ from typing import Any
 
 from absl import flags
 
-from pallas_kernels.tiles import GRANULES, TILE
-from sparsereel.errors import InputError, require_at_least
-from sparsereel.experiments import command_line
-from sparsereel.experiments.benchmarks import report, timing
+from sparsereel.errors import InputError
+from sparsereel.experiments.benchmarks import report, shape_flags, timing
 from sparsereel.experiments.benchmarks.attention import lists, roster
 from sparsereel.experiments.benchmarks.attention.arms import Entry
 from sparsereel.experiments.benchmarks.attention.plot import plot_speedups
@@ -32,9 +30,8 @@ type Entrant = tuple[Row, Entry | None]  # None if it failed its check
 
 def main(arguments: list[str]) -> None:
     options = _parse(arguments)
-    lengths = report.numbers(options, "tokens", int, lambda n: n > 0 and n % TILE == 0, f"multiples of {TILE}")
+    lengths, granules = shape_flags.lengths(options), shape_flags.granules(options)
     densities = report.numbers(options, "densities", float, lambda share: 0 < share <= 1, "shares in (0, 1]")
-    granules = report.numbers(options, "granules", int, GRANULES.__contains__, f"granules among {GRANULES}")
     kinds = report.names(options, "lists", lists.KINDS)
     if "trained" in kinds and not options.workdir:
         raise InputError("--lists=trained needs --workdir, a run trained with attention.kind=dsv")
@@ -75,9 +72,7 @@ def _parse(arguments: list[str]) -> flags.FlagValues:
     flags.DEFINE_integer("head_dim", 128, "The head size.", flag_values=options)
     flags.DEFINE_string("workdir", "", "The run whose predictors give the trained lists.", options)
     report.define_out(options)
-    if command_line.parse(options, arguments, __doc__, optional=["arms"]):
-        raise InputError("this benchmark takes no config: its flags give the shapes")
-    require_at_least(1, "", options, "heads", "head_dim")
+    shape_flags.parse(options, arguments, __doc__, optional=["arms"])
     return options
 
 
