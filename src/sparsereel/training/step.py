@@ -59,6 +59,8 @@ def batch_gradients(network: Network, state: TrainState, batch: Batch) -> tuple[
     mean, profiles = network.differentiate(parameters, *micro_batches[0], phase, profile=profile)
     for count, micro_batch in enumerate(micro_batches[1:], start=2):
         mean = _running_mean(mean, network.differentiate(parameters, *micro_batch, phase)[0], count)
+    if pieces > 1:
+        mean = mean._replace(norms=list(map(optimizer.norm, mean.gradients.flat())))
     return mean, profiles
 
 
@@ -69,10 +71,10 @@ def _split(tree: Tree, pieces: int) -> list[Tree]:
 
 
 def _running_mean(mean: Pass, new: Pass, count: int) -> Pass:
+    """With no norms: only those of the final mean are needed."""
     blend = functools.partial(_blend, weight=1 / count)
     gradients = Parts.of(list(map(blend, mean.gradients.flat(), new.gradients.flat())))
-    norms = list(map(optimizer.norm, gradients.flat()))
-    return Pass(blend(mean.loss, new.loss), gradients, norms, list(map(blend, mean.lessons, new.lessons)))
+    return Pass(blend(mean.loss, new.loss), gradients, [], list(map(blend, mean.lessons, new.lessons)))
 
 
 @functools.partial(jax.jit, donate_argnums=0)
