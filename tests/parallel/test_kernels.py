@@ -10,6 +10,7 @@ from jax.custom_batching import sequential_vmap
 from jax.sharding import Mesh, PartitionSpec
 
 from pallas_kernels.sparse_attention import api
+from sparsereel.parallel import tile_exchange
 from sparsereel.parallel.attention import ParallelAttention
 from sparsereel.parallel.groups import CONTEXT, DATA
 from sparsereel.parallel.plan import Split
@@ -68,6 +69,8 @@ ON_A_GPU = [("hopper", 128, 128), ("hopper", 64, 16), ("triton", 128, 128)]
     "case", [("xla", 16, 128), *(pytest.param(case, marks=pytest.mark.gpu) for case in ON_A_GPU)], ids=str
 )
 def test_local_and_remote_parts_add_up_to_the_whole(members_take_turns, case):
+    # Between lanes a round is a gather, and a GPU groups only collectives.
+    members_take_turns.setattr(tile_exchange, "xla_metadata_call", lambda rounds, **_: rounds)
     shared, alone, inputs = both_ways(*case)
     got = shared(*inputs)
     members_take_turns.undo()
