@@ -3,6 +3,7 @@
   attention   the attention kernels, beside cuDNN and other sparse kernels
   selection   choosing the keys, beside XLA's top_k
   step        a whole training step and sampling step, sparse against dense
+  offload     a whole training step, resident against offloaded and streamed
   break_even  the density at which sparse attention stops paying, by length
   parallel    the bytes that each scheme of context parallelism sends, on recorded selections
   compiled    a training step's memory and overlap, compiled for H100s that need not be there
@@ -11,7 +12,7 @@
 """
 
 from sparsereel.errors import unknown_name
-from sparsereel.experiments.benchmarks import break_even, compiled, selection, step
+from sparsereel.experiments.benchmarks import break_even, compiled, offload, selection, step
 from sparsereel.experiments.benchmarks.attention import command as attention
 from sparsereel.experiments.benchmarks.parallel import command as parallel
 
@@ -19,6 +20,7 @@ _BENCHMARKS = {
     "attention": attention.main,
     "selection": selection.main,
     "step": step.main,
+    "offload": offload.main,
     "break_even": break_even.main,
     "parallel": parallel.main,
     "compiled": compiled.main,

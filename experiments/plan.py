@@ -1,7 +1,7 @@
 """sparsereel plan --config=C [--config.mesh.context=N] [--config.cluster.KEY=VALUE]
 
-Prints how a config would train on a cluster, without that cluster: each layer's split, its load balance, the bytes
-sent and the memory on a device. Every figure comes from a model, and none is measured.
+Prints how a config would train on a cluster, without that cluster: each layer's split and load balance, the bytes
+sent, the memory on a device and on its host, and a step's time. Every figure comes from a model, and none is measured.
 """
 
 import itertools
@@ -15,9 +15,11 @@ from sparsereel.errors import InputError, require_between
 from sparsereel.experiments import command_line
 from sparsereel.parallel.costs import Cost
 from sparsereel.parallel.plan import Layer
-from sparsereel.planning.memory import count_weights
+from sparsereel.planning.host import host_memory
+from sparsereel.planning.storage import count_weights
 from sparsereel.training import RunConfig
-from sparsereel.training.resources import device_memory, make_planner, usable_bytes
+from sparsereel.training.fit import Machine, refusal
+from sparsereel.training.resources import device_memory, make_planner, needs, schedule, usable_bytes
 
 _HEADING = f"{'layers':>8}  attention  heads x sequence  head slots  imbalance  sent MB  time ms"
 
@@ -41,16 +43,16 @@ def main(arguments: list[str]) -> None:
     print("\nStage 1: dense attention" if config.attention.kind == "dsv" else "\nDense attention")
     plan, costs = planner.plan(sparse, density)
     _show(config, plan.layers, costs)
-    if config.attention.kind != "dsv":
-        return
-    if recording:
+    if recording and config.attention.kind == "dsv":
         print(f"\nStage 2: every layer sparse, as recorded, at a mean density of {recording.density.mean():.2f}")
         plan, costs = planner.plan(~sparse, recording.density, dict(enumerate(recording.selections)))
-    else:
+        _show(config, plan.layers, costs)
+    elif config.attention.kind == "dsv":
         share = options.density if options["density"].present else config.sparsity.density or options.density
         print(f"\nStage 2: every head at density {share}, and at worst, with each device reading every key tile")
         plan, costs = planner.plan(~sparse, share * density)
-    _show(config, plan.layers, costs)
+        _show(config, plan.layers, costs)
+    _show_verdict(config)
 
 
 def _read_recording(path: Path, config: RunConfig) -> Recording:
@@ -76,13 +78,22 @@ def _show(config: RunConfig, layers: tuple[Layer, ...], costs: list[Cost]) -> No
         f"A step sends {pieces * sent / 1e9:.3g} GB for attention and {pieces * weights / 1e9:.3g} GB for weights. "
         f"Its attention takes {pieces * seconds:.3g} s."
     )
-    parts = ", ".join(f"{name} {size / 1e9:.3g}" for name, size in memory._asdict().items())
+    parts = ", ".join(f"{name} {size / 1e9:.3g}" for name, size in memory._asdict().items() if size)
     print(f"Memory peaks at {memory.peak / 1e9:.3g} GB ({parts}).")
-    if memory.peak > usable_bytes(config):
-        print(
-            f"That does not fit in the {usable_bytes(config) / 1e9:.3g} GB that a device can use. Raise mesh.context "
-            "or optimizer.accumulation, or set model.remat=attention."
-        )
+    wanted, step = needs(config, costs), schedule(config, costs)
+    print(
+        f"Its host's peaks at {wanted.host() / 1e9:,.1f} GB, with {wanted.devices * wanted.pool / 1e9:,.1f} pinned and "
+        f"{wanted.buffers / 1e9:,.1f} for checkpoints and CPU updates."
+    )
+    moved = f", and moves {step.uploaded / 1e9:,.1f} GB from the host and {step.downloaded / 1e9:,.1f} GB to it"
+    print(f"A step takes {step.seconds:.3g} s{moved if config.offload.active else ''}.")
+
+
+def _show_verdict(config: RunConfig) -> None:
+    machine = Machine(usable_bytes(config), 1e9 * config.cluster.host_memory_gb or host_memory())
+    host = "cluster.host_memory_gb" if config.cluster.host_memory_gb else "this machine's host memory"
+    reason = refusal(config, machine)
+    print(f"\nAgainst cluster.memory_gb and {host}, it {f'does not fit: {reason}' if reason else 'fits'}.")
 
 
 def _describe(layer: Layer, cost: Cost) -> str:

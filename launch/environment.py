@@ -3,6 +3,7 @@
 import os
 
 from sparsereel.files import cache_root
+from sparsereel.planning.host import POOL_LIMIT, limit_for
 
 # cuBLAS is as fast at these sizes, and tuning Triton's products costs most of a first step.
 _XLA_FLAGS = {"xla_gpu_enable_triton_gemm": "false"}
@@ -20,3 +21,9 @@ def configure_xla() -> None:
     given = os.environ.get("XLA_FLAGS", "")
     added = [f"--{name}={value}" for name, value in _XLA_FLAGS.items() if name not in given]
     os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
+
+
+def size_pinned_pool(size: float) -> None:
+    """Lets each GPU pin so many bytes of host memory, and little more. Call it before anything uses a device."""
+    if size:
+        os.environ.setdefault(POOL_LIMIT, str(limit_for(size)))

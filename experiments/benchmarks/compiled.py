@@ -40,6 +40,8 @@ def main(arguments: list[str]) -> None:
     command_line.define_density(options)
     report.define_out(options)
     config = command_line.load_at_density(options, command_line.parse(options, arguments, __doc__))
+    if config.offload.active or config.optimizer.updates_early:
+        raise InputError("this benchmark follows a resident step that clips by its own norm; `plan` models the others")
     mesh = DeviceMesh.create(config.mesh, math.prod(config.grid), _absent_h100s(config))
     stages = {}
     with assuming_hopper():
@@ -115,12 +117,11 @@ def _compile(lowered: Any) -> Any:
 
 
 def _compile_step(network: Network, state: TrainState) -> dict[str, Any]:
-    """Follows `Network.differentiate` and `train_step`, on a step that profiles."""
+    """Follows `differentiate` and `train_step`, on a step that profiles."""
     config, site, phase = network.config, network.site, np.float32(0)
     parameters = network.with_roomy_plan(state.parameters())
     weights, (placement, rotary), batch = parameters.weights, network.layout(parameters.plan), _abstract_batch(network)
-    earlier_gradients = weights if config.optimizer.accumulation > 1 else None
-    ledger = _Ledger(held=_bytes((state.model, state.predictors, rotary, batch, earlier_gradients)))
+    ledger = _Ledger(held=_bytes((state.model, state.predictors, rotary, batch)))
 
     stem_inputs, target = ledger.call(programs.noisy_inputs, site.model, batch, fixed_noise(len(batch.video), 1))
     x, conditioning = ledger.call(programs.stem, site, weights.stem, stem_inputs, placement)
@@ -139,16 +140,22 @@ def _compile_step(network: Network, state: TrainState) -> dict[str, Any]:
     for inputs, activations in reversed(saved):
         d_block, d_x, d_conditioning = ledger.call(programs.block_backward, inputs, activations, d_x, d_conditioning)
         ledger.free(inputs.x, activations, d_conditioning)
+        if config.optimizer.accumulation > 1:  # it joins the earlier micro-batches' mean
+            ledger.free(d_block)
         gradients.append(d_block)
     schedule["backward"] = collectives.attention_schedule(ledger.text)
     gradients.append(
         ledger.call(programs.stem_backward, site, weights.stem, stem_inputs, placement, (d_x, d_conditioning))
     )
     for part, gradient in zip(state.model.flat(), reversed(gradients), strict=True):
-        ledger.call(optimizer.update_weights, config.optimizer, part, gradient, np.float32(1))
+        ledger.call(optimizer.update_weights, config.optimizer, part, gradient, np.float32(1), np.uint32(0))
 
     _, costs = network.planner.plan(*network.densities(state.sparsity))
-    row = {"compiled_gb": ledger.peak / 1e9, "planned_gb": device_memory(config, costs).peak / 1e9}
+    earlier_gradients = _bytes(gradients) if config.optimizer.accumulation > 1 else 0
+    row = {
+        "compiled_gb": (ledger.peak + earlier_gradients) / 1e9,
+        "planned_gb": device_memory(config, costs).peak / 1e9,
+    }
     return row | {"schedule": schedule} | (plan.split._asdict() if plan.split else {})
 
 

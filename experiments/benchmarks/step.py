@@ -18,13 +18,15 @@ from sparsereel.data.batches import Batch
 from sparsereel.diffusion.sampler import sample_euler
 from sparsereel.errors import require_at_least
 from sparsereel.experiments import command_line
-from sparsereel.experiments.benchmarks import report
+from sparsereel.experiments.benchmarks import report, workload
 from sparsereel.experiments.benchmarks.timing import Call
-from sparsereel.parallel.mesh import BY_SAMPLE
+from sparsereel.launch.environment import size_pinned_pool
 from sparsereel.planning.flops import training_flops
 from sparsereel.training import RunConfig
+from sparsereel.training.fit import claim_memory
 from sparsereel.training.network import Network
 from sparsereel.training.replanning import planned_for_sampling
+from sparsereel.training.resources import needs
 from sparsereel.training.state import TrainState, initial_state
 from sparsereel.training.step import train_step
 
@@ -35,7 +37,7 @@ def main(arguments: list[str]) -> None:
     options = flags.FlagValues()
     command_line.define_config(options, default="wan_1_3b")
     command_line.define_density(options)
-    flags.DEFINE_list("sizes", None, "Videos, each as FRAMESxHEIGHTxWIDTH; or the config's own.", flag_values=options)
+    workload.define_sizes(options)
     flags.DEFINE_list("work", "training,sampling", "The kinds of step to time.", flag_values=options)
     flags.DEFINE_integer("repeats", 5, "Timed steps in each arm.", flag_values=options)
     flags.DEFINE_bool("cold", True, "Ignore the compilation cache, as a first run must.", flag_values=options)
@@ -44,39 +46,27 @@ def main(arguments: list[str]) -> None:
     require_at_least(1, "", options, "repeats")
     work = report.names(options, "work", ("training", "sampling"))
     config = command_line.load_at_density(options, overrides)
-    configs = [config] if options.sizes is None else [_resized(config, *size) for size in _sizes(options)]
+    interval = config.sparsity.profile_every_sparse
+    configs = workload.at_each_size(options, workload.sparse_from_the_start(config, options.repeats))
+    size_pinned_pool(max(needs(config).pool for config in configs))
     if options.cold:
         jax.config.update("jax_enable_compilation_cache", False)
 
     sizes: list[Figures] = []
     for config in configs:
-        arms = {kind: _measure(_arm(config, kind, options.repeats), work, options.repeats) for kind in ("dsv", "dense")}
+        arms = {
+            kind: _measure(config.changed({"attention.kind": kind}), work, options.repeats) for kind in ("dsv", "dense")
+        }
         sizes.append({"tokens": int(np.prod(config.grid)), **arms, "config": dataclasses.asdict(config)})
-        sizes[-1] |= _compare(config, **arms)
+        sizes[-1] |= _compare(interval, **arms)
         report.save(options, {"sizes": sizes})
     report.finish(options, {"sizes": sizes})
 
 
-def _sizes(options: flags.FlagValues) -> list[tuple[int, ...]]:
-    def parse(size: str) -> tuple[int, ...]:
-        return tuple(map(int, size.split("x")))
-
-    return report.numbers(options, "sizes", parse, lambda size: len(size) == 3, "sizes such as 81x480x832")
-
-
-def _resized(config: RunConfig, frames: int, height: int, width: int) -> RunConfig:
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, frames=frames, height=height, width=width))
-
-
-def _arm(config: RunConfig, kind: str, repeats: int) -> RunConfig:
-    """Every layer is sparse from step 1, and the profiler runs only before and after the timed steps."""
-    sparsity = dataclasses.replace(config.sparsity, switch_step=1, profile_every_sparse=repeats + 2)
-    return dataclasses.replace(config, attention=dataclasses.replace(config.attention, kind=kind), sparsity=sparsity)
-
-
 def _measure(config: RunConfig, work: list[str], repeats: int) -> Figures:
     network = Network(config)
-    batch = jax.device_put(_random_batch(config), network.mesh.sharding(BY_SAMPLE) if config.mesh.size > 1 else None)
+    claim_memory(network)
+    batch = workload.random_batch(network)
     state, density = jax.block_until_ready(initial_state(network)), 1.0
     if state.sparsity is not None:
         state = state._replace(sparsity=(sparsity := network.stages.advance(state.sparsity, step=1)))
@@ -120,21 +110,13 @@ def _time_sampling(network: Network, state: TrainState, batch: Batch, repeats: i
     return seconds_a_step(repeats)
 
 
-def _compare(config: RunConfig, dsv: Figures, dense: Figures) -> Figures:
+def _compare(profile_interval: int, dsv: Figures, dense: Figures) -> Figures:
     ratios = {}
     if "step_seconds" in dsv:
-        profiler = dsv["profile_seconds"] / config.sparsity.profile_every_sparse
+        profiler = dsv["profile_seconds"] / profile_interval
         ratios["training_speedup"] = dense["step_seconds"] / dsv["step_seconds"]
         ratios["training_speedup_with_profiler"] = dense["step_seconds"] / (dsv["step_seconds"] + profiler)
     if "sampling_seconds" in dsv:
         ratios["sampling_speedup"] = dense["sampling_seconds"] / dsv["sampling_seconds"]
     print(", ".join(f"{key.replace('_', ' ')} {ratio:.2f}" for key, ratio in ratios.items()), flush=True)
     return ratios
-
-
-def _random_batch(config: RunConfig) -> Batch:
-    rng, model, samples = np.random.default_rng(config.seed), config.model, config.data.batch_size
-    video = rng.standard_normal((samples, *config.latent_size, model.channels), np.float32)
-    if model.vocabulary:
-        return Batch(video, rng.integers(model.vocabulary, size=(samples, model.text_length), dtype=np.int32))
-    return Batch(video, rng.standard_normal((samples, model.text_length, model.text_dim), np.float32))

@@ -13,6 +13,7 @@ class Stream(enum.IntEnum):
     VALIDATION = 3
     NOISE = 4
     QUERIES = 5
+    ROUNDING = 6
 
 
 def generator(seed: int, stream: Stream, index: int) -> np.random.Generator:

@@ -15,12 +15,13 @@ from sparsereel.experiments import cli
 from sparsereel.experiments.benchmarks.parallel.traffic import Traffic
 from sparsereel.experiments.command_line import load_config
 from sparsereel.parallel.tile_exchange import TileExchange
-from sparsereel.planning.memory import count_weights
+from sparsereel.planning.storage import count_weights
 from sparsereel.training.network import Network
 from sparsereel.training.state import abstract_state
 from tests.training.setups import flags, needs_eight_devices
 
 LONG_VIDEO = ["--config=dsv_2_7b", *flags(data__frames=125, data__height=2048, data__width=2048, mesh__context=32)]
+LONG_VIDEO += flags(cluster__host_memory_gb=1000)
 TILES = 64
 TILE_BYTES = 2 * 128 * 16 * 2  # the keys and values of a head of 16
 NEIGHBOURS = np.packbits(
@@ -51,7 +52,7 @@ def test_plan_needs_no_device(monkeypatch):
 
 def test_plan_says_when_a_config_does_not_fit(capsys):
     cli.main(["plan", *LONG_VIDEO, "--config.mesh.context=2"])
-    assert "does not fit in the 72 GB" in capsys.readouterr().out
+    assert "on each GPU, and there is 72.0 GB" in capsys.readouterr().out
 
 
 def test_plan_takes_a_recording_of_the_same_shape_only(recording, capsys):

@@ -9,13 +9,21 @@ import numpy as np
 import pytest
 
 from sparsereel.diffusion.flow import fixed_noise
-from sparsereel.training import optimizer, programs
+from sparsereel.training import programs
 from sparsereel.training.generation import generate
 from sparsereel.training.inspection import layer_selections
 from sparsereel.training.network import Network
 from sparsereel.training.state import abstract_state
-from sparsereel.training.step import batch_gradients, train_step
-from tests.training.setups import assert_close, needs_eight_devices, random_batch, shaken_state, smoke
+from sparsereel.training.step import train_step
+from tests.training.setups import (
+    assert_close,
+    differentiated,
+    needs_eight_devices,
+    random_batch,
+    shaken_state,
+    smoke,
+    step_gradients,
+)
 
 pytestmark = needs_eight_devices
 slow = pytest.mark.slow
@@ -35,9 +43,9 @@ def set_up(**settings):
 
 
 def measure(network, state):
-    result, profiles = batch_gradients(network, state, random_batch(network.config))
-    figures = {"loss": result.loss, "gradients": result.gradients, "norm": optimizer.norm(result.norms)}
-    return jax.device_get(figures | {"lessons": result.lessons, "profiles": profiles}), result.plan
+    result, gradients, norm = step_gradients(network, state)
+    figures = {"loss": result.loss, "gradients": gradients, "norm": norm}
+    return jax.device_get(figures | {"lessons": result.lessons, "profiles": result.profiles}), result.plan
 
 
 @functools.cache
@@ -121,11 +129,13 @@ def test_an_overflow_is_redone_with_more_room(capacities, adjacent):
     dense, sparse = plan.layers
     tight = sparse._replace(split=sparse.split._replace(capacities=capacities, heads_adjacent=adjacent))
     plan = dataclasses.replace(plan, layers=(dense, tight), placement=(7, 0, 11, 3, 9, 5, 1, 10, 4, 8, 2, 6))
-    result, _ = network.differentiate(state._replace(plan=plan).parameters(), random_batch(network.config), NOISE, 0.5)
+    result, gradients = differentiated(
+        network, state._replace(plan=plan).parameters(), random_batch(network.config), NOISE
+    )
 
     alone, state = set_up()
-    expected, _ = alone.differentiate(state.parameters(), random_batch(alone.config), NOISE, 0.5)
-    assert_close((result.loss, result.gradients), (expected.loss, expected.gradients), 1e-4)
+    expected, wanted = differentiated(alone, state.parameters(), random_batch(alone.config), NOISE)
+    assert_close((result.loss, gradients), (expected.loss, wanted), 1e-4)
     assert result.plan.layers[0] == dense and min(result.plan.layers[1].split.capacities) > 1
 
 

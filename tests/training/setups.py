@@ -6,7 +6,11 @@ import pytest
 
 from sparsereel.data.batches import Batch
 from sparsereel.experiments.command_line import load_config
+from sparsereel.model.parts import Parts
+from sparsereel.training.backward import differentiate
+from sparsereel.training.sinks import Hold
 from sparsereel.training.state import abstract_state, initial_state
+from sparsereel.training.step import batch_gradients
 
 needs_eight_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices, as on a CPU")
 
@@ -45,3 +49,15 @@ def assert_close(got, want, tolerance):
         assert np.linalg.norm(np.subtract(a, b)) <= tolerance * max(np.linalg.norm(b), floor), jax.tree_util.keystr(
             path
         )
+
+
+def differentiated(network, parameters, batch, noise):
+    """The pass, and its gradients."""
+    result = differentiate(network, parameters, batch, noise, 0.5, held := Hold(network.config))
+    return result, Parts.of(held.parts)
+
+
+def step_gradients(network, state):
+    """The next step's pass, its gradients and their norm."""
+    result, norm = batch_gradients(network, state, random_batch(network.config), held := Hold(network.config))
+    return result, Parts.of(held.parts), norm

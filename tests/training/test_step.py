@@ -19,8 +19,8 @@ from sparsereel.sparsity.attention import SparsePlan, count_slots
 from sparsereel.training import OptimizerConfig, optimizer, programs
 from sparsereel.training.network import Network
 from sparsereel.training.state import abstract_state
-from sparsereel.training.step import batch_gradients, train_step
-from tests.training.setups import assert_close, random_batch, shaken_state, smoke
+from sparsereel.training.step import train_step
+from tests.training.setups import assert_close, differentiated, random_batch, shaken_state, smoke, step_gradients
 
 NOISE = fixed_noise(2, shift=3)
 HOPPER_SHAPE = {"model__head_dim": 64, "model__dtype": "bfloat16", "data__frames": 7}
@@ -28,8 +28,8 @@ HOPPER_SHAPE = {"model__head_dim": 64, "model__dtype": "bfloat16", "data__frames
 
 def one_pass(**settings):
     network = Network(smoke(**settings))
-    result, _ = network.differentiate(shaken_state(network).parameters(), random_batch(network.config), NOISE, 0.5)
-    return result.loss, result.gradients
+    result, gradients = differentiated(network, shaken_state(network).parameters(), random_batch(network.config), NOISE)
+    return result.loss, gradients
 
 
 def test_gradients_are_those_of_the_whole_model():
@@ -46,9 +46,8 @@ def test_gradients_are_those_of_the_whole_model():
         return jnp.square(model(video, timesteps, batch.text) - target).mean()
 
     whole, network = jax.jit(jax.value_and_grad(loss))(weights), Network(config)
-    result, _ = network.differentiate(shaken_state(network).parameters(), batch, NOISE, 0.5)
-    assert_close((result.loss, result.gradients), whole, 1e-4)
-    np.testing.assert_allclose(optimizer.norm(result.norms), optax.tree.norm(whole[1]), rtol=1e-4)
+    result, gradients = differentiated(network, shaken_state(network).parameters(), batch, NOISE)
+    assert_close((result.loss, gradients), whole, 1e-4)
 
 
 @pytest.mark.parametrize("granule", [128, 16, pytest.param(1, marks=pytest.mark.slow)])
@@ -96,13 +95,9 @@ def test_a_pass_on_the_kernels_matches_xla_and_cudnn(backend, head_dim, granule,
 def test_accumulation_gives_the_whole_batchs_gradients():
     def gradients(accumulation):
         network = Network(smoke(data__batch_size=6, optimizer__accumulation=accumulation))
-        result, _ = batch_gradients(network, shaken_state(network), random_batch(network.config))
-        return (
-            result.loss,
-            result.gradients,
-            optimizer.norm(result.norms),
-            [lesson.gradients for lesson in result.lessons],
-        )
+        result, gradients, norm = step_gradients(network, shaken_state(network))
+        np.testing.assert_allclose(norm, optax.tree.norm(gradients), rtol=1e-4)
+        return result.loss, gradients, [lesson.gradients for lesson in result.lessons]
 
     assert_close(gradients(3), gradients(1), 1e-4)
 
@@ -194,7 +189,7 @@ def test_updating_part_by_part_is_optax_adamw_with_global_clipping():
     for size, decay in ((1.0, 2 / 11), (0.01, 0.2), (5.0, 0.2)):
         gradients = optax.tree.scale(size, draw())
         norm = optimizer.norm(gradients)
-        parts = [optimizer.update_weights(config, *pair, norm) for pair in zip(parts, gradients.flat(), strict=True)]
+        parts = [optimizer.update_weights(config, *pair, norm, 0) for pair in zip(parts, gradients.flat(), strict=True)]
         updates, moments = whole.update(gradients, moments, weights)
         weights = optax.apply_updates(weights, updates)
         average = optax.incremental_update(weights, average, 1 - decay)

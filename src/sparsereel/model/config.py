@@ -20,7 +20,7 @@ class ModelConfig:
     vocabulary: int = 8192  # of the learned word embedding; 0 takes a text encoder's output instead
     freq_dim: int = 256
     eps: float = 1e-6
-    dtype: str = "bfloat16"  # of the computation; weights are always float32
+    dtype: str = "bfloat16"  # of the computation
     remat: str = "attention"
     init_from: str = ""
 
@@ -29,7 +29,7 @@ class ModelConfig:
         require_at_least(6, "model", self, "head_dim", "freq_dim")
         require_positive("model", self, "eps")
         require_one_of(("bfloat16", "float32"), "model", self, "dtype")
-        require_one_of(("attention", "projections", "products"), "model", self, "remat")
+        require_one_of(("inputs", "attention", "projections", "products"), "model", self, "remat")
         for name in ("head_dim", "freq_dim"):
             if getattr(self, name) % 2:
                 raise InputError(f"model.{name} must be even, not {getattr(self, name)}")

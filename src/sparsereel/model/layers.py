@@ -1,4 +1,4 @@
-"""The small pieces that the DiT is made of. Weights are float32, and so are norms and modulation."""
+"""The small pieces that the DiT is made of. Norms and modulation are computed in float32."""
 
 from collections.abc import Callable
 

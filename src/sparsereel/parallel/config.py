@@ -38,9 +38,12 @@ class ClusterConfig:
     link_gb_per_second: float = 300.0
     network_gb_per_second: float = 40.0
     attention_tflops: float = 430.0
+    matmul_tflops: float = 560.0
+    host_gb_per_second: float = 44.0
+    host_memory_gb: float = 0.0
 
     def __post_init__(self) -> None:
         require_at_least(1, "cluster", self, "devices_per_node")
-        require_positive(
-            "cluster", self, "memory_gb", "link_gb_per_second", "network_gb_per_second", "attention_tflops"
-        )
+        require_at_least(0, "cluster", self, "host_memory_gb")
+        require_positive("cluster", self, "memory_gb", "attention_tflops", "matmul_tflops")
+        require_positive("cluster", self, "link_gb_per_second", "network_gb_per_second", "host_gb_per_second")

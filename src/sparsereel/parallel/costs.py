@@ -30,6 +30,7 @@ class Workload:
     value_bytes: int
     rank: int
     granule: int = TILE
+    keeps_output: bool = True  # attention's, from the forward pass; or else the backward pass computes it again
 
     @property
     def tokens(self) -> int:
@@ -97,6 +98,6 @@ def layer_cost(
         seconds=computing + waiting + trading - hidden,
         imbalance=float(loads.max() / loads.mean()),
         sent_bytes=float(sent + traded.sum()),
-        saved_bytes=held * tile_bytes + lists,
+        saved_bytes=work.keeps_output * held * tile_bytes + lists,
         working_bytes=float(8 * held + keys) * tile_bytes + 2 * lists,
     )

@@ -1,57 +1,78 @@
-"""A model of the memory that training takes on each device."""
+"""A model of the memory that training takes: on each device, and pinned on the host for it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from pallas_kernels import TILE
-from sparsereel.model import ModelConfig
 from sparsereel.parallel.costs import Cost, Workload
+from sparsereel.planning.storage import Storage, count_block_weights
 
 # What each `model.remat` keeps of a block besides self-attention's results, in arrays of the model's and the
-# feed-forward's width. The first two are always the block's input and cross-attention's output.
-_SAVED = {"attention": (2, 0), "projections": (9, 0), "products": (9, 1)}
+# feed-forward's width. The first is the block's input, and the second cross-attention's output.
+_SAVED = {"inputs": (1, 0), "attention": (2, 0), "projections": (9, 0), "products": (9, 1)}
 _RECOMPUTED = (12, 2)  # the same, for what a block's backward pass holds at once, besides attention's arrays
 
 
 class Memory(NamedTuple):
-    """In bytes."""
+    """On a device, in bytes."""
 
     state: float  # weights and optimizer state, and the gradients so far under accumulation
     gradients: float
     activations: float
     working: float
+    transfers: float  # layers on their way to or from the host, during the backward pass
+    update: float  # the same, during an update that follows it
 
     @property
     def peak(self) -> float:
         """Gradients take the place of activations as the backward pass goes on."""
-        return self.state + max(self.activations, self.gradients) + self.working
+        return self.state + max(max(self.activations, self.gradients) + self.working + self.transfers, self.update)
 
 
-def count_block_weights(model: ModelConfig) -> int:
-    return model.width * (8 * model.width + 2 * model.ffn_dim + 21) + model.ffn_dim
-
-
-def count_weights(model: ModelConfig) -> int:
-    width, words = model.width, (model.vocabulary + model.text_length) * model.text_dim if model.vocabulary else 0
-    ends = width * (2 * model.patch_values + model.freq_dim + model.text_dim + 8 * width + 13) + model.patch_values
-    return model.layers * count_block_weights(model) + ends + words
-
-
-def training_memory(
-    model: ModelConfig, work: Workload, attention: Sequence[Cost], *, devices: int, averaged: bool, accumulated: bool
-) -> Memory:
-    """`attention` has each layer's cost, and `devices` counts the whole mesh."""
-    weights = 4 * count_weights(model) / devices
-    tokens = work.samples * TILE * work.padded_tiles / work.devices
-
-    def arrays(wide: int, wider: int) -> float:
-        return tokens * work.value_bytes * (wide * model.width + wider * model.ffn_dim)
-
-    whole_block = 4 * count_block_weights(model) * (2 if devices > 1 else 1)  # gathered, and its gradient
+def training_memory(storage: Storage, work: Workload, attention: Sequence[Cost]) -> Memory:
+    """`attention` has each layer's cost."""
+    model, offload = storage.model, storage.offload
+    # A block's gradient, its rounded matrices if they are float32, and under a mesh the gathered copies of both.
+    whole_block = storage.weight_bytes * count_block_weights(model) * (2 if storage.devices > 1 else 1)
     whole_video = 3 * 4 * work.samples * work.tokens * model.patch_values  # clean, noisy and the target
+    working = _arrays(storage, work, *_RECOMPUTED) + whole_block + whole_video
+    working += max((cost.working_bytes for cost in attention), default=0)
+    activations, accumulates = saved_activations(storage, work, attention), storage.micro_batches > 1
+    if not offload.active:
+        state, held = storage.weights * storage.state_bytes, storage.held_gradients
+        return Memory(state + held * accumulates, held * (not accumulates), activations, working, 0, 0)
+
+    arriving, leaving = 1 + offload.prefetch, min(offload.prefetch, 1)  # layers, with the one that is computing
+    gradient = storage.computed_bytes
+    if storage.updates_in_passing:
+        transfers = (arriving + leaving) * storage.state_bytes
+    else:
+        transfers = arriving * storage.weight_bytes * offload.streams + leaving * gradient
+    update = (arriving + 1) * storage.state_bytes + arriving * gradient
     return Memory(
-        state=weights * (3 + averaged + accumulated),
-        gradients=weights,
-        activations=model.layers * arrays(*_SAVED[model.remat]) + sum(cost.saved_bytes for cost in attention),
-        working=arrays(*_RECOMPUTED) + whole_block + whole_video + max((c.working_bytes for c in attention), default=0),
+        state=0 if offload.streams else storage.weights * storage.computed_bytes,
+        gradients=0,
+        activations=activations * (min(arriving / model.layers, 1) if offload.stores_inputs else 1),
+        working=working,
+        transfers=storage.block_weights * (transfers + arriving * gradient * accumulates),
+        update=0 if storage.updates_early or offload.updates_on_cpu else storage.block_weights * update,
     )
+
+
+def pinned_memory(storage: Storage, work: Workload, attention: Sequence[Cost]) -> float:
+    """The most bytes that one device has on the host at once."""
+    if not storage.offload.active:
+        return 0
+    inputs, held = saved_activations(storage, work, attention) * storage.offload.stores_inputs, storage.held_gradients
+    return storage.weights * storage.state_bytes + (inputs + held if storage.micro_batches > 1 else max(inputs, held))
+
+
+def saved_activations(storage: Storage, work: Workload, attention: Sequence[Cost]) -> float:
+    """The bytes that the forward pass leaves for the backward pass, in all the layers."""
+    block = _arrays(storage, work, *_SAVED[storage.model.remat])
+    return storage.model.layers * block + sum(cost.saved_bytes for cost in attention)
+
+
+def _arrays(storage: Storage, work: Workload, wide: int, wider: int) -> float:
+    tokens = work.samples * TILE * work.padded_tiles / work.devices
+    return tokens * work.value_bytes * (wide * storage.model.width + wider * storage.model.ffn_dim)

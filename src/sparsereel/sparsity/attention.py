@@ -21,7 +21,8 @@ type Lists = tuple[Int[Array, "B H tiles slots"], Int[Array, "B H tiles"]]  # in
 _SELECTION = "selection"
 _FEWEST_SLOTS, _MOST_HALVINGS = 256, 4
 
-# A remat policy under which the backward pass repeats neither attention nor selection.
+# Remat policies. A selection is always kept: made again, a near-tie could give the backward pass other keys.
+saves_selection = jax.checkpoint_policies.save_only_these_names(_SELECTION)
 saves_attention = jax.checkpoint_policies.save_from_both_policies(
     jax.checkpoint_policies.save_only_these_names(ATTENTION_RESIDUALS, _SELECTION), saves_cudnn_forward
 )

@@ -11,6 +11,7 @@ import orbax.checkpoint as ocp
 
 from sparsereel.errors import InputError
 from sparsereel.model.parts import Tree
+from sparsereel.offload.host import is_on_host
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.training.state import TrainState
 
@@ -21,8 +22,8 @@ _EXPECTED_WARNINGS = ("Skipping merge of OCDBT checkpoints", "Given directory is
 class Checkpoints:
     """The checkpoints in one folder. Leaving the `with` block waits for a save in flight."""
 
-    def __init__(self, folder: Path, *, keep: int | None = None) -> None:
-        """Without `keep` the folder is only read."""
+    def __init__(self, folder: Path, *, keep: int | None = None, buffer_gb: int | None = None) -> None:
+        """Without `keep` the folder is only read. `buffer_gb` limits how much is being read or written at once."""
         self._folder = folder.absolute()
         if keep is None:
             options = ocp.CheckpointManagerOptions(read_only=True, create=False, save_interval_steps=0)
@@ -30,7 +31,9 @@ class Checkpoints:
             options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
         logging.getLogger("absl").addFilter(_is_news)
         # OCDBT, the default, cannot read back what it wrote under a path with brackets, such as runs/lr[3].
-        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False)
+        handler = ocp.PyTreeCheckpointHandler(
+            use_ocdbt=False, save_concurrent_gb=buffer_gb, restore_concurrent_gb=buffer_gb
+        )
         self._manager = ocp.CheckpointManager(self._folder, options=options, item_handlers=handler)
 
     def __enter__(self) -> Self:
@@ -40,10 +43,16 @@ class Checkpoints:
         self._manager.close()
 
     def save(self, state: TrainState, data_fingerprint: str) -> None:
-        """Returns once the state is copied to the host. The files are written in the background."""
+        """Returns once the state is copied to the host, and writes the files in the background.
+
+        A state that lives on the host is written from where it lies, and this returns when that is done.
+        """
         plan = state.plan and state.plan.to_json()
         metadata = {"format_version": FORMAT_VERSION, "data": data_fingerprint, "plan": plan}
-        self._manager.save(state.step, args=ocp.args.PyTreeSave(_by_name(state)), custom_metadata=metadata, force=True)
+        arrays = _by_name(state._replace(working=None))
+        self._manager.save(state.step, args=ocp.args.PyTreeSave(arrays), custom_metadata=metadata, force=True)
+        if any(map(is_on_host, arrays.values())):
+            self._manager.wait_until_finished()
 
     def metadata(self, step: int) -> dict[str, Any]:
         metadata = self._manager.metadata(step).custom_metadata
@@ -56,7 +65,7 @@ class Checkpoints:
     def restore(self, step: int, like: TrainState) -> TrainState:
         """Reads the leaves that `like` has, so parts set to None cost nothing.
 
-        A `jax.ShapeDtypeStruct` there is read into its sharding, and a NumPy array or a number onto the host.
+        A `jax.ShapeDtypeStruct` there is read into its sharding and type, and a NumPy array or a number onto the host.
         """
         plan = self.metadata(step).get("plan")
         wanted, stored = _by_name(like), self._manager.item_metadata(step).tree
@@ -93,5 +102,5 @@ def _by_name(tree: Tree) -> dict[str, Any]:
 
 def _placement(leaf: Any) -> ocp.RestoreArgs:
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return ocp.ArrayRestoreArgs(sharding=leaf.sharding)
+        return ocp.ArrayRestoreArgs(sharding=leaf.sharding, dtype=leaf.dtype)
     return ocp.RestoreArgs(restore_type=type(leaf))

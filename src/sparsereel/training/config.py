@@ -11,9 +11,17 @@ import numpy as np
 from pallas_kernels import TILE
 from sparsereel.data import DataConfig
 from sparsereel.diffusion.config import FlowConfig, SamplerConfig
-from sparsereel.errors import InputError, require_at_least, require_between, require_positive, unknown_name
+from sparsereel.errors import (
+    InputError,
+    require_at_least,
+    require_between,
+    require_one_of,
+    require_positive,
+    unknown_name,
+)
 from sparsereel.geometry.token_order import Grid, patch_grid
 from sparsereel.model import ModelConfig
+from sparsereel.offload import OffloadConfig
 from sparsereel.parallel import ClusterConfig, MeshConfig, ParallelConfig
 from sparsereel.sparsity import AttentionConfig, PredictorConfig, SparsityConfig
 
@@ -29,14 +37,28 @@ class OptimizerConfig:
     clip_norm: float = 1.0
     accumulation: int = 1
     ema: float = 0.0
+    clip_rule: str = "exact"
+    state: str = "float32"
 
     def __post_init__(self) -> None:
         require_positive("optimizer", self, "learning_rate")
         require_at_least(0, "optimizer", self, "warmup_steps", "decay_steps", "weight_decay", "clip_norm")
         require_at_least(1, "optimizer", self, "accumulation")
         require_between(0, 1, "optimizer", self, "b1", "b2", "ema", ends="[)")
+        require_one_of(("exact", "early"), "optimizer", self, "clip_rule")
+        require_one_of(("float32", "compact"), "optimizer", self, "state")
         if 0 < self.decay_steps <= self.warmup_steps:
             raise InputError(f"optimizer.decay_steps must be 0 or above optimizer.warmup_steps={self.warmup_steps}")
+
+    @property
+    def matrix_dtype(self) -> str:
+        """Of the weights, their moments and their average."""
+        return "bfloat16" if self.state == "compact" else "float32"
+
+    @property
+    def updates_early(self) -> bool:
+        """Whether a layer can be updated before the other layers' gradients exist."""
+        return self.clip_rule == "early" or not self.clip_norm
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,6 +95,7 @@ class RunConfig:
     predictor: PredictorConfig = dataclasses.field(default_factory=PredictorConfig)
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
     parallel: ParallelConfig = dataclasses.field(default_factory=ParallelConfig)
+    offload: OffloadConfig = dataclasses.field(default_factory=OffloadConfig)
     cluster: ClusterConfig = dataclasses.field(default_factory=ClusterConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
     flow: FlowConfig = dataclasses.field(default_factory=FlowConfig)
@@ -122,6 +145,19 @@ class RunConfig:
     @property
     def micro_batch_size(self) -> int:
         return self.data.batch_size // self.optimizer.accumulation
+
+    @property
+    def remat(self) -> str:
+        """`model.remat`, unless the model is streamed."""
+        return "inputs" if self.offload.streams else self.model.remat
+
+    def changed(self, settings: Mapping[str, Any]) -> "RunConfig":
+        """With other values for some dotted keys."""
+        values = dataclasses.asdict(self)
+        for key, value in settings.items():
+            section, _, name = key.rpartition(".")
+            (values.setdefault(section, {}) if section else values)[name] = value
+        return self.from_dict(values)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "RunConfig":

@@ -11,6 +11,7 @@ from sparsereel.diffusion.sampler import sample_euler
 from sparsereel.errors import InputError
 from sparsereel.geometry.token_order import from_tokens
 from sparsereel.training.config import RunConfig
+from sparsereel.training.fit import claim_memory
 from sparsereel.training.network import Network, Parameters
 from sparsereel.training.replanning import planned_for_sampling
 from sparsereel.training.workdir import Workdir
@@ -19,7 +20,7 @@ from sparsereel.training.workdir import Workdir
 def sample(
     workdir: str | Path, prompt: str, *, seed: int | None = None, config: RunConfig | None = None
 ) -> Int[np.ndarray, "T Y X 3"]:
-    """uint8 frames from a run's newest checkpoint. `config` may change the run's sampler, shift, attention or mesh.
+    """uint8 frames from a run's newest checkpoint. `config` may change the sampler, shift, attention, mesh or offload.
 
     `seed` chooses the noise, and is the config's by default.
     """
@@ -27,6 +28,7 @@ def sample(
         raise InputError(f"the seed must lie in [0, 2^32), not {seed}")
     run = Workdir(workdir)
     network = Network(config or run.read_config_for_inference(), training=False)
+    claim_memory(network, training=False)
     return generate(network, run.read_parameters(network), prompt, network.config.seed if seed is None else seed)
 
 

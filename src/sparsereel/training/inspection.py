@@ -1,7 +1,8 @@
 """Looks at what each layer's predictor ranks and selects, in a forward pass of its own."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,41 +20,40 @@ from sparsereel.sparsity.predictor import predicted_scores
 from sparsereel.sparsity.shard import Shard
 from sparsereel.training import programs
 from sparsereel.training.network import Network, Parameters
-from sparsereel.training.programs import BlockInputs, Inputs, LayerPlan, Routing, Site
+from sparsereel.training.programs import BlockInputs, Inputs, LayerPlan, Report, Routing, Site
 
 
 def layer_scores(
     network: Network, parameters: Parameters, inputs: Inputs, granule: int
-) -> Iterator[Float[Array, "B H tiles granules"]]:
+) -> list[Float[np.ndarray, "B H tiles granules"]]:
     """What each layer's predictor ranks, for every query tile."""
-    for _, block_inputs, routing in _visit(network, parameters, inputs):
-        yield _scores(network.site, granule, block_inputs, routing)
+    return _visit(network, parameters, inputs, lambda _, *block: _scores(network.site, granule, *block))
 
 
 def layer_selections(network: Network, parameters: Parameters, inputs: Inputs) -> dict[int, Selections]:
     """The key tiles that the sparse layers read for the first sample, by layer."""
     sparse, _ = network.densities(parameters.sparsity)
-    return {
-        layer: np.asarray(_selections(network.site, plan.sparse, block_inputs, routing))
-        for layer, (plan, block_inputs, routing) in enumerate(_visit(network, parameters, inputs))
-        if sparse[layer]
-    }
+    is_sparse = iter(sparse)
+
+    def select(plan: LayerPlan, *block: Any) -> Array | None:
+        return _selections(network.site, plan.sparse, *block) if next(is_sparse) else None
+
+    return {layer: found for layer, found in enumerate(_visit(network, parameters, inputs, select)) if sparse[layer]}
 
 
-def _visit(
-    network: Network, parameters: Parameters, inputs: Inputs
-) -> Iterator[tuple[LayerPlan, BlockInputs, Routing]]:
-    """What each block is about to be given."""
+def _visit(network: Network, parameters: Parameters, inputs: Inputs, look: Callable[..., Any]) -> list[Any]:
+    """The NumPy results of `look`, which is given what each block is about to be given."""
     if parameters.predictors is None:
         raise InputError("a model with dense attention has no predictor to rank its keys")
-    parameters = network.with_roomy_plan(parameters)
-    layout = network.layout(parameters.plan)
-    x, conditioning = programs.stem(network.site, parameters.weights.stem, inputs, layout.placement)
-    for layer, block in enumerate(parameters.weights.blocks):
-        plan, routing = network.layer(parameters, layer)
-        block_inputs = BlockInputs(block, x, conditioning, layout.rotary)
-        yield plan, block_inputs, routing
-        x, _ = programs.block(plan, block_inputs, routing)
+    found = []
+
+    def run_block(*layer: Any) -> tuple[Array, Report, None]:
+        found.append(jax.device_get(look(*layer)))
+        y, report = programs.block(*layer)
+        return y, report, None
+
+    network.forward(network.with_roomy_plan(parameters), inputs, run_block)
+    return found
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

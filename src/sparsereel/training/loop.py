@@ -18,8 +18,8 @@ from sparsereel.parallel.mesh import BY_SAMPLE
 from sparsereel.parallel.processes import is_leader, leader_first
 from sparsereel.planning.flops import training_flops
 from sparsereel.sparsity.stages import SparsityState
-from sparsereel.training.checkpoints import Checkpoints
 from sparsereel.training.config import RunConfig
+from sparsereel.training.fit import claim_memory
 from sparsereel.training.metrics import MetricsLog
 from sparsereel.training.network import Network
 from sparsereel.training.optimizer import largest_magnitude
@@ -37,6 +37,7 @@ def train(config: RunConfig, workdir: str | Path) -> None:
     _check_takes_pixels(config)
     run.check_can_train(config)
     network = Network(config)
+    claim_memory(network)
     with leader_first():  # so that a shared cache is filled once
         clips = load_clips(config.data)
     dataset = Dataset(clips, config.data, config.model.text_length, config.model.vocabulary)
@@ -52,7 +53,7 @@ def train(config: RunConfig, workdir: str | Path) -> None:
 
     steps = range(state.step + 1, config.steps + 1)
     with (
-        Checkpoints(run.checkpoints, keep=config.checkpoint.keep) as checkpoints,
+        run.open_checkpoints(config, writing=True) as checkpoints,
         MetricsLog(run.metrics_file, run.tensorboard, state.step) if is_leader() else contextlib.nullcontext() as log,
         contextlib.closing(prefetch(functools.partial(_load_batch, network, dataset), steps)) as batches,
         logging_redirect_tqdm(),
@@ -80,7 +81,8 @@ def train(config: RunConfig, workdir: str | Path) -> None:
                 log.write(metrics)  # before the checkpoint, so that a resumed log has no gap
             if _is_due(config, config.checkpoint.every, step):
                 # The step's loss was taken before its update, so it does not vouch for these weights.
-                require_finite(step, largest_weight=largest_magnitude([*state.model.flat(), *(state.predictors or [])]))
+                parts = [*state.model.flat(), *(state.predictors or [])]
+                require_finite(step, largest_weight=largest_magnitude(parts, config.offload))
                 checkpoints.save(state, fingerprint)
             if _is_due(config, config.validation.sample_every, step):
                 write_samples(network, state.parameters(averaged=True), dataset, run.samples, step)

@@ -1,4 +1,4 @@
-"""Runs the DiT through its compiled pieces, forward for sampling and both ways for training."""
+"""Runs the DiT forward through its compiled pieces, a layer at a time."""
 
 import dataclasses
 import functools
@@ -20,15 +20,16 @@ from sparsereel.diffusion.sampler import Velocity
 from sparsereel.errors import InputError
 from sparsereel.model.dit import Conditioning
 from sparsereel.model.parts import Parts, Tree
+from sparsereel.offload.conveyor import Conveyor
+from sparsereel.offload.host import to_device, to_host
 from sparsereel.parallel.mesh import DeviceMesh
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.sparsity.attention import Selector, SparsePlan, count_slots, sparse_backend
 from sparsereel.sparsity.dense import dense_backend
 from sparsereel.sparsity.dispatcher import Dispatcher
-from sparsereel.sparsity.predictor import Lesson, Predictor
-from sparsereel.sparsity.profiler import Profile
+from sparsereel.sparsity.predictor import Predictor
 from sparsereel.sparsity.stages import SparsityState, Stages
-from sparsereel.training import optimizer, programs
+from sparsereel.training import programs
 from sparsereel.training.config import RunConfig
 from sparsereel.training.layout import Layout, lay_out
 from sparsereel.training.programs import BlockInputs, Inputs, LayerPlan, Report, Routing, Site
@@ -46,14 +47,8 @@ class Parameters(NamedTuple):
     plan: ParallelPlan | None = None
 
 
-class Pass(NamedTuple):
-    """The results of one forward and backward pass."""
-
-    loss: Float[Array, ""]
-    gradients: Parts[Tree]
-    norms: list[Float[Array, ""]]  # of the parts' gradients, in no set order
-    lessons: list[Lesson | None]
-    plan: ParallelPlan | None  # with any room that the pass had to add
+# Gives a block's output, its report, and anything to keep for a backward pass.
+type RunBlock = Callable[[LayerPlan, BlockInputs, Routing], tuple[Array, Report, Tree]]
 
 
 class Network:
@@ -64,7 +59,7 @@ class Network:
         self.mesh = mesh or DeviceMesh.create(config.mesh, self.tokens)
         self.planner = make_planner(config) if training else make_sampling_planner(config)
         # The path is no part of what is computed, so it stays out of the compilation key.
-        self.site = Site(model := dataclasses.replace(config.model, init_from=""), self.mesh)
+        self.site = Site(model := dataclasses.replace(config.model, init_from="", remat=config.remat), self.mesh)
         # A device's share under head-wise parallelism. Under other splits the operators check their own sizes.
         heads = count_runs(model.heads, config.mesh.context)
         q = jax.ShapeDtypeStruct((self.planner.work.samples, self.tokens, heads, model.head_dim), model.dtype)
@@ -100,32 +95,24 @@ class Network:
         prediction, plan = self._predict(parameters, inputs)
         return _flow_loss(prediction, target), plan
 
-    def differentiate(
-        self, parameters: Parameters, batch: Batch, noise: Noise, phase: float, *, profile: bool = False
-    ) -> tuple[Pass, list[Profile]]:
-        """`phase`, in [0, 1), picks the queries that the predictor learns from and the profiler measures."""
-        site, weights, device_phase = self.site, parameters.weights, jnp.asarray(np.float32(phase))
-        stem_inputs, target = programs.noisy_inputs(site.model, batch, noise)
+    def forward(
+        self, parameters: Parameters, inputs: Inputs, run_block: RunBlock
+    ) -> tuple[tuple[Array, Conditioning], list[Tree], list[Report], ParallelPlan | None]:
+        """Up to the head: its inputs, what each block kept and reported, and the plan.
 
-        def run_block(plan: LayerPlan, inputs: BlockInputs, routing: Routing) -> tuple[Array, Report, Any]:
-            measured = None
-            if profile and routing.selector is not None:
-                measured = programs.block_profile(site, self.config.sparsity, inputs, routing, device_phase)
-            y, activations, report = programs.block_forward(plan, inputs, routing, device_phase)
-            return y, report, (inputs, activations, report.lesson, measured)
-
-        head_inputs, saved, plan = self._forward(parameters, stem_inputs, run_block)
-        lessons, profiles = [kept[2] for kept in saved], [kept[3] for kept in saved if kept[3] is not None]
-        placement = self.layout(plan).placement
-        loss, (d_head, d_x, d_conditioning) = programs.head_backward(site, head_inputs, placement, target)
-        d_blocks: list[Tree] = []
-        norms = [optimizer.norm(d_head)]
-        while saved:  # popping frees each layer's activations as soon as they are used
-            d_block, d_x, d_conditioning = programs.block_backward(*saved.pop()[:2], d_x, d_conditioning)
-            d_blocks.insert(0, d_block)
-            norms.append(optimizer.norm(d_block))  # now, while Python is ahead of the device
-        d_stem = programs.stem_backward(site, weights.stem, stem_inputs, placement, (d_x, d_conditioning))
-        return Pass(loss, Parts(d_stem, d_blocks, d_head), [*norms, optimizer.norm(d_stem)], lessons, plan), profiles
+        It starts over until no exchange overflows.
+        """
+        if self.config.mesh.context == 1 or self.needs_plan(parameters):
+            parameters = self.with_roomy_plan(parameters)
+        while True:
+            outputs, kept, reports = self._run_layers(parameters, inputs, run_block)
+            demands = ([] if report.demand is None else report.demand.tolist() for report in reports)
+            grown = parameters.plan and parameters.plan.grown(list(demands))
+            if grown == parameters.plan:
+                return outputs, kept, reports, grown
+            _logger.info("more key tiles were wanted than an exchange had room for: redoing the pass with more")
+            parameters = parameters._replace(plan=grown)
+            del kept
 
     def densities(
         self, sparsity: SparsityState | None
@@ -168,32 +155,24 @@ class Network:
         return parameters._replace(plan=self.planner.roomy_plan(*self.densities(parameters.sparsity)))
 
     def _predict(self, parameters: Parameters, inputs: Inputs) -> tuple[Float[Array, "B N P"], ParallelPlan | None]:
-        head_inputs, _, plan = self._forward(parameters, inputs, lambda *layer: (*programs.block(*layer), None))
-        return programs.head(self.site, *head_inputs, self.layout(plan).placement), plan
+        outputs, _, _, plan = self.forward(parameters, inputs, lambda *layer: (*programs.block(*layer), None))
+        weights = to_device(parameters.weights.head) if self.config.offload.active else parameters.weights.head
+        return programs.head(self.site, weights, *outputs, self.layout(plan).placement), plan
 
-    def _forward[Kept](
-        self,
-        parameters: Parameters,
-        inputs: Inputs,
-        run_block: Callable[[LayerPlan, BlockInputs, Routing], tuple[Array, Report, Kept]],
-    ) -> tuple[tuple[Tree, Array, Conditioning], list[Kept], ParallelPlan | None]:
-        """The head's inputs, what each block kept, and the plan. It starts over until no exchange overflows."""
-        if self.config.mesh.context == 1 or self.needs_plan(parameters):
-            parameters = self.with_roomy_plan(parameters)
-        weights, layout = parameters.weights, self.layout(parameters.plan)
-        while True:
-            x, conditioning = programs.stem(self.site, weights.stem, inputs, layout.placement)
-            kept, demands = [], []
-            for layer, block in enumerate(weights.blocks):
-                plan, routing = self.layer(parameters, layer)
-                x, report, result = run_block(plan, BlockInputs(block, x, conditioning, layout.rotary), routing)
-                kept.append(result)
-                demands.append(report.demand)
-            grown = parameters.plan and parameters.plan.grown([[] if d is None else d.tolist() for d in demands])
-            if grown == parameters.plan:
-                return (weights.head, x, conditioning), kept, grown
-            _logger.info("more key tiles were wanted than an exchange had room for: redoing the pass with more")
-            parameters = parameters._replace(plan=grown)
+    def _run_layers(
+        self, parameters: Parameters, inputs: Inputs, run_block: RunBlock
+    ) -> tuple[tuple[Array, Conditioning], list[Tree], list[Report]]:
+        weights, layout, conveyor = parameters.weights, self.layout(parameters.plan), Conveyor(self.config.offload)
+        plans, routings = zip(*(self.layer(parameters, layer) for layer in range(len(weights.blocks))), strict=True)
+        arriving = conveyor.bring([weights.stem, *zip(weights.blocks, routings, strict=True)])
+        x, conditioning = conveyor.track(programs.stem(self.site, next(arriving), inputs, layout.placement))
+        kept, reports = [], []
+        for plan, (block, routing) in zip(plans, arriving, strict=True):
+            x, report, saved = run_block(plan, BlockInputs(block, x, conditioning, layout.rotary), routing)
+            conveyor.track(x)
+            kept.append(conveyor.track(to_host(saved)) if self.config.offload.stores_inputs else saved)
+            reports.append(report)
+        return (x, conditioning), kept, reports
 
 
 _flow_loss = jax.jit(flow_loss)

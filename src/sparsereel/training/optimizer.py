@@ -10,8 +10,11 @@ import optax
 
 from pallas_kernels.shapes import Array, Float
 from sparsereel.model.parts import Tree
+from sparsereel.offload import OffloadConfig
+from sparsereel.offload.conveyor import Conveyor
 from sparsereel.sparsity.predictor import Predictor
 from sparsereel.training.config import OptimizerConfig
+from sparsereel.training.precision import Salt, is_matrix, narrow, round_like, widen
 
 _FINAL_RATE = 0.05  # of the peak, where the cosine decay ends
 
@@ -34,11 +37,12 @@ def learning_rate(config: OptimizerConfig, updates_done: Array) -> Float[Array, 
 
 @jax.jit
 def norm(tree: Tree) -> Float[Array, ""]:
-    return optax.tree.norm(tree)
+    return optax.tree.norm(widen(tree))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def start_weights(config: OptimizerConfig, weights: Tree) -> Trained:
+    weights = narrow(weights, config.matrix_dtype)
     return Trained(weights, _adamw(config).init(weights), jax.tree.map(jnp.copy, weights) if config.ema else None)
 
 
@@ -47,24 +51,29 @@ def start_predictor(predictor: Predictor) -> Trained:
     return Trained(predictor, optax.scale_by_adam().init(predictor), None)
 
 
-def largest_magnitude(parts: list[Trained]) -> float:
+def largest_magnitude(parts: list[Trained], offload: OffloadConfig) -> float:
     """Of the weights. NaN counts as infinite."""
-    return float(np.max(jax.device_get([_largest(part.weights) for part in parts])))
+    conveyor = Conveyor(offload)
+    found = [conveyor.track(_largest(weights)) for weights in conveyor.bring(part.weights for part in parts)]
+    return float(np.max(jax.device_get(found)))
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def update_weights(config: OptimizerConfig, part: Trained, gradients: Tree, total_norm: Float[Array, ""]) -> Trained:
+def _update(config: OptimizerConfig, part: Trained, gradients: Tree, total_norm: Array, salt: Salt) -> Trained:
     """`total_norm` is that of all parts' gradients together, by which these are clipped."""
+    (weights, moments, average), gradients = widen((part, gradients))
     if config.clip_norm:
         gradients = optax.tree.scale(config.clip_norm / jnp.maximum(total_norm, config.clip_norm), gradients)
-    updates, moments = _adamw(config).update(gradients, part.moments, part.weights)
-    weights = optax.apply_updates(part.weights, updates)
-    if not config.ema:
-        return Trained(weights, moments, None)
-    # A short memory at first, or the average would carry the random start for thousands of steps.
-    count = moments[0].count
-    decay = jnp.minimum(config.ema, (1 + count) / (10 + count))
-    return Trained(weights, moments, optax.incremental_update(weights, part.average, 1 - decay))
+    updates, moments = _adamw(config).update(gradients, moments, weights)
+    weights = optax.apply_updates(weights, updates)
+    if config.ema:
+        # A short memory at first, or the average would carry the random start for thousands of steps.
+        count = moments[0].count
+        average = optax.incremental_update(weights, average, 1 - jnp.minimum(config.ema, (1 + count) / (10 + count)))
+    return round_like(Trained(weights, moments, average), part, salt)
+
+
+update_weights = jax.jit(_update, static_argnums=0, donate_argnums=1)
+update_copy = jax.jit(_update, static_argnums=0)  # for memory that is not JAX's to write to
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -79,13 +88,13 @@ def update_predictors(predictors: list[Trained], gradients: list[Predictor], rat
 
 
 def _adamw(config: OptimizerConfig) -> optax.GradientTransformation:
-    def is_matrix(weights: Tree) -> Tree:
-        return jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel", weights)
+    def matrices(weights: Tree) -> Tree:
+        return jax.tree.map_with_path(lambda path, _: is_matrix(path), weights)
 
     schedule = functools.partial(learning_rate, config)
-    return optax.adamw(schedule, config.b1, config.b2, weight_decay=config.weight_decay, mask=is_matrix)
+    return optax.adamw(schedule, config.b1, config.b2, weight_decay=config.weight_decay, mask=matrices)
 
 
 @jax.jit
 def _largest(tree: Tree) -> Float[Array, ""]:
-    return jnp.array([jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max() for x in jax.tree.leaves(tree)]).max()
+    return jnp.array([jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max() for x in jax.tree.leaves(widen(tree))]).max()

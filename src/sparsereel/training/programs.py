@@ -1,6 +1,7 @@
 """The compiled pieces of a step. Python runs them layer by layer, so compile time does not grow with depth.
 
 A block compiles once for each `LayerPlan`. All else that differs between layers and steps is data.
+A matrix's gradient is left in the type in which it was computed.
 """
 
 import dataclasses
@@ -26,15 +27,27 @@ from sparsereel.parallel.mesh import BY_SAMPLE, BY_SAMPLE_AND_TOKEN, BY_TOKEN, S
 from sparsereel.parallel.plan import Split
 from sparsereel.parallel.shards import TileShard
 from sparsereel.sparsity import PredictorConfig, SparsityConfig
-from sparsereel.sparsity.attention import Selector, SparsePlan, predicted_attention, saves_attention
+from sparsereel.sparsity.attention import Selector, SparsePlan, predicted_attention, saves_attention, saves_selection
 from sparsereel.sparsity.dense import dense_attention
 from sparsereel.sparsity.inputs import AttentionInputs
 from sparsereel.sparsity.predictor import Lesson, teach
 from sparsereel.sparsity.profiler import Profile, profile_attention
 from sparsereel.sparsity.shard import Shard
+from sparsereel.training.precision import narrow
 
-# What each `model.remat` keeps for the backward pass, besides attention's results.
-_SAVED_PRODUCTS = {"attention": (), "projections": (PROJECTION,), "products": (PROJECTION, HIDDEN)}
+
+def _saves_products(*names: str) -> Callable[..., bool]:
+    policies = jax.checkpoint_policies
+    return policies.save_from_both_policies(saves_attention, policies.save_only_these_names(*names))
+
+
+# What each `model.remat` keeps for the backward pass, besides a block's input.
+_REMAT_POLICIES = {
+    "inputs": saves_selection,
+    "attention": saves_attention,
+    "projections": _saves_products(PROJECTION),
+    "products": _saves_products(PROJECTION, HIDDEN),
+}
 
 _program = functools.partial(jax.jit, static_argnums=0)
 
@@ -85,6 +98,7 @@ class Routing(NamedTuple):
 class Report(NamedTuple):
     lesson: Lesson | None
     demand: Int[Array, " capacities"] | None  # on the split's capacities, if it has any
+    profile: Profile | None = None
 
 
 @_program
@@ -112,7 +126,7 @@ def stem_backward(
     d_outputs: tuple[Float[Array, "B N W"], Conditioning],
 ) -> Tree:
     _, pullback = jax.vjp(lambda weights: stem(site, weights, inputs, placement), weights)
-    return pullback(d_outputs)[0]
+    return narrow(pullback(d_outputs)[0], site.model.dtype)
 
 
 @_program
@@ -125,10 +139,7 @@ def block_forward(
     plan: LayerPlan, inputs: BlockInputs, routing: Routing, phase: Float[Array, ""]
 ) -> tuple[Float[Array, "B N W"], Any, Report]:
     """The output, the activations that `block_backward` needs besides `inputs`, and the attention's report."""
-    policies = jax.checkpoint_policies
-    policy = policies.save_from_both_policies(
-        saves_attention, policies.save_only_these_names(*_SAVED_PRODUCTS[plan.site.model.remat])
-    )
+    policy = _REMAT_POLICIES[plan.site.model.remat]
     # The two passes are separate programs, so XLA cannot merge the recomputation away and needs no barrier.
     run = jax.checkpoint(functools.partial(_run_block, plan, routing, phase), policy=policy, prevent_cse=False)
     # Returning the inputs among the activations would copy them, weights and all.
@@ -142,7 +153,7 @@ def block_backward(
 ) -> tuple[Tree, Float[Array, "B N W"], Conditioning]:
     """The gradients of the weights and of x, and `d_conditioning` with this block's share added."""
     d_weights, d_x, share, _ = dataclasses.replace(activations, args_res=list(inputs))(d_y)
-    return d_weights, d_x, jax.tree.map(jnp.add, d_conditioning, share)
+    return narrow(d_weights, d_x.dtype), d_x, jax.tree.map(jnp.add, d_conditioning, share)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -177,7 +188,8 @@ def head_backward(
     target: Float[Array, "B N P"],
 ) -> tuple[Float[Array, ""], tuple[Tree, Float[Array, "B N W"], Conditioning]]:
     """The loss, and its gradients."""
-    return jax.value_and_grad(lambda inputs: flow_loss(head(site, *inputs, placement), target))(inputs)
+    loss, gradients = jax.value_and_grad(lambda inputs: flow_loss(head(site, *inputs, placement), target))(inputs)
+    return loss, (narrow(gradients[0], site.model.dtype), *gradients[1:])
 
 
 def _run_block(

@@ -1,17 +1,62 @@
-"""A run's config, as the planner and the memory model take it. Nothing here starts a JAX backend."""
+"""A run's config, as the planner and the models of memory and time take it. Nothing here starts a JAX backend."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from sparsereel.parallel.costs import Cost, Workload
 from sparsereel.parallel.planner import Planner
-from sparsereel.planning.memory import Memory, training_memory
+from sparsereel.planning import host
+from sparsereel.planning.memory import Memory, pinned_memory, training_memory
+from sparsereel.planning.schedule import Schedule, step_schedule
+from sparsereel.planning.storage import Storage, count_largest_array
 from sparsereel.training.config import RunConfig
 
 _USABLE_MEMORY = 0.9  # the rest goes to the driver, to the collectives' buffers and to fragmentation
+_POOL_SLACK = 1.04  # for the gaps between arrays
+_PINNING_OVERHEAD = 1.03  # the driver's own, on each pinned byte
+_PROCESS_BYTES = 3e9  # Python, CUDA's libraries, the compiler and the batches
+
+
+class Needs(NamedTuple):
+    """A run's memory at its peak, in bytes."""
+
+    device: float
+    pool: float  # pinned on the host, for each device
+    buffers: float  # in ordinary host memory, for checkpoints and for an update on the CPU
+    devices: int  # on one machine
+
+    def host(self, pool_limit_gib: int | None = None) -> float:
+        """On a machine with GPUs. By default the pool has the limit that the launcher gives it."""
+        pinned = host.pool_size(self.pool, pool_limit_gib or host.limit_for(self.pool))
+        return self.devices * pinned * _PINNING_OVERHEAD + self.buffers + _PROCESS_BYTES
+
+
+def needs(config: RunConfig, attention: Sequence[Cost] | None = None, *, training: bool = True) -> Needs:
+    """By default, with the attention that training starts on. For sampling, only the weights are counted."""
+    storage, offload = _storage(config), config.offload
+    devices = min(config.mesh.size, config.cluster.devices_per_node)
+    block, buffers = storage.block_weights * storage.state_bytes, 1e9 * checkpoint_buffer_gb(config)
+    if training:
+        attention = attention or _first_attention(config)
+        device, pinned = device_memory(config, attention).peak, pinned_memory(storage, _workload(config), attention)
+        if not offload.active:  # a save in the background works from a copy
+            buffers = devices * storage.weights * storage.state_bytes
+        buffers = buffers * bool(config.checkpoint.every) + devices * block * offload.updates_on_cpu
+    else:
+        resident = {"none": storage.weight_bytes, "optimizer": storage.computed_bytes, "stream": 0}[offload.mode]
+        device, pinned = storage.weights * resident, storage.weights * storage.weight_bytes * offload.active
+    return Needs(device, pinned and _POOL_SLACK * pinned + block, buffers, devices)
+
+
+def checkpoint_buffer_gb(config: RunConfig) -> int:
+    """How much of a checkpoint is on its way to or from the disk at once, when the whole must not be."""
+    return math.ceil(2 * 4 * count_largest_array(config.model) / 1e9)
 
 
 def make_planner(config: RunConfig) -> Planner:
@@ -30,13 +75,37 @@ def usable_bytes(config: RunConfig) -> float:
 
 
 def device_memory(config: RunConfig, attention: Sequence[Cost]) -> Memory:
-    return training_memory(
-        config.model,
-        _workload(config),
-        attention,
+    return training_memory(_storage(config), _workload(config), attention)
+
+
+def schedule(config: RunConfig, attention: Sequence[Cost]) -> Schedule:
+    return step_schedule(_storage(config), _workload(config), attention, config.cluster)
+
+
+def attention_at(config: RunConfig, density: float) -> list[Cost]:
+    """Each layer's cost with every head at this density, where 1 is dense attention."""
+    return config.model.layers * [_layer_cost(make_planner(config), config.model.layers, density)]
+
+
+def _first_attention(config: RunConfig) -> list[Cost]:
+    """A fixed density is counted from the start, since its lists take more room than dense attention."""
+    return attention_at(config, config.sparsity.density or 1 if config.attention.kind == "dsv" else 1)
+
+
+@functools.lru_cache(256)
+def _layer_cost(planner: Planner, layers: int, density: float) -> Cost:
+    return planner.plan(np.full(layers, density < 1), np.full((layers, planner.work.heads), density))[1][0]
+
+
+def _storage(config: RunConfig) -> Storage:
+    return Storage(
+        model=dataclasses.replace(config.model, remat=config.remat),
+        offload=config.offload,
         devices=config.mesh.size,
+        weight_bytes=jnp.dtype(config.optimizer.matrix_dtype).itemsize,
         averaged=bool(config.optimizer.ema),
-        accumulated=config.optimizer.accumulation > 1,
+        micro_batches=config.optimizer.accumulation,
+        updates_early=config.optimizer.updates_early,
     )
 
 
@@ -50,4 +119,5 @@ def _workload(config: RunConfig) -> Workload:
         value_bytes=jnp.dtype(config.model.dtype).itemsize,
         rank=config.predictor.rank,
         granule=config.sparsity.granule,
+        keeps_output=config.remat != "inputs",
     )

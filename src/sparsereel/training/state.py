@@ -5,11 +5,14 @@ from typing import NamedTuple
 import jax
 
 from sparsereel.model.parts import Parts, Tree, draw_weights
+from sparsereel.offload import host
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.sparsity.predictor import init_predictor
 from sparsereel.sparsity.stages import SparsityState
+from sparsereel.training.config import RunConfig
 from sparsereel.training.network import Network, Parameters
 from sparsereel.training.optimizer import Trained, start_predictor, start_weights
+from sparsereel.training.precision import narrow
 
 
 class TrainState(NamedTuple):
@@ -18,39 +21,84 @@ class TrainState(NamedTuple):
     predictors: list[Trained] | None  # None under dense attention, like `sparsity`
     sparsity: SparsityState | None
     plan: ParallelPlan | None = None  # None without context parallelism, and before its first step
+    gradient_norm: float = 0.0  # the last step's
+    working: Parts[Tree] | None = None  # under offload.mode=optimizer, the weights that the devices compute with
 
     def parameters(self, *, averaged: bool = False) -> Parameters:
         """With `averaged`, the weights are their moving average, if one is kept."""
-        weights = [
-            part.average if averaged and part.average is not None else part.weights for part in self.model.flat()
-        ]
+        weights = (self.working or Parts.of([part.weights for part in self.model.flat()])).flat()
+        if averaged and self.model.stem.average is not None:
+            weights = [part.average for part in self.model.flat()]
         predictors = None if self.predictors is None else [predictor.weights for predictor in self.predictors]
         return Parameters(Parts.of(weights), predictors, self.sparsity, self.plan)
 
 
 def initial_state(network: Network, weights: Parts[Tree] | None = None) -> TrainState:
-    """A fresh state, around random weights unless some are given."""
-    config, model = network.config, network.config.model
+    """A fresh state, around random weights unless some are given. Any given on the host are consumed."""
+    config, mesh = network.config, network.mesh
     weights_key, predictor_key = jax.random.split(jax.random.key(config.seed))
-    shard = network.mesh.shard_weights  # a part at a time, since the whole model need not fit on a device
-    drawn = weights.flat() if weights else draw_weights(model, weights_key)
-    parts = Parts.of([shard(start_weights(config.optimizer, part)) for part in drawn])
-    if config.attention.kind == "dense":
-        return TrainState(0, parts, None, None)
-    keys = jax.random.split(predictor_key, model.layers)
-    predictors = [start_predictor(init_predictor(key, model.heads, model.head_dim, config.predictor)) for key in keys]
-    return TrainState(
-        0, parts, network.mesh.replicate(predictors), network.stages.initial_state(model.layers, model.heads)
-    )
+    # A part at a time, since the whole model need not fit on a device.
+    drawn = weights.flat() if weights else draw_weights(config.model, weights_key)
+    parts = Parts.of([_start_part(network, part) for part in drawn])
+    predictors = mesh.replicate(_start_predictors(config, predictor_key))
+    if config.offload.active:
+        predictors = jax.device_put(predictors, mesh.sharding())  # as after a step, or the next would compile again
+    return with_working_copy(config, TrainState(0, parts, predictors, _start_sparsity(network)))
 
 
 def abstract_state(network: Network) -> TrainState:
-    """The shapes and shardings of a state's device arrays, beside its small host arrays, with nothing allocated."""
-    model, mesh = network.config.model, network.mesh
-    shapes = jax.eval_shape(lambda: initial_state(network)._replace(sparsity=None))
-    return TrainState(
-        0,
-        jax.tree.map(lambda x: x.update(sharding=mesh.weight_sharding(x)), shapes.model),
-        jax.tree.map(lambda x: x.update(sharding=mesh.sharding()), shapes.predictors),
-        None if shapes.predictors is None else network.stages.initial_state(model.layers, model.heads),
-    )
+    """The shapes and shardings of what a checkpoint holds, beside its small NumPy arrays, with nothing allocated."""
+    config, mesh = network.config, network.mesh
+
+    def start() -> tuple[list[Trained], list[Trained] | None]:
+        key = jax.random.key(0)
+        parts = [start_weights(config.optimizer, part) for part in draw_weights(config.model, key)]
+        return parts, _start_predictors(config, key)
+
+    def place(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        sharding = mesh.weight_sharding(x)
+        return x.update(sharding=host.on_host(sharding) if config.offload.active else sharding)
+
+    parts, predictors = jax.eval_shape(start)
+    predictors = jax.tree.map(lambda x: x.update(sharding=mesh.sharding()), predictors)
+    return TrainState(0, Parts.of(jax.tree.map(place, parts)), predictors, _start_sparsity(network))
+
+
+def with_working_copy(config: RunConfig, state: TrainState) -> TrainState:
+    if config.offload.mode != "optimizer":
+        return state
+    copies = [
+        jax.block_until_ready(working_copy(config, part, host.to_device(weights)))
+        for part, weights in enumerate(state.parameters().weights.flat())
+    ]
+    return state._replace(working=Parts.of(copies))
+
+
+def working_copy(config: RunConfig, part: int, weights: Tree) -> Tree:
+    """A block rounds its matrices to the computation's type as it runs, so rounding them once changes nothing."""
+    return _narrow(weights, config.model.dtype) if 0 < part <= config.model.layers else weights
+
+
+def _start_part(network: Network, weights: Tree) -> Trained:
+    config = network.config
+    if not config.offload.active:
+        return network.mesh.shard_weights(start_weights(config.optimizer, weights))
+    part = jax.block_until_ready(network.mesh.shard_weights(start_weights(config.optimizer, host.to_device(weights))))
+    stored = host.overwrite(weights, part.weights) if host.is_on_host(jax.tree.leaves(weights)[0]) else part.weights
+    return jax.block_until_ready(host.to_host(part._replace(weights=stored)))
+
+
+def _start_predictors(config: RunConfig, key: jax.Array) -> list[Trained] | None:
+    model = config.model
+    if config.attention.kind == "dense":
+        return None
+    keys = jax.random.split(key, model.layers)
+    return [start_predictor(init_predictor(key, model.heads, model.head_dim, config.predictor)) for key in keys]
+
+
+def _start_sparsity(network: Network) -> SparsityState | None:
+    model = network.config.model
+    return None if network.config.attention.kind == "dense" else network.stages.initial_state(model.layers, model.heads)
+
+
+_narrow = jax.jit(narrow, static_argnums=1)

@@ -6,38 +6,36 @@ from typing import Any
 import jax
 import numpy as np
 
+from pallas_kernels.shapes import Array, Float
 from sparsereel.data.batches import Batch
 from sparsereel.diffusion.flow import Noise, random_noise
 from sparsereel.errors import require_finite
 from sparsereel.model.parts import Parts, Tree
 from sparsereel.randomness import Stream, generator
 from sparsereel.sparsity.predictor import Lesson
-from sparsereel.sparsity.profiler import Profile
 from sparsereel.sparsity.stages import SparsityState, Stages
 from sparsereel.training import optimizer, programs
-from sparsereel.training.network import Network, Pass
+from sparsereel.training.backward import Pass, differentiate
+from sparsereel.training.network import Network
 from sparsereel.training.replanning import replan
+from sparsereel.training.sinks import Average, Discard, Hold, Sink, Update
 from sparsereel.training.state import TrainState
 
 type Metrics = dict[str, Any]
 
 
 def train_step(network: Network, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-    """Consumes `state`, whose buffers are updated in place. Returns when the device has finished."""
+    """Consumes `state`, whose arrays are overwritten or deleted. Returns when the device has finished."""
     config, stages, step = network.config, network.stages, state.step + 1
     if state.sparsity is not None:
         state = state._replace(sparsity=stages.advance(state.sparsity, step))
-    result, profiles = batch_gradients(network, state, batch)
-    norm = optimizer.norm(result.norms)
-    pairs = zip(state.model.flat(), result.gradients.flat(), strict=True)
-    model = Parts.of([optimizer.update_weights(config.optimizer, part, gradients, norm) for part, gradients in pairs])
-    predictors, sparsity = state.predictors, state.sparsity
-    lessons = [lesson for lesson in result.lessons if lesson is not None]
+    result, norm, update = _update_model(network, state, batch)
+    predictors, sparsity, lessons = state.predictors, state.sparsity, result.lessons
     if predictors is not None and sparsity is not None:
         rate = config.predictor.learning_rate if sparsity.stage == 1 else config.predictor.sparse_learning_rate
         predictors = optimizer.update_predictors(predictors, [lesson.gradients for lesson in lessons], rate)
 
-    loss, grad_norm, scores, profiles = jax.device_get((result.loss, norm, _lesson_scores(lessons), profiles))
+    loss, grad_norm, scores, profiles = jax.device_get((result.loss, norm, _lesson_scores(lessons), result.profiles))
     require_finite(step, loss=loss, gradient_norm=grad_norm)
     metrics: Metrics = {"step": step, "loss": float(loss), "grad_norm": float(grad_norm), "density": 1.0}
     if sparsity is not None:
@@ -45,11 +43,29 @@ def train_step(network: Network, state: TrainState, batch: Batch) -> tuple[Train
         if profiles:
             sparsity = stages.observe(sparsity, profiles)
             metrics |= _profile_metrics(sparsity)
-    return jax.block_until_ready(TrainState(step, model, predictors, sparsity, result.plan)), metrics
+    model, working = Parts.of(update.parts), Parts.of(update.working) if update.working else None
+    state = TrainState(step, model, predictors, sparsity, result.plan, metrics["grad_norm"], working)
+    return jax.block_until_ready(state), metrics
 
 
-def batch_gradients(network: Network, state: TrainState, batch: Batch) -> tuple[Pass, list[Profile]]:
-    """The next step's pass, averaged over its micro-batches, and a profile of the first of them if one is due."""
+def _update_model(network: Network, state: TrainState, batch: Batch) -> tuple[Pass, Float[Array, ""], Update]:
+    config = network.config
+    if not config.optimizer.updates_early:
+        result, norm = batch_gradients(network, state, batch, held := Hold(config))
+        (update := Update(config, state, norm)).apply(held)
+        return result, norm, update
+    last_norm = state.gradient_norm
+    if config.optimizer.clip_norm and not state.step:  # there is no last step, so a pass of its own measures this one
+        last_norm = float(batch_gradients(network, state, batch, Discard())[1])
+    update = Update(config, state, np.float32(last_norm))
+    return *batch_gradients(network, state, batch, update), update
+
+
+def batch_gradients(network: Network, state: TrainState, batch: Batch, sink: Sink) -> tuple[Pass, Float[Array, ""]]:
+    """The next step's pass, averaged over its micro-batches, and the norm of the gradients that `sink` is given.
+
+    If a profile is due, it is of the first micro-batch.
+    """
     config, step, parameters = network.config, state.step + 1, state.parameters()
     noise = random_noise(generator(config.seed, Stream.NOISE, step), config.data.batch_size, config.flow.shift)
     phase = generator(config.seed, Stream.QUERIES, step).random()
@@ -60,13 +76,15 @@ def batch_gradients(network: Network, state: TrainState, batch: Batch) -> tuple[
     if network.needs_plan(parameters) or (config.mesh.context > 1 and state.step % config.parallel.replan_every == 0):
         inputs, _ = programs.noisy_inputs(network.site.model, *micro_batches[0])
         parameters = parameters._replace(plan=replan(network, parameters, inputs))
-    mean, profiles = network.differentiate(parameters, *micro_batches[0], phase, profile=profile)
-    for count, micro_batch in enumerate(micro_batches[1:], start=2):
+    earlier = sink if isinstance(sink, Hold) else Hold(config)
+    mean = None
+    for count, micro_batch in enumerate(micro_batches, start=1):
+        average = Average(config, step, count, earlier, into=sink if count == pieces else earlier)
+        latest = differentiate(network, parameters, *micro_batch, phase, average, profile=profile and count == 1)
+        mean = _running_mean(mean, latest, count) if mean else latest
         parameters = parameters._replace(plan=mean.plan)
-        mean = _running_mean(mean, network.differentiate(parameters, *micro_batch, phase)[0], count)
-    if pieces > 1:
-        mean = mean._replace(norms=list(map(optimizer.norm, mean.gradients.flat())))
-    return mean, profiles
+    assert mean is not None
+    return mean, optimizer.norm(average.norms)
 
 
 def _split(tree: Tree, pieces: int) -> list[Tree]:
@@ -78,10 +96,8 @@ def _split(tree: Tree, pieces: int) -> list[Tree]:
 
 
 def _running_mean(mean: Pass, new: Pass, count: int) -> Pass:
-    """With no norms: only those of the final mean are needed."""
     blend = functools.partial(_blend, weight=1 / count)
-    gradients = Parts.of(list(map(blend, mean.gradients.flat(), new.gradients.flat())))
-    return Pass(blend(mean.loss, new.loss), gradients, [], list(map(blend, mean.lessons, new.lessons)), new.plan)
+    return Pass(blend(mean.loss, new.loss), list(map(blend, mean.lessons, new.lessons)), mean.profiles, new.plan)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -15,7 +15,8 @@ from sparsereel.training.checkpoints import Checkpoints, latest_step
 from sparsereel.training.config import RunConfig, flatten
 from sparsereel.training.network import Network, Parameters
 from sparsereel.training.optimizer import Trained
-from sparsereel.training.state import TrainState, abstract_state, initial_state
+from sparsereel.training.resources import checkpoint_buffer_gb
+from sparsereel.training.state import TrainState, abstract_state, initial_state, with_working_copy
 
 _logger = logging.getLogger(__name__)
 
@@ -32,6 +33,9 @@ _FREE_ON_RESUME = (
     "model.remat",
     "model.init_from",
     "optimizer.accumulation",
+    "optimizer.clip_rule",
+    "optimizer.state",
+    "offload.",
     "mesh.",
     "parallel.",
     "cluster.",
@@ -65,6 +69,10 @@ class Workdir:
     def write_config(self, config: RunConfig) -> None:
         write_json(self.config_file, dataclasses.asdict(config))
 
+    def open_checkpoints(self, config: RunConfig, *, writing: bool = False) -> Checkpoints:
+        buffer_gb = checkpoint_buffer_gb(config) if config.offload.active else None
+        return Checkpoints(self.checkpoints, keep=config.checkpoint.keep if writing else None, buffer_gb=buffer_gb)
+
     def check_can_train(self, config: RunConfig) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"the work directory {self.path} is a file")
@@ -84,14 +92,16 @@ class Workdir:
         if (step := latest_step(self.checkpoints)) is None:
             source = network.config.model.init_from
             return initial_state(network, Workdir(source).read_weights(network) if source else None)
-        with Checkpoints(self.checkpoints) as checkpoints:
+        with self.open_checkpoints(network.config) as checkpoints:
             if checkpoints.metadata(step)["data"] != data_fingerprint:
                 raise InputError(
                     f"cannot resume {self.path}: the clips or captions in {network.config.data.videos} are not those "
                     "it was trained on. Use a new work directory; model.init_from starts it from these weights."
                 )
             _logger.info("resuming %s from step %d", self.path, step)
-            return checkpoints.restore(step, abstract_state(network))
+            if (self.read_config().optimizer.state, network.config.optimizer.state) == ("float32", "compact"):
+                _logger.warning("optimizer.state=compact rounds this checkpoint's float32 matrices to bfloat16")
+            return with_working_copy(network.config, checkpoints.restore(step, abstract_state(network)))
 
     def read_weights(self, network: Network) -> Parts:
         """The newest weights alone, for a new run to start from."""
@@ -100,16 +110,18 @@ class Workdir:
             if (found := getattr(source, name)) != (wanted := getattr(network.config.model, name)):
                 raise InputError(f"model.init_from: {self.path} has model.{name}={found}, not {wanted}")
         like = abstract_state(network)._replace(predictors=None, sparsity=None)
-        return self._read(like, averaged=False).weights
+        return self._read(network, like, averaged=False).parameters().weights
 
     def read_parameters(self, network: Network) -> Parameters:
         """What sampling needs from the newest checkpoint: no optimizer state, and the averaged weights if any."""
         self._check_changes(network.config, _FREE_ON_SAMPLING, "sample", "These keys are fixed by training.")
         if network.config.attention.kind == "dsv" and self.read_config().attention.kind != "dsv":
             raise InputError(f"{self.path} was trained with dense attention, so it has no predictor to sample with")
-        return self._read(abstract_state(network), averaged=bool(network.config.optimizer.ema))
+        state = self._read(network, abstract_state(network), averaged=bool(network.config.optimizer.ema))
+        return with_working_copy(network.config, state).parameters()
 
-    def _read(self, like: TrainState, *, averaged: bool) -> Parameters:
+    def _read(self, network: Network, like: TrainState, *, averaged: bool) -> TrainState:
+        """With no moments, and if `averaged`, with the average in the place of the weights."""
         if (step := latest_step(self.checkpoints)) is None:
             raise InputError(f"{self.path} has no checkpoint: train it first, with checkpoint.every above 0")
         parts = [
@@ -117,9 +129,10 @@ class Workdir:
         ]
         _logger.info("reading the %sweights of %s at step %d", "averaged " if averaged else "", self.path, step)
         predictors = like.predictors and [predictor._replace(moments=None) for predictor in like.predictors]
-        with Checkpoints(self.checkpoints) as checkpoints:
+        with self.open_checkpoints(network.config) as checkpoints:
             state = checkpoints.restore(step, like._replace(model=Parts.of(parts), predictors=predictors))
-        return state.parameters(averaged=averaged)
+        weights = state.parameters(averaged=averaged).weights.flat()
+        return state._replace(model=Parts.of([Trained(part, None, None) for part in weights]))
 
     def _check_changes(self, config: RunConfig, free: tuple[str, ...], action: str, advice: str) -> None:
         old, new = (flatten(dataclasses.asdict(c)) for c in (self.read_config(), config))

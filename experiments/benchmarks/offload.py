@@ -1,0 +1,124 @@
+"""sparsereel bench offload [--config=wan_14b] [--config.model.layers=N] [--sizes=21x480x832,81x480x832] [--arms=...]
+
+Times whole training steps on random weights and one repeated random batch, with the state in each place:
+
+  serial      streamed, with the transfers taking turns with the computation
+  stream      streamed, with overlap
+  optimizer   the optimizer's state on the host
+  resident    everything on the GPU
+
+The arms differ in `offload` alone. It gives each one's time and GPU peak beside those that `plan` models, and the loss
+at fixed noise before and after. A peak is the process's, so it is left out where an earlier arm's was higher.
+"""
+
+import dataclasses
+import math
+import resource
+import statistics
+import time
+from typing import Any
+
+import jax
+from absl import flags
+
+from sparsereel.diffusion.flow import fixed_noise
+from sparsereel.errors import InputError, require_at_least
+from sparsereel.experiments import command_line
+from sparsereel.experiments.benchmarks import report, workload
+from sparsereel.launch.environment import size_pinned_pool
+from sparsereel.planning.host import current_limit
+from sparsereel.training import RunConfig, resources
+from sparsereel.training.fit import claim_memory
+from sparsereel.training.network import Network
+from sparsereel.training.state import TrainState, initial_state
+from sparsereel.training.step import train_step
+
+type Figures = dict[str, Any]
+
+_ARMS: dict[str, dict[str, Any]] = {  # by rising peak
+    "serial": {"offload.mode": "stream", "offload.prefetch": 0},
+    "stream": {"offload.mode": "stream"},
+    "optimizer": {"offload.mode": "optimizer"},
+    "resident": {"offload.mode": "none"},
+}
+
+
+def main(arguments: list[str]) -> None:
+    options = flags.FlagValues()
+    command_line.define_config(options, default="wan_14b")
+    command_line.define_density(options)
+    workload.define_sizes(options)
+    flags.DEFINE_list("arms", ",".join(_ARMS), "Where to keep the state.", flag_values=options)
+    flags.DEFINE_integer("repeats", 4, "Timed steps in each arm, after one that compiles.", flag_values=options)
+    report.define_out(options)
+    overrides = command_line.parse(options, arguments, __doc__, optional=["sizes"])
+    require_at_least(1, "", options, "repeats")
+    if any("config.offload.mode" in override for override in overrides):
+        raise InputError("this benchmark sets offload.mode itself: use --arms")
+    chosen = report.names(options, "arms", _ARMS)
+    base = command_line.load_at_density(options, overrides).changed({"checkpoint.every": 0})
+    sizes = workload.at_each_size(options, workload.sparse_from_the_start(base, options.repeats))
+    runs = [(arm, config.changed(changes)) for arm, changes in _ARMS.items() if arm in chosen for config in sizes]
+
+    largest_first = sorted((config for _, config in runs), key=lambda config: -resources.needs(config).pool)
+    size_pinned_pool(resources.needs(largest_first[0]).pool)
+    for config in largest_first:  # so that one pool serves them all, and none is refused after others were timed
+        claim_memory(Network(config))
+    figures: Figures = {"rows": [], "config": dataclasses.asdict(base)}
+    for arm, config in runs:
+        figures["rows"].append(
+            _show({"arm": arm, "tokens": math.prod(config.grid)} | _measure(config, options.repeats))
+        )
+        report.save(options, figures)
+    figures["host_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    figures["planned_host_gb"] = max(resources.needs(config).host(current_limit()) for _, config in runs) / 1e9
+    print("host peak {host_gb:.1f} GB, planned {planned_host_gb:.1f} on a machine with GPUs".format_map(figures))
+    _compare(figures["rows"])
+    report.finish(options, figures)
+
+
+def _measure(config: RunConfig, repeats: int) -> Figures:
+    network, peak_before = Network(config), _gpu_peak()
+    batch, state = workload.random_batch(network), initial_state(network)
+    state = state._replace(sparsity=state.sparsity and network.stages.advance(state.sparsity, step=1))
+
+    def fixed_loss(state: TrainState) -> float:
+        return float(network.loss(state.parameters(), batch, fixed_noise(len(batch.video), config.flow.shift))[0])
+
+    before, seconds, losses = fixed_loss(state), [], []
+    for _ in range(1 + repeats):
+        started = time.perf_counter()
+        state, metrics = train_step(network, state, batch)
+        seconds.append(time.perf_counter() - started)
+        losses.append(metrics["loss"])
+    median = statistics.median(timed := seconds[1:])
+    attention = resources.attention_at(config, metrics["density"])
+    return {
+        "step_seconds": median,
+        "planned_seconds": resources.schedule(config, attention).seconds,
+        "spread": (max(timed) - min(timed)) / median,
+        "gpu_gb": _gpu_peak() / 1e9 if _gpu_peak() > peak_before else None,
+        "planned_gpu_gb": resources.needs(config, attention).device / 1e9,
+        "loss_before": before,
+        "loss_after": fixed_loss(state),
+        "training_losses": losses,
+    }
+
+
+def _gpu_peak() -> int:
+    return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+
+
+def _show(row: Figures) -> Figures:
+    peak = "" if row["gpu_gb"] is None else "GPU peak {gpu_gb:.1f} GB (planned {planned_gpu_gb:.1f}), "
+    text = "{tokens:,} tokens, {arm}: {step_seconds:.3f} s a step (planned {planned_seconds:.3f}), "
+    print((text + peak + "loss {loss_before:.4f} to {loss_after:.4f}").format_map(row), flush=True)
+    return row
+
+
+def _compare(rows: list[Figures]) -> None:
+    resident = {row["tokens"]: row["step_seconds"] for row in rows if row["arm"] == "resident"}
+    for row in rows:
+        if resident and row["arm"] != "resident":
+            row["of_resident"] = resident[row["tokens"]] / row["step_seconds"]
+            print("{tokens:,} tokens, {arm}: {of_resident:.1%} of resident throughput".format_map(row))

@@ -1,0 +1,5 @@
+"""Keeping a model in host memory, and moving it through the GPU a layer at a time."""
+
+from sparsereel.offload.config import OffloadConfig
+
+__all__ = ["OffloadConfig"]

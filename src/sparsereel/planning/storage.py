@@ -1,0 +1,63 @@
+"""How many bytes a run keeps for its weights, and where. Vectors, a thousandth of them, are counted as matrices."""
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from sparsereel.model import ModelConfig
+from sparsereel.offload import OffloadConfig
+
+
+def count_block_weights(model: ModelConfig) -> int:
+    return model.width * (8 * model.width + 2 * model.ffn_dim + 21) + model.ffn_dim
+
+
+def count_weights(model: ModelConfig) -> int:
+    width, words = model.width, (model.vocabulary + model.text_length) * model.text_dim if model.vocabulary else 0
+    ends = width * (2 * model.patch_values + model.freq_dim + model.text_dim + 8 * width + 13) + model.patch_values
+    return model.layers * count_block_weights(model) + ends + words
+
+
+def count_largest_array(model: ModelConfig) -> int:
+    widest = max(6 * model.width, model.ffn_dim, model.text_dim, model.patch_values, model.freq_dim)
+    return max(model.width * widest, model.vocabulary * model.text_dim)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Storage:
+    model: ModelConfig  # with the `remat` that is in effect
+    offload: OffloadConfig
+    devices: int  # in the whole mesh
+    weight_bytes: int
+    averaged: bool
+    micro_batches: int
+    updates_early: bool
+
+    @property
+    def weights(self) -> float:
+        """On one device."""
+        return count_weights(self.model) / self.devices
+
+    @property
+    def block_weights(self) -> float:
+        return count_block_weights(self.model) / self.devices
+
+    @property
+    def state_bytes(self) -> int:
+        """Of a weight, its two moments and its average."""
+        return self.weight_bytes * (3 + self.averaged)
+
+    @property
+    def computed_bytes(self) -> int:
+        """Of a gradient, or of a weight's working copy."""
+        return min(self.weight_bytes, jnp.dtype(self.model.dtype).itemsize)
+
+    @property
+    def held_gradients(self) -> float:
+        """In bytes, on one device or its share of the host."""
+        return self.weights * self.computed_bytes * (self.micro_batches > 1 or not self.updates_early)
+
+    @property
+    def updates_in_passing(self) -> bool:
+        """Whether a layer's state goes through the GPU beside its backward pass."""
+        return self.offload.active and self.updates_early and not self.offload.updates_on_cpu
