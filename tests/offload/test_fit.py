@@ -116,7 +116,7 @@ def test_a_resident_save_counts_its_copy():
 
 def test_a_refused_run_leaves_nothing(tmp_path):
     with pytest.raises(InputError, match="this run needs"):
-        train(smoke(model__heads=4096, model__head_dim=128, model__layers=40), tmp_path / "run")
+        train(smoke(model__heads=256, model__head_dim=256, model__layers=400), tmp_path / "run")
     assert not list(tmp_path.iterdir())
 
 

@@ -48,7 +48,8 @@ def test_compact_state_adds_up_updates_far_below_its_last_bit():
 
 
 def test_the_early_rule_clips_by_the_last_steps_norm():
-    network = Network(smoke(optimizer__clip_rule="early", optimizer__clip_norm=0.01, optimizer__b1=0.0))
+    settings = {"optimizer__clip_rule": "early", "optimizer__clip_norm": 0.01, "optimizer__b1": 0.0}
+    network = Network(smoke(**settings, sparsity__switch_step=1))
     state, norms = shaken_state(network), []
     for _ in range(3):
         _, gradients, norm = step_gradients(network, state)

@@ -20,6 +20,7 @@ from sparsereel.training.config import RunConfig
 _USABLE_MEMORY = 0.9  # the rest goes to the driver, to the collectives' buffers and to fragmentation
 _POOL_SLACK = 1.04  # for the gaps between arrays
 _PINNING_OVERHEAD = 1.03  # the driver's own, on each pinned byte
+_NEARLY_DENSE = 0.999
 _PROCESS_BYTES = 3e9  # Python, CUDA's libraries, the compiler and the batches
 
 
@@ -38,13 +39,17 @@ class Needs(NamedTuple):
 
 
 def needs(config: RunConfig, attention: Sequence[Cost] | None = None, *, training: bool = True) -> Needs:
-    """By default, with the attention that training starts on. For sampling, only the weights are counted."""
+    """By default, with attention dense or at the config's density. For sampling, only the weights are counted."""
     storage, offload = _storage(config), config.offload
     devices = min(config.mesh.size, config.cluster.devices_per_node)
-    block, buffers = storage.block_weights * storage.state_bytes, 1e9 * checkpoint_buffer_gb(config)
+    block = storage.block_weights * storage.state_bytes
+    buffers = 2e9 * checkpoint_buffer_gb(config)  # compressed and not
     if training:
-        attention = attention or _first_attention(config)
-        device, pinned = device_memory(config, attention).peak, pinned_memory(storage, _workload(config), attention)
+        fixed, predicts = config.sparsity.density, config.attention.kind == "dsv"
+        device = device_memory(config, attention or attention_at(config, fixed if predicts and fixed else 1)).peak
+        # The pool cannot grow later, so it has room for the longest lists that the profiler could ask for.
+        longest = attention_at(config, min(fixed or 1, _NEARLY_DENSE) if predicts else 1)
+        pinned = pinned_memory(storage, _workload(config), longest)
         if not offload.active:  # a save in the background works from a copy
             buffers = devices * storage.weights * storage.state_bytes
         buffers = buffers * bool(config.checkpoint.every) + devices * block * offload.updates_on_cpu
@@ -83,18 +88,14 @@ def schedule(config: RunConfig, attention: Sequence[Cost]) -> Schedule:
 
 
 def attention_at(config: RunConfig, density: float) -> list[Cost]:
-    """Each layer's cost with every head at this density, where 1 is dense attention."""
-    return config.model.layers * [_layer_cost(make_planner(config), config.model.layers, density)]
+    """Each layer's cost under its leanest split, with every head at this density. 1 is dense attention."""
+    planner = Planner(config.parallel, config.cluster, _workload(config), spare_bytes=0)
+    return config.model.layers * [_layer_cost(planner, density)]
 
 
-def _first_attention(config: RunConfig) -> list[Cost]:
-    """A fixed density is counted from the start, since its lists take more room than dense attention."""
-    return attention_at(config, config.sparsity.density or 1 if config.attention.kind == "dsv" else 1)
-
-
-@functools.lru_cache(256)
-def _layer_cost(planner: Planner, layers: int, density: float) -> Cost:
-    return planner.plan(np.full(layers, density < 1), np.full((layers, planner.work.heads), density))[1][0]
+@functools.lru_cache(16)  # the search for settings that fit asks for the same few, many times
+def _layer_cost(planner: Planner, density: float) -> Cost:
+    return planner.plan(np.array([density < 1]), np.full((1, planner.work.heads), density))[1][0]
 
 
 def _storage(config: RunConfig) -> Storage:
