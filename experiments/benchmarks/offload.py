@@ -7,8 +7,9 @@ Times whole training steps on random weights and one repeated random batch, with
   optimizer   the optimizer's state on the host
   resident    everything on the GPU
 
-The arms differ in `offload` alone. It gives each one's time and GPU peak beside those that `plan` models, and the loss
-at fixed noise before and after. A peak is the process's, so it is left out where an earlier arm's was higher.
+The arms differ in `offload` alone. It gives each one's time and GPU peak beside those that `plan` models, the loss at
+fixed noise before and after, and the share of the weights that a gradient reached. A peak is the process's, so it is
+left out where an earlier arm's was higher.
 """
 
 import dataclasses
@@ -19,6 +20,7 @@ import time
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from absl import flags
 
 from sparsereel.diffusion.flow import fixed_noise
@@ -26,7 +28,10 @@ from sparsereel.errors import InputError, require_at_least
 from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import report, workload
 from sparsereel.launch.environment import size_pinned_pool
+from sparsereel.model.parts import Tree
+from sparsereel.offload.conveyor import Conveyor
 from sparsereel.planning.host import current_limit
+from sparsereel.planning.storage import count_weights
 from sparsereel.training import RunConfig, resources
 from sparsereel.training.fit import claim_memory
 from sparsereel.training.network import Network
@@ -102,7 +107,20 @@ def _measure(config: RunConfig, repeats: int) -> Figures:
         "loss_before": before,
         "loss_after": fixed_loss(state),
         "training_losses": losses,
+        "trained_share": _count_trained(config, state) / count_weights(config.model),
     }
+
+
+def _count_trained(config: RunConfig, state: TrainState) -> int:
+    """By Adam's second moment, since decay alone would move a weight."""
+    conveyor, moments = Conveyor(config.offload), (part.moments[0].nu for part in state.model.flat())
+    counts = [conveyor.track(_count_nonzero(squares)) for squares in conveyor.bring(moments)]
+    return sum(map(int, jax.tree.leaves(counts)))
+
+
+@jax.jit
+def _count_nonzero(tree: Tree) -> Tree:
+    return jax.tree.map(jnp.count_nonzero, tree)
 
 
 def _gpu_peak() -> int:
@@ -112,7 +130,8 @@ def _gpu_peak() -> int:
 def _show(row: Figures) -> Figures:
     peak = "" if row["gpu_gb"] is None else "GPU peak {gpu_gb:.1f} GB (planned {planned_gpu_gb:.1f}), "
     text = "{tokens:,} tokens, {arm}: {step_seconds:.3f} s a step (planned {planned_seconds:.3f}), "
-    print((text + peak + "loss {loss_before:.4f} to {loss_after:.4f}").format_map(row), flush=True)
+    learning = "loss {loss_before:.4f} to {loss_after:.4f}, {trained_share:.4%} of the weights trained"
+    print((text + peak + learning).format_map(row), flush=True)
     return row
 
 
