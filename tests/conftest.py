@@ -15,6 +15,8 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="sparsereel-tests-")
     os.environ["SPARSEREEL_CACHE"] = _cache.name
+# Tests that compare bit for bit need it on a GPU, where sums in scatters and in cuDNN otherwise come in any order.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_exclude_nondeterministic_ops=true"
 configure_xla()  # as the command does, which also lets the workers and their subprocesses share compilations
 
 

@@ -32,9 +32,8 @@ def find_readers(selection: Selection, keys: int, granule: int) -> Readers:
     indices, counts, key_counts = selection
     key_tiles, tiles, pieces = count_runs(keys), counts.shape[-1], TILE // granule
     item, head, tile, _ = jnp.indices((*counts.shape, 1), sparse=True)
-    key_tile = jnp.where(selection.in_use(), indices // pieces, key_tiles)
-    bits = jnp.zeros((*counts.shape[:2], key_tiles, tiles), jnp.int32)
-    bits = bits.at[item, head, key_tile, tile].add(1 << (indices % pieces), mode="drop")
+    key_tile, bit = (jnp.where(selection.in_use(), x, 0) for x in (indices // pieces, 1 << (indices % pieces)))
+    bits = jnp.zeros((*counts.shape[:2], key_tiles, tiles), jnp.int32).at[item, head, key_tile, tile].add(bit)
     readers = jnp.sort(jnp.where(bits != 0, jnp.arange(tiles, dtype=jnp.int32), tiles), axis=-1, stable=False)
     granule_bits = jnp.take_along_axis(bits, readers, axis=-1, mode="clip") if pieces > 1 else None
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.scatter import scatter
 from pallas_kernels.shapes import Array, Bool, Int
 
 
@@ -18,9 +19,7 @@ class Selection(NamedTuple):
 
 
 def selection_mask(selection: Selection, granules: int) -> Bool[Array, "B H tiles granules"]:
-    item, head, tile, _ = jnp.indices((*selection.counts.shape, 1), sparse=True)
-    mask = jnp.zeros((*selection.counts.shape, granules), bool)
-    return mask.at[item, head, tile, jnp.where(selection.in_use(), selection.indices, granules)].set(True, mode="drop")
+    return scatter(True, jnp.where(selection.in_use(), selection.indices, granules), granules)
 
 
 def split_granules(selection: Selection, granule: int, into: int) -> Selection:

@@ -1,7 +1,7 @@
 """Block-sparse attention in plain XLA, for any device.
 
 One query tile is visited at a time, for all heads, and its list in chunks up to the longest count among them. So the
-work follows the counts, and a scatter never adds to one granule twice, which keeps the backward pass deterministic.
+work follows the counts, and a scatter never adds to a real granule twice, which keeps the gradients deterministic.
 """
 
 import math
@@ -30,7 +30,7 @@ class _Chunk(NamedTuple):
     k: Float[Array, "R keys D"]
     v: Float[Array, "R keys D"]
     real: Bool[Array, "R 1 keys"]
-    scatter_indices: Int[Array, "R slots"]  # out of range where the slot is unused
+    scatter_indices: Int[Array, "R slots"]  # a spare granule after the last, where the slot is unused
 
 
 def forward(
@@ -70,7 +70,7 @@ def backward(inputs: BackwardInputs, selection: Selection, granule: int) -> Grad
 
     def scatter_add(total: Array, chunk: _Chunk, part: Float[Array, "R D keys"]) -> Array:
         part = part.swapaxes(1, 2).reshape(*chunk.scatter_indices.shape, granule, -1)
-        return total.at[rows, chunk.scatter_indices].add(part, mode="drop")
+        return total.at[rows, chunk.scatter_indices].add(part)
 
     def differentiate_tile(dk_dv: tuple[Array, Array], tile: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         q_tile, d_out_tile, lse_tile, delta_tile, tile_indices, tile_counts = tile
@@ -92,7 +92,7 @@ def backward(inputs: BackwardInputs, selection: Selection, granule: int) -> Grad
 
     lse_tiles = _by_tile(lse.swapaxes(1, 2)[..., None], fill=jnp.inf)  # padded queries get weight 0
     tiles = _by_tile(q), _by_tile(d_out), lse_tiles, _by_tile(delta.swapaxes(1, 2)[..., None]), indices, counts
-    zero = jnp.zeros_like(keys.k, jnp.float32)
+    zero = jnp.zeros((len(rows), keys.k.shape[1] + 1, *keys.k.shape[2:]), jnp.float32)
     (dk, dv), dq = lax.scan(differentiate_tile, (zero, zero), tiles)
     dk, dv = _by_token(dk * scale, k).astype(k.dtype), _by_token(dv, v).astype(v.dtype)
     return Gradients(_by_token(dq.swapaxes(0, 1), q), dk, dv)

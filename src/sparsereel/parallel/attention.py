@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import TILE
+from pallas_kernels.scatter import scatter
 from pallas_kernels.shapes import Array, Bool, Float, Int
 from pallas_kernels.tiles import count_runs
 from sparsereel.parallel.groups import CONTEXT, DATA, Group, real_tokens
@@ -62,8 +63,7 @@ class ParallelAttention(NamedTuple):
         owners, own_tiles = jnp.divmod(tiles, len(own_lengths))
         local, remote = in_use & (owners == self.sequence.member), in_use & (owners != self.sequence.member)
         sample, head, *_ = jnp.indices(tiles.shape, sparse=True)
-        wanted = jnp.zeros((*counts.shape[:2], lengths.size), bool)
-        wanted = wanted.at[sample, head, jnp.where(remote, tiles, lengths.size)].set(True, mode="drop")
+        wanted = scatter(True, lax.collapse(jnp.where(remote, tiles, lengths.size), 2), lengths.size)
         exchange = TileExchange.request(wanted, self.split)
 
         def part(tiles: Array, kept: Array, lengths: Array) -> Part:
@@ -80,9 +80,7 @@ class ParallelAttention(NamedTuple):
 def _keep(indices: Int[Array, "B H tiles slots"], kept: Bool[Array, "B H tiles slots"], granules: int) -> Lists:
     """The kept entries, moved to the front of lists with no more slots than there are granules."""
     slots = min(indices.shape[-1], granules)
-    *rows, _ = jnp.indices(indices.shape, sparse=True)
-    lists = jnp.zeros((*indices.shape[:-1], slots), indices.dtype)
-    return lists.at[*rows, jnp.where(kept, kept.cumsum(-1) - 1, slots)].set(indices, mode="drop"), kept.sum(-1)
+    return scatter(indices, jnp.where(kept, kept.cumsum(-1) - 1, slots), slots), kept.sum(-1)
 
 
 def tiles_read(
@@ -91,7 +89,6 @@ def tiles_read(
     """The whole video's selections, as `Selections` holds them."""
     q_low, k_low = selector.predictor.project(inputs, shard)
     indices, counts = select_keys(q_low, shard.whole(k_low), selector.budgets, plan)
-    tiles, (*rows, _) = count_runs(shard.length(k_low)), jnp.indices(indices.shape, sparse=True)
+    tiles = count_runs(shard.length(k_low))
     listed = jnp.where(jnp.arange(plan.slots) < counts[..., None], indices // (TILE // plan.granule), tiles)
-    read = jnp.zeros((*counts.shape, tiles), bool).at[*rows, listed].set(True, mode="drop")
-    return shard.whole(jnp.packbits(read, axis=-1), TILE, axis=2)
+    return shard.whole(jnp.packbits(scatter(True, listed, tiles), axis=-1), TILE, axis=2)

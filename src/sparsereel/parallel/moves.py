@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.scatter import scatter
 from pallas_kernels.shapes import Array, Int
 
 
@@ -17,7 +18,7 @@ def move_rows(x: Array, places: Int[Array, "*copies rows"], size: int, axis: int
 def invert(places: Int[Array, "*copies rows"], size: int) -> Int[Array, " size"]:
     """The row that each place gets, or the number of rows for none."""
     rows = places.shape[-1]
-    return jnp.full(size, rows).at[places].set(jnp.arange(rows), mode="drop")
+    return scatter(jnp.arange(places.size) % rows, places.ravel(), size, fill=rows)
 
 
 def _forward(x: Array, places: Array, size: int, axis: int) -> tuple[Array, Array]:

@@ -13,6 +13,7 @@ from jax import lax
 from jax.experimental.xla_metadata import xla_metadata_call
 
 from pallas_kernels import TILE
+from pallas_kernels.scatter import scatter
 from pallas_kernels.shapes import Array, Bool, Float, Int
 from sparsereel.parallel.groups import Group
 from sparsereel.parallel.moves import move_rows
@@ -49,9 +50,7 @@ class TileExchange:
         positions = jnp.where(wanted, wanted.cumsum(-1) - 1, room)
         rows = jnp.where(positions < room, jnp.arange(batch * heads).reshape(batch, heads, 1) * room + positions, -1)
         rows %= (nowhere := batch * heads * room) + 1
-        unpacking = (
-            jnp.full(sizes.sum(), nowhere).at[_pack(incoming, sizes)].set(by_owner(rows)[my_sources], mode="drop")
-        )
+        unpacking = scatter(by_owner(rows)[my_sources].ravel(), _pack(incoming, sizes).ravel(), sizes.sum(), nowhere)
         demand = jnp.append(wanted.sum(-1).max(), -(-incoming.sum(-1) // batch))
         return cls(split, _pack(outgoing, sizes), unpacking, positions, demand)
 
@@ -81,9 +80,7 @@ class TileExchange:
 
     def at_positions(self, per_tile: Int[Array, " all_tiles"]) -> Int[Array, "B H room"]:
         """A figure for each of the remote key tiles, and 0 where there is none."""
-        sample, head, _ = jnp.indices(self.positions.shape, sparse=True)
-        empty = jnp.zeros((*self.positions.shape[:2], self.split.capacities[0]), per_tile.dtype)
-        return empty.at[sample, head, self.positions].set(per_tile, mode="drop")
+        return scatter(per_tile, self.positions, self.split.capacities[0])
 
 
 def _pack(chosen: Bool[Array, "rounds items"], sizes: Int[np.ndarray, " rounds"]) -> Int[Array, "rounds items"]:
