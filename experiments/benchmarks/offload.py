@@ -9,7 +9,7 @@ Times whole training steps on random weights and one repeated random batch, with
 
 The arms differ in `offload` alone. It gives each one's time and GPU peak beside those that `plan` models, the loss at
 fixed noise before and after, and the share of the weights that a gradient reached. A peak is the process's, so it is
-left out where an earlier arm's was higher.
+left out where an earlier arm's was higher. It also measures the link, for `cluster.host_gb_per_second`.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ import math
 import resource
 import statistics
 import time
+import timeit
 from typing import Any
 
 import jax
@@ -30,6 +31,7 @@ from sparsereel.experiments.benchmarks import report, workload
 from sparsereel.launch.environment import size_pinned_pool
 from sparsereel.model.parts import Tree
 from sparsereel.offload.conveyor import Conveyor
+from sparsereel.offload.host import to_device, to_host
 from sparsereel.planning.host import current_limit
 from sparsereel.planning.storage import count_weights
 from sparsereel.training import RunConfig, resources
@@ -69,7 +71,8 @@ def main(arguments: list[str]) -> None:
     size_pinned_pool(resources.needs(largest_first[0]).pool)
     for config in largest_first:  # so that one pool serves them all, and none is refused after others were timed
         claim_memory(Network(config))
-    figures: Figures = {"rows": [], "config": dataclasses.asdict(base)}
+    figures: Figures = {"rows": [], "config": dataclasses.asdict(base), "host_gb_per_second": _link_speed(base)}
+    print("an upload moves {host_gb_per_second:.1f} GB/s".format_map(figures), flush=True)
     for arm, config in runs:
         figures["rows"].append(
             _show({"arm": arm, "tokens": math.prod(config.grid)} | _measure(config, options.repeats))
@@ -109,6 +112,13 @@ def _measure(config: RunConfig, repeats: int) -> Figures:
         "training_losses": losses,
         "trained_share": _count_trained(config, state) / count_weights(config.model),
     }
+
+
+def _link_speed(config: RunConfig) -> float:
+    """Machines with the same GPU differ widely in it, and a slow link explains a slow arm."""
+    stored = jax.block_until_ready(to_host(jnp.ones((config.model.width, config.model.ffn_dim))))
+    seconds = timeit.repeat(lambda: jax.block_until_ready(to_device(stored)), number=1, repeat=9)
+    return stored.nbytes / statistics.median(seconds) / 1e9
 
 
 def _count_trained(config: RunConfig, state: TrainState) -> int:

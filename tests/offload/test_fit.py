@@ -139,7 +139,7 @@ def test_bytes_moved_for_each_weight():
 PIN_FIVE_BUFFERS = """
 import jax, jax.numpy as jnp, psutil
 from sparsereel.offload import host
-x = jnp.ones(int(1.2 * 2**30), jnp.uint8).block_until_ready()
+x = jnp.ones((int(1.2 * 2**20), 2**10), jnp.uint8).block_until_ready()
 before = psutil.Process().memory_info().rss
 host.reserve_pool(jax.devices()[:1], int(6.3 * 2**30))
 buffers = [host.to_host(x).block_until_ready() for _ in range(5)]

@@ -60,7 +60,7 @@ def test_a_checkpoint_resumes_in_any_mode(runs, tmp_path, first, second):
 def test_sampling_gives_the_resident_frames(runs, mode):
     assert_equal(sample(runs[mode], "a cat"), sample(runs["none"], "a cat"))
     weights = Workdir(runs["none"]).read_parameters(Network(config(mode), training=False)).weights
-    assert {is_on_host(leaf) for leaf in jax.tree.leaves(weights)} == {mode == "stream"}
+    assert {is_on_host(leaf) for leaf in jax.tree.leaves(weights) if leaf.ndim > 1} == {mode == "stream"}
 
 
 def test_a_streamed_run_starts_from_another_runs_weights(runs, tmp_path):

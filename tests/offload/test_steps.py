@@ -125,7 +125,7 @@ def test_a_streamed_model_is_never_whole_on_the_device_nor_twice_on_the_host(mon
     copies = 3 + bool(settings)  # weights, two moments and the average
     on_device, on_host = np.max(seen, axis=0)
     assert 0 < on_device <= 2 * (copies + 1) and copies * layers < on_host <= (copies + 1) * layers + 2
-    assert all(map(host.is_on_host, jax.tree.leaves(state.model)))
+    assert all(host.is_on_host(x) == (x.ndim > 1) for x in jax.tree.leaves(state.model))
 
 
 def test_only_the_first_step_compiles(caplog):
@@ -133,7 +133,7 @@ def test_only_the_first_step_compiles(caplog):
     state, _ = train_step(network, shaken_state(network), batch := random_batch(network.config))
     with jax.log_compiles():
         train_step(network, state, batch)
-    assert "Compiling" not in caplog.text
+    assert not [message[:40] for message in caplog.messages if "Compiling" in message]
 
 
 @needs_eight_devices
@@ -154,3 +154,14 @@ def test_each_device_of_a_mesh_offloads_its_own_share(settings):
     model, _, figures = resident(2, model__layers=1)
     assert_close([(row["loss"], row["grad_norm"]) for row in rows], figures, 1e-5)
     assert_close([part.moments for part in state.model.flat()], [part.moments for part in model.flat()], 1e-4)
+
+
+def test_a_layers_copies_fit_cudas_queues(monkeypatch):
+    network = Network(smoke(**SPARSE | LEAN, offload__mode="stream"))
+    state, _ = train_step(network, shaken_state(network), batch := random_batch(network.config))
+    put, backward, turns = jax.device_put, programs.block_backward, [[]]
+    monkeypatch.setattr(jax, "device_put", lambda x, *to: turns[-1].append(len(jax.tree.leaves(x))) or put(x, *to))
+    monkeypatch.setattr(programs, "block_backward", lambda *arguments: turns.append([]) or backward(*arguments))
+    train_step(network, state, batch)
+    for batches in turns[1:-1]:
+        assert 0 < len(batches) < 28 / 4 and sum(batches) < 4 * 28  # one stream computes, and four copy

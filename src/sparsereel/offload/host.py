@@ -1,17 +1,22 @@
-"""Moves arrays between a device and its pinned host memory. Under a mesh each device moves its own shards."""
+"""Moves arrays between a device and its pinned host memory. Under a mesh each device moves its own shards.
+
+CUDA lets only about 28 callbacks wait on a stream, and XLA adds one for each copy and for each call that starts copies.
+With more waiting, the next program cannot be queued until the device has fallen idle. So copies start in batches, and
+vectors, which are most of the arrays and almost none of the bytes, stay on the device.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
 
 _HOST, _DEVICE = "pinned_host", "device"
 
 
-def on_host(sharding: Sharding) -> Sharding:
-    return sharding.with_memory_kind(_HOST)
+def as_stored(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """Where `to_host` would leave it."""
+    return array.update(sharding=array.sharding.with_memory_kind(_HOST)) if array.ndim > 1 else array
 
 
 def is_on_host(leaf: Any) -> bool:
@@ -20,7 +25,7 @@ def is_on_host(leaf: Any) -> bool:
 
 def to_host[T](tree: T) -> T:
     """Starts the download, which runs once the arrays have been computed."""
-    return _move(tree, lambda leaf: isinstance(leaf, jax.Array) and not is_on_host(leaf), _HOST)
+    return _move(tree, lambda leaf: isinstance(leaf, jax.Array) and leaf.ndim > 1 and not is_on_host(leaf), _HOST)
 
 
 def to_device[T](tree: T) -> T:
@@ -33,25 +38,31 @@ def to_device[T](tree: T) -> T:
 
 
 def overwrite[T](old: T, new: T) -> T:
-    """`new`, on the host in the place of `old`, which is deleted. No upload of `old` may still be running.
+    """`new`, in the place of what `old` has on the host, which is deleted. No upload of `old` may still be running.
 
     XLA cannot copy into an array that exists. But each copy here finds a hole of exactly its size, and so the pool
     does not fragment, which would otherwise exhaust it after some steps.
     """
-
-    def swap(old: jax.Array, new: jax.Array) -> jax.Array:
-        sharding = old.sharding
-        old.delete()
-        return jax.device_put(new, sharding)
-
-    return jax.tree.map(swap, old, new)
+    stored, (leaves, structure) = jax.tree.leaves(old), jax.tree.flatten(new)
+    by_address = sorted((i for i, leaf in enumerate(stored) if is_on_host(leaf)), key=lambda i: _address(stored[i]))
+    for batch in (by_address[::2], by_address[1::2]):  # or the holes of neighbours would merge
+        targets = [stored[i].sharding for i in batch]
+        for i in batch:
+            stored[i].delete()
+        for i, moved in zip(batch, jax.device_put([leaves[i] for i in batch], targets), strict=True):
+            leaves[i] = moved
+    return jax.tree.unflatten(structure, leaves)
 
 
 def reserve_pool(devices: list[jax.Device], size: int) -> None:
     """Makes each GPU's pinned pool one region. Left to grow, it would waste the end of every region."""
     for device in devices:
-        sharding = on_host(jax.sharding.make_single_device_sharding(device))
+        sharding = jax.sharding.make_single_device_sharding(device, memory_kind=_HOST)
         jax.jit(_allocate, static_argnums=0, out_shardings=sharding)(size).block_until_ready().delete()
+
+
+def _address(array: jax.Array) -> int:
+    return array.addressable_data(0).unsafe_buffer_pointer()
 
 
 def _allocate(size: int) -> jax.Array:

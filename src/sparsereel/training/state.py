@@ -56,8 +56,8 @@ def abstract_state(network: Network) -> TrainState:
         return parts, _start_predictors(config, key)
 
     def place(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        sharding = mesh.weight_sharding(x)
-        return x.update(sharding=host.on_host(sharding) if config.offload.active else sharding)
+        x = x.update(sharding=mesh.weight_sharding(x))
+        return host.as_stored(x) if config.offload.active else x
 
     parts, predictors = jax.eval_shape(start)
     predictors = jax.tree.map(lambda x: x.update(sharding=mesh.sharding()), predictors)
@@ -84,8 +84,8 @@ def _start_part(network: Network, weights: Tree) -> Trained:
     if not config.offload.active:
         return network.mesh.shard_weights(start_weights(config.optimizer, weights))
     part = jax.block_until_ready(network.mesh.shard_weights(start_weights(config.optimizer, host.to_device(weights))))
-    stored = host.overwrite(weights, part.weights) if host.is_on_host(jax.tree.leaves(weights)[0]) else part.weights
-    return jax.block_until_ready(host.to_host(part._replace(weights=stored)))
+    part = jax.device_put(part, jax.tree.map(lambda x: x.sharding, part))  # committed, as after a step
+    return jax.block_until_ready(host.to_host(part._replace(weights=host.overwrite(weights, part.weights))))
 
 
 def _start_predictors(config: RunConfig, key: jax.Array) -> list[Trained] | None:
