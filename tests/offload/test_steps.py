@@ -19,8 +19,8 @@ from tests.training.setups import assert_close, needs_eight_devices, random_batc
 SPARSE = {"sparsity__switch_step": 1, "model__remat": "inputs", "attention__deterministic": True}
 LEAN = {"optimizer__state": "compact", "optimizer__clip_rule": "early"}
 SPLIT = {"data__batch_size": 4, "optimizer__accumulation": 2, "optimizer__ema": 0.9}
-# Layers of 50 MB, whose transfers last long enough to be overtaken.
-WIDE = {"model__heads": 8, "model__head_dim": 128, "model__ffn_dim": 2048, "model__dtype": "bfloat16"}
+# Layers with 50 MB of state, whose transfers last long enough to be overtaken.
+WIDE = {"model__heads": 4, "model__head_dim": 128, "model__ffn_dim": 2048, "model__dtype": "bfloat16"}
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 

@@ -9,7 +9,7 @@ from sparsereel.planning.flops import training_flops
 from sparsereel.planning.memory import saved_activations
 from sparsereel.planning.storage import Storage
 
-_CPU_WEIGHTS_PER_SECOND = 0.3e9  # of an update on 16 cores, with its copy back into pinned memory
+_CPU_WEIGHTS_PER_SECOND = 0.5e9  # of a compact update on 16 cores, with its copy back into pinned memory
 # The share of a block's products that the backward pass repeats, under each `model.remat`.
 _REPEATED = {"inputs": 1, "attention": 1, "projections": 0.25, "products": 0}
 

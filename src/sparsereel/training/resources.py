@@ -21,7 +21,7 @@ _USABLE_MEMORY = 0.9  # the rest goes to the driver, to the collectives' buffers
 _POOL_SLACK = 1.04  # for the gaps between arrays
 _PINNING_OVERHEAD = 1.03  # the driver's own, on each pinned byte
 _NEARLY_DENSE = 0.999
-_PROCESS_BYTES = 3e9  # Python, CUDA's libraries, the compiler and the batches
+_PROCESS_BYTES = 6.5e9  # Python, CUDA's libraries, the compiler and the batches
 
 
 class Needs(NamedTuple):
