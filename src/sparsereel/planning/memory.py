@@ -45,16 +45,18 @@ def training_memory(storage: Storage, work: Workload, attention: Sequence[Cost])
     arriving, leaving = 1 + offload.prefetch, min(offload.prefetch, 1)  # layers, with the one that is computing
     gradient = storage.computed_bytes
     if storage.updates_in_passing:
-        transfers = (arriving + leaving) * storage.state_bytes
+        up = down = storage.state_bytes
     else:
-        transfers = arriving * storage.weight_bytes * offload.streams + leaving * gradient
+        up, down = storage.weight_bytes * offload.streams, gradient
+    freed = 0 if offload.stores_inputs else activations / model.layers  # by the layer whose results are leaving
     update = (arriving + 1) * storage.state_bytes + arriving * gradient
     return Memory(
         state=0 if offload.streams else storage.weights * storage.computed_bytes,
         gradients=0,
         activations=activations * (min(arriving / model.layers, 1) if offload.stores_inputs else 1),
         working=working,
-        transfers=storage.block_weights * (transfers + arriving * gradient * accumulates),
+        transfers=storage.block_weights * arriving * (up + gradient * accumulates)
+        + leaving * max(storage.block_weights * down - freed, 0),
         update=0 if storage.updates_early or offload.updates_on_cpu else storage.block_weights * update,
     )
 
