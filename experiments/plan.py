@@ -16,10 +16,18 @@ from sparsereel.experiments import command_line
 from sparsereel.parallel.costs import Cost
 from sparsereel.parallel.plan import Layer
 from sparsereel.planning.host import host_memory
-from sparsereel.planning.storage import count_weights
+from sparsereel.sparsity.local import LocalPlan
 from sparsereel.training import RunConfig
 from sparsereel.training.fit import Machine, refusal
-from sparsereel.training.resources import device_memory, make_planner, needs, schedule, usable_bytes
+from sparsereel.training.resources import (
+    count_all_weights,
+    device_memory,
+    make_planner,
+    needs,
+    schedule,
+    usable_bytes,
+    with_local_costs,
+)
 
 _HEADING = f"{'layers':>8}  attention  heads x sequence  head slots  imbalance  sent MB  time ms"
 
@@ -36,26 +44,29 @@ def main(arguments: list[str]) -> None:
 
     planner, model, mesh = make_planner(config), config.model, config.mesh
     print(
-        f"{count_weights(model) / 1e6:,.1f}M weights, {planner.work.tokens:,} tokens, "
+        f"{count_all_weights(config) / 1e6:,.1f}M weights, {planner.work.tokens:,} tokens, "
         f"on {mesh.data} x {mesh.context} devices (data x context). All figures are modelled, for one device."
     )
     sparse, density = np.zeros(model.layers, bool), np.ones((model.layers, model.heads))
-    print("\nStage 1: dense attention" if config.attention.kind == "dsv" else "\nDense attention")
+    predicted = np.isin(np.arange(model.layers), config.predicted_layers)
+    print("\nStage 1: dense attention" if predicted.any() else f"\n{config.attention.kind.capitalize()} attention")
     plan, costs = planner.plan(sparse, density)
     _show(config, plan.layers, costs)
-    if recording and config.attention.kind == "dsv":
+    if recording:
         print(f"\nStage 2: every layer sparse, as recorded, at a mean density of {recording.density.mean():.2f}")
         plan, costs = planner.plan(~sparse, recording.density, dict(enumerate(recording.selections)))
         _show(config, plan.layers, costs)
-    elif config.attention.kind == "dsv":
+    elif predicted.any():
         share = options.density if options["density"].present else config.sparsity.density or options.density
         print(f"\nStage 2: every head at density {share}, and at worst, with each device reading every key tile")
-        plan, costs = planner.plan(~sparse, share * density)
+        plan, costs = planner.plan(predicted, np.where(predicted[:, None], share, density))
         _show(config, plan.layers, costs)
     _show_verdict(config)
 
 
 def _read_recording(path: Path, config: RunConfig) -> Recording:
+    if len(config.predicted_layers) < config.model.layers:
+        raise InputError(f"--selections is for attention.kind=dsv, not {config.attention.kind}")
     recording = Recording.load(path)
     found, wanted = (recording.grid, *recording.density.shape), (config.grid, config.model.layers, config.model.heads)
     if found != wanted:
@@ -65,14 +76,14 @@ def _read_recording(path: Path, config: RunConfig) -> Recording:
 
 def _show(config: RunConfig, layers: tuple[Layer, ...], costs: list[Cost]) -> None:
     print(_HEADING)
-    first = 0
-    for text, alike in itertools.groupby(map(_describe, layers, costs)):
+    first, costs = 0, with_local_costs(config, costs)
+    for text, alike in itertools.groupby(map(_describe, layers, config.local_plans, costs)):
         last = first + len(list(alike)) - 1
         print(f"{f'{first}-{last}' if last > first else first:>8}{text}")
         first = last + 1
     pieces, devices, memory = config.optimizer.accumulation, config.mesh.size, device_memory(config, costs)
     # Each pass gathers the weights twice, in the computation's type, and scatters their float32 gradients once.
-    weights = count_weights(config.model) * (2 * make_planner(config).work.value_bytes + 4) * (devices - 1) / devices
+    weights = count_all_weights(config) * (2 * make_planner(config).work.value_bytes + 4) * (devices - 1) / devices
     sent, seconds = sum(cost.sent_bytes for cost in costs), sum(cost.seconds for cost in costs)
     print(
         f"A step sends {pieces * sent / 1e9:.3g} GB for attention and {pieces * weights / 1e9:.3g} GB for weights. "
@@ -96,10 +107,11 @@ def _show_verdict(config: RunConfig) -> None:
     print(f"\nAgainst cluster.memory_gb and {host}, it {f'does not fit: {reason}' if reason else 'fits'}.")
 
 
-def _describe(layer: Layer, cost: Cost) -> str:
-    split = layer.split
+def _describe(layer: Layer, local: LocalPlan | None, cost: Cost) -> str:
+    split, figures = layer.split, f"{cost.sent_bytes / 1e6:9,.1f}{1e3 * cost.seconds:9.1f}"
+    if local and local.attends:
+        return f"{local.kind:>11}{'gathered':>18}{'':23}{figures}"
     degrees = f"{split.head_degree} x {split.sequence_degree}{'' if split.heads_adjacent else ' (strided)'}"
     return (
-        f"{'sparse' if layer.sparse else 'dense':>11}{degrees:>18}{split.head_slots:12}{cost.imbalance:11.2f}"
-        f"{cost.sent_bytes / 1e6:9,.1f}{1e3 * cost.seconds:9.1f}"
+        f"{'sparse' if layer.sparse else 'dense':>11}{degrees:>18}{split.head_slots:12}{cost.imbalance:11.2f}{figures}"
     )

@@ -28,7 +28,7 @@ from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.training import RunConfig, optimizer, programs
 from sparsereel.training.layout import Layout
 from sparsereel.training.network import Network
-from sparsereel.training.resources import device_memory
+from sparsereel.training.resources import device_memory, with_local_costs
 from sparsereel.training.state import TrainState, abstract_state
 
 _JAX = "jax[cuda13]==0.11.2"
@@ -129,7 +129,7 @@ def _compile_step(network: Network, state: TrainState) -> dict[str, Any]:
     for layer, block in enumerate(weights.blocks):
         (plan, routing), inputs = network.layer(parameters, layer), programs.BlockInputs(block, x, conditioning, rotary)
         if routing.selector is not None:
-            ledger.call(programs.block_profile, site, config.sparsity, inputs, routing, phase)
+            ledger.call(programs.block_profile, plan.site, config.sparsity, inputs, routing, phase)
         x, activations, _ = ledger.call(programs.block_forward, plan, inputs, routing, phase)
         saved.append((inputs, activations))
     schedule = {"forward": collectives.attention_schedule(ledger.text)}
@@ -154,7 +154,7 @@ def _compile_step(network: Network, state: TrainState) -> dict[str, Any]:
     earlier_gradients = _bytes(gradients) if config.optimizer.accumulation > 1 else 0
     row = {
         "compiled_gb": (ledger.peak + earlier_gradients) / 1e9,
-        "planned_gb": device_memory(config, costs).peak / 1e9,
+        "planned_gb": device_memory(config, with_local_costs(config, costs)).peak / 1e9,
     }
     return row | {"schedule": schedule} | (plan.split._asdict() if plan.split else {})
 

@@ -33,7 +33,6 @@ from sparsereel.model.parts import Tree
 from sparsereel.offload.conveyor import Conveyor
 from sparsereel.offload.host import to_device, to_host
 from sparsereel.planning.host import current_limit
-from sparsereel.planning.storage import count_weights
 from sparsereel.training import RunConfig, resources
 from sparsereel.training.fit import claim_memory
 from sparsereel.training.network import Network
@@ -100,7 +99,9 @@ def _measure(config: RunConfig, repeats: int) -> Figures:
         seconds.append(time.perf_counter() - started)
         losses.append(metrics["loss"])
     median = statistics.median(timed := seconds[1:])
-    attention = resources.attention_at(config, metrics["density"])
+    attention = resources.attention_at(
+        config, min((metrics["layer_density"][n] for n in config.predicted_layers), default=1)
+    )
     return {
         "step_seconds": median,
         "planned_seconds": resources.schedule(config, attention).seconds,
@@ -110,7 +111,7 @@ def _measure(config: RunConfig, repeats: int) -> Figures:
         "loss_before": before,
         "loss_after": fixed_loss(state),
         "training_losses": losses,
-        "trained_share": _count_trained(config, state) / count_weights(config.model),
+        "trained_share": _count_trained(config, state) / resources.count_all_weights(config),
     }
 
 

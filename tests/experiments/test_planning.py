@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ from sparsereel.experiments.command_line import load_config
 from sparsereel.parallel.tile_exchange import TileExchange
 from sparsereel.planning.storage import count_weights
 from sparsereel.training.network import Network
+from sparsereel.training.resources import count_all_weights
 from sparsereel.training.state import abstract_state
 from tests.training.setups import flags, needs_eight_devices
 
@@ -42,6 +44,16 @@ def test_weights_are_counted_exactly(name):
     config = load_config(name, flags(model__layers=2))
     weights = abstract_state(Network(config)).parameters().weights
     assert count_weights(config.model) == sum(leaf.size for leaf in jax.tree.leaves(weights))
+
+
+@pytest.mark.parametrize("settings", [{"attention__deformable_form": "published"}, {"attention__convolution": "on"}])
+def test_local_weights_are_counted_exactly(settings, capsys):
+    arguments = flags(attention__kind="deformable,swin,dsv", **settings)
+    weights = abstract_state(Network(config := load_config("smoke", arguments))).parameters().weights
+    assert count_all_weights(config) == sum(leaf.size for leaf in jax.tree.leaves(weights))
+    cli.main(["plan", "--config=smoke", *arguments])
+    kinds = re.findall(r"^ +\d +([a-z]+)", capsys.readouterr().out, re.MULTILINE)
+    assert kinds == ["deformable", "swin", "dense", "deformable", "deformable", "swin", "sparse", "deformable"]
 
 
 def test_plan_needs_no_device(monkeypatch):

@@ -50,7 +50,7 @@ CASE = (3, 10, 9), (3, 3, 5)
         (*CASE, 2),
         (*CASE, 0),
         (*CASE, 1e30),
-        ((1, 2, 3), (3, 7, 7), 2),
+        slow((1, 2, 3), (3, 7, 7), 2),
         slow((4, 17, 8), (3, 7, 7), 5),
         slow((1, 1, 1), (1, 1, 1), 1),
         slow((2, 9, 20), (5, 1, 11), 3),
@@ -104,6 +104,7 @@ def test_bfloat16(form):
     assert_matches(solve(form, "xla", CASE[1], *inputs), exact, 2**-7)
 
 
+@pytest.mark.slow
 @both_forms
 def test_memory_is_linear_with_a_small_constant(form):
     def working_bytes(frames):

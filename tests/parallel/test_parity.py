@@ -68,6 +68,29 @@ def check(strategy, context, data=1, **settings):
     return plan
 
 
+@slow
+@pytest.mark.parametrize(
+    ("mesh", "settings"),
+    [
+        ({"mesh__context": 8}, {"attention__kind": "deformable,swin,window,swin"}),
+        ({"mesh__context": 2, "mesh__data": 2}, {"attention__kind": "deformable,dsv", "attention__convolution": "on"}),
+        ({"mesh__context": 4}, {"attention__kind": "deformable", "attention__deformable_form": "published"}),
+    ],
+    ids=str,
+)
+def test_local_attention(mesh, settings):
+    def results(**mesh):
+        network = Network(smoke(**UNEVEN | {"sparsity__switch_step": 1} | SMALL_WINDOWS | settings | mesh))
+        state = shaken_state(network)
+        return measure(network, state)[0], generate(network, state.parameters(), "a cat", seed=0).astype(int)
+
+    (got, frames), (want, wanted_frames) = results(**mesh), results()
+    np.testing.assert_allclose(got["loss"], want["loss"], rtol=1e-5)
+    assert_close(got["gradients"], want["gradients"], 1e-4)
+    assert abs(frames - wanted_frames).max() <= 1
+
+
+SMALL_WINDOWS = {"attention__deformable_window": (3, 3, 3), "attention__window_share": 0.7, "sampler__steps": 1}
 QUICK = {("heads", 2), ("sequence", 8), ("hybrid", 4)}
 
 

@@ -102,7 +102,7 @@ def test_the_last_dense_step_is_validated_and_saved_as_dense(tmp_path, caplog):
     assert dsv == pytest.approx(dense, rel=1e-6) and saved_state(tmp_path / "dsv", 3).sparsity.stage == 1
     assert caplog.text.count("no layer is sparse after 3 steps: sparsity.min_dense_steps is 3") == 1
     assert "OCDBT" not in caplog.text and "read only" not in caplog.text
-    with pytest.raises(InputError, match="no predictor to sample with"):
+    with pytest.raises(InputError, match="it has no predictors for"):
         sample(tmp_path / "dense", "a cockatoo", config=config())
 
 

@@ -51,8 +51,8 @@ def record_selections(workdir: str | Path, samples: int) -> Recording:
     run = Workdir(workdir)
     network = Network(config := run.read_config_for_inference(), training=False)
     parameters = run.read_parameters(network)
-    if parameters.sparsity is None:
-        raise InputError(f"{run.path} was trained with dense attention, so it selects nothing")
+    if parameters.sparsity is None or len(network.predicted_layers) < config.model.layers:
+        raise InputError(f"{run.path} was trained with {config.attention.kind} attention, and this needs dsv alone")
     sparsity = parameters.sparsity._replace(sparse=np.ones_like(parameters.sparsity.sparse))
     dataset = Dataset(load_clips(config.data), config.data, config.model.text_length, config.model.vocabulary)
     noise, recorded = fixed_noise(samples, config.flow.shift), []

@@ -48,6 +48,16 @@ def from_tokens(tokens: Float[Array, "B N P"], grid: Grid, patch: Grid) -> Float
     return patches.transpose(0, 1, 4, 2, 5, 3, 6, 7).reshape(batch, *size, -1)
 
 
+def to_grid(x: Float[Array, "B N *rest"], grid: Grid) -> Float[Array, "B T Y X *rest"]:
+    """From the model's order."""
+    return x.at[:, np.argsort(_raster_indices(grid))].get(unique_indices=True).reshape(len(x), *grid, *x.shape[2:])
+
+
+def from_grid(x: Float[Array, "B T Y X *rest"]) -> Float[Array, "B N *rest"]:
+    batch, frames, rows, columns, *rest = x.shape
+    return x.reshape(batch, -1, *rest).at[:, _raster_indices((frames, rows, columns))].get(unique_indices=True)
+
+
 def patch_grid(size: tuple[int, ...], patch: Grid) -> Grid:
     if any(length % side for length, side in zip(size, patch, strict=True)):
         raise ValueError(f"the patch {patch} does not divide the video's (frames, height, width) = {size}")

@@ -15,8 +15,11 @@ from sparsereel.geometry.rotary import Rotary, rotary_tables
 from sparsereel.geometry.token_order import from_tokens, patch_grid, to_tokens
 from sparsereel.model.config import ModelConfig
 from sparsereel.model.layers import MLP, AttentionProjections, gelu, layer_norm, linear, modulation_table
+from sparsereel.model.local import Local
 from sparsereel.sparsity.dense import dense_attention, text_attention
 from sparsereel.sparsity.inputs import AttentionInputs
+from sparsereel.sparsity.local import LocalPlan
+from sparsereel.sparsity.shard import WHOLE, Shard
 
 type Text = Float[Array, "B L text_dim"] | Int[Array, "B L"]  # an encoder's output, or word numbers
 type Attend = Callable[[AttentionInputs], tuple[Array, Any]]  # gives the output, and anything it wants to report
@@ -65,20 +68,24 @@ class Stem(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, local: LocalPlan | None = None) -> None:
         self.modulation = modulation_table(6, config.width, rngs)
         self.self_attention = AttentionProjections(config, rngs)
         self.cross_norm = nnx.LayerNorm(config.width, epsilon=config.eps, dtype=config.dtype, rngs=rngs)
         self.cross_attention = AttentionProjections(config, rngs)
         self.feed_forward = MLP((config.width, config.ffn_dim, config.width), gelu, config.dtype, rngs)
+        self.local = Local(config, local, rngs) if local else None
         self.eps = config.eps
 
     def __call__(
-        self, x: Float[Array, "B N W"], conditioning: Conditioning, rotary: Rotary, attend: Attend
+        self, x: Float[Array, "B N W"], conditioning: Conditioning, rotary: Rotary, attend: Attend, shard: Shard = WHOLE
     ) -> tuple[Float[Array, "B N W"], Any]:
         _, _, attention_gate, shift, scale, gate = self._modulation(conditioning)
-        attended, report = attend(self.attention_inputs(x, conditioning, rotary))
-        x = (x + attention_gate * self.self_attention.output(attended)).astype(x.dtype)
+        attended, report = attend(inputs := self.attention_inputs(x, conditioning, rotary))
+        attended = self.self_attention.output(attended)
+        if self.local and self.local.convolution:
+            attended += self.local.convolve(inputs.source, shard)
+        x = (x + attention_gate * attended).astype(x.dtype)
         attended = text_attention(*self.cross_attention.inputs(self.cross_norm(x), conditioning.text))
         x = x + self.cross_attention.output(attended)
         return (x + gate * self.feed_forward(layer_norm(x, shift, 1 + scale, self.eps))).astype(x.dtype), report

@@ -1,7 +1,7 @@
 """The DiT's parts as functions of plain weight trees, which are far cheaper than modules to pass to `jit`."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ from flax import nnx
 from pallas_kernels.shapes import Array
 from sparsereel.model.config import ModelConfig
 from sparsereel.model.dit import Block, Head, Stem
+from sparsereel.sparsity.local import LocalPlan
 
 type Tree = Any
 
@@ -29,24 +30,26 @@ class Parts[T](NamedTuple):
         return Parts(flat[0], flat[1:-1], flat[-1])
 
 
-def bind[M: nnx.Module](part: Callable[[ModelConfig, nnx.Rngs], M], config: ModelConfig, weights: Tree) -> M:
+def bind[M: nnx.Module](part: Callable[..., M], config: ModelConfig, weights: Tree, *options: Any) -> M:
     """The module of this class that holds these weights."""
-    return nnx.merge(_graph(part, config), weights)
+    return nnx.merge(_graph(part, config, options), weights)
 
 
-def draw_weights(config: ModelConfig, key: Array) -> Iterator[Tree]:
+def draw_weights(config: ModelConfig, key: Array, local_plans: Sequence[LocalPlan | None]) -> Iterator[Tree]:
     """Random weights for each part in turn."""
-    for index, kind in enumerate([Stem, *[Block] * config.layers, Head]):
-        yield _init_part(kind, config, key, index)
+    yield _init_part(Stem, config, (), key, 0)
+    for index, plan in enumerate(local_plans, start=1):
+        yield _init_part(Block, config, (plan,), key, index)
+    yield _init_part(Head, config, (), key, config.layers + 1)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _init_part(
-    part: Callable[[ModelConfig, nnx.Rngs], nnx.Module], config: ModelConfig, key: Array, index: int
+    part: Callable[..., nnx.Module], config: ModelConfig, options: tuple[Any, ...], key: Array, index: int
 ) -> Tree:
-    return nnx.to_pure_dict(nnx.state(part(config, nnx.Rngs(jax.random.fold_in(key, index)))))
+    return nnx.to_pure_dict(nnx.state(part(config, nnx.Rngs(jax.random.fold_in(key, index)), *options)))
 
 
 @functools.cache
-def _graph[M: nnx.Module](part: Callable[[ModelConfig, nnx.Rngs], M], config: ModelConfig) -> nnx.GraphDef[M]:
-    return nnx.graphdef(nnx.eval_shape(lambda: part(config, nnx.Rngs(0))))
+def _graph[M: nnx.Module](part: Callable[..., M], config: ModelConfig, options: tuple[Any, ...]) -> nnx.GraphDef[M]:
+    return nnx.graphdef(nnx.eval_shape(lambda: part(config, nnx.Rngs(0), *options)))

@@ -10,7 +10,7 @@ from jax import lax
 
 from pallas_kernels import TILE
 from pallas_kernels.shapes import Array, Int
-from pallas_kernels.tiles import split_runs
+from pallas_kernels.tiles import pad_to_multiple, split_runs
 from sparsereel.parallel.groups import CONTEXT, DATA, Group, real_tokens
 from sparsereel.sparsity.shard import Shard
 
@@ -39,9 +39,9 @@ class TileShard(SampleShard):
         real = (jnp.arange(TILE) < self.tile_lengths(x)[:, None]).ravel()
         return jnp.where(real.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)), x, fill)
 
-    def part(self, x: Array) -> Array:
-        tiles = jnp.take(split_runs(x, TILE, axis=1), self._tiles, axis=1, mode="fill", fill_value=0)
-        return lax.collapse(tiles, 1, 3)
+    def part(self, x: Array, run: int = 1) -> Array:
+        tiles = pad_to_multiple(split_runs(x, TILE // run, axis=1), self.placement.size, axis=1)
+        return lax.collapse(tiles[:, self._tiles], 1, 3)
 
     def whole(self, x: Array, run: int = 1, axis: int = 1) -> Array:
         everyone = Group(np.arange(len(self.placement))[None])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pallas_kernels import TILE
 from sparsereel.parallel.costs import Cost, Workload
-from sparsereel.planning.storage import Storage, count_block_weights
+from sparsereel.planning.storage import Storage
 
 # What each `model.remat` keeps of a block besides self-attention's results, in arrays of the model's and the
 # feed-forward's width. The first is the block's input, and the second cross-attention's output.
@@ -33,7 +33,7 @@ def training_memory(storage: Storage, work: Workload, attention: Sequence[Cost])
     """`attention` has each layer's cost."""
     model, offload = storage.model, storage.offload
     # A block's gradient, its rounded matrices if they are float32, and under a mesh the gathered copies of both.
-    whole_block = storage.weight_bytes * count_block_weights(model) * (2 if storage.devices > 1 else 1)
+    whole_block = storage.weight_bytes * storage.block_weights * storage.devices * (2 if storage.devices > 1 else 1)
     whole_video = 3 * 4 * work.samples * work.tokens * model.patch_values  # clean, noisy and the target
     working = _arrays(storage, work, *_RECOMPUTED) + whole_block + whole_video
     working += max((cost.working_bytes for cost in attention), default=0)

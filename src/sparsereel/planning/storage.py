@@ -32,15 +32,16 @@ class Storage:
     averaged: bool
     micro_batches: int
     updates_early: bool
+    local_weights: tuple[int, ...]  # of each layer
 
     @property
     def weights(self) -> float:
         """On one device."""
-        return count_weights(self.model) / self.devices
+        return (count_weights(self.model) + sum(self.local_weights)) / self.devices
 
     @property
     def block_weights(self) -> float:
-        return count_block_weights(self.model) / self.devices
+        return (count_block_weights(self.model) + max(self.local_weights)) / self.devices
 
     @property
     def state_bytes(self) -> int:

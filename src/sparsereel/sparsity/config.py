@@ -3,18 +3,49 @@
 import dataclasses
 
 from pallas_kernels.tiles import GRANULES, TILE
-from sparsereel.errors import require_at_least, require_between, require_one_of, require_positive
+from sparsereel.errors import InputError, require_at_least, require_between, require_one_of, require_positive
+
+LOCAL_KINDS = ("window", "swin", "deformable")
+KINDS = ("dense", "dsv", *LOCAL_KINDS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionConfig:
-    kind: str = "dsv"
+    kind: str = "dsv"  # or several, between commas, which the layers take in turn
     backend: str = "auto"
     deterministic: bool = False
+    window_share: float = 1 / 3
+    swin_window: tuple[int, int, int] = (2, 8, 8)
+    deformable_window: tuple[int, int, int] = (3, 7, 7)
+    deformable_form: str = "tiled"
+    freeze_offsets: bool = False
+    convolution: str = "auto"
 
     def __post_init__(self) -> None:
-        require_one_of(("dense", "dsv"), "attention", self, "kind")
+        for kind in self.pattern:
+            if kind not in KINDS:
+                raise InputError(f"attention.kind must be one of {', '.join(KINDS)}, or a list of them, not {kind!r}")
         require_one_of(("auto", "hopper", "triton", "xla"), "attention", self, "backend")
+        require_between(0, 1, "attention", self, "window_share", ends="(]")
+        require_one_of(("tiled", "published"), "attention", self, "deformable_form")
+        require_one_of(("auto", "on", "off"), "attention", self, "convolution")
+        for name in ("swin_window", "deformable_window"):
+            if len(sides := getattr(self, name)) != 3 or min(sides) < 1:
+                raise InputError(f"attention.{name} must be three positive sizes (frames, rows, columns), not {sides}")
+        if not all(side % 2 for side in self.deformable_window):
+            raise InputError(f"attention.deformable_window is centred, so its sides must be odd: not {sides}")
+
+    @property
+    def pattern(self) -> list[str]:
+        return [kind.strip() for kind in self.kind.split(",")]
+
+    @property
+    def predicts(self) -> bool:
+        """Whether any layer is DSV's."""
+        return "dsv" in self.pattern
+
+    def layer_kinds(self, layers: int) -> list[str]:
+        return (self.pattern * layers)[:layers]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -23,12 +23,12 @@ class Shard:
         """Replaces the padding."""
         return x
 
-    def part(self, x: Array) -> Array:
-        """This device's tokens of a whole video."""
+    def part(self, x: Array, run: int = 1) -> Array:
+        """This device's share of a whole video, which has an entry every `run` tokens."""
         return x
 
     def whole(self, x: Array, run: int = 1, axis: int = 1) -> Array:
-        """The inverse of `part`, for an entry every `run` tokens."""
+        """The inverse of `part`."""
         return x
 
     def pick(self, x: Array, rows: Int[Array, "*rows"]) -> Array:

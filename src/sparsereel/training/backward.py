@@ -22,7 +22,7 @@ from sparsereel.training.sinks import Sink
 
 class Pass(NamedTuple):
     loss: Float[Array, ""]
-    lessons: list[Lesson]  # one for each layer, or none under dense attention
+    lessons: list[Lesson]  # one for each DSV layer
     profiles: list[Profile]  # likewise, if they were asked for
     plan: ParallelPlan | None  # with any room that the pass had to add
 
@@ -47,7 +47,7 @@ def differentiate(
     def run_block(plan: LayerPlan, inputs: BlockInputs, routing: Routing) -> tuple[Any, ...]:
         measured = None
         if profile and routing.selector is not None:
-            measured = programs.block_profile(site, network.config.sparsity, inputs, routing, device_phase)
+            measured = programs.block_profile(plan.site, network.config.sparsity, inputs, routing, device_phase)
         y, activations, report = programs.block_forward(plan, inputs, routing, device_phase)
         return y, report._replace(profile=measured), (inputs.x, activations)
 

@@ -24,6 +24,7 @@ from sparsereel.model import ModelConfig
 from sparsereel.offload import OffloadConfig
 from sparsereel.parallel import ClusterConfig, MeshConfig, ParallelConfig
 from sparsereel.sparsity import AttentionConfig, PredictorConfig, SparsityConfig
+from sparsereel.sparsity.local import LocalPlan, local_plans
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -116,8 +117,10 @@ class RunConfig:
                 f"mesh.data={self.mesh.data} shares out each micro-batch of {self.micro_batch_size}, so it must divide "
                 f"it: use a data.batch_size that is a multiple of {self.mesh.data * self.optimizer.accumulation}"
             )
+        if (kinds := len(self.attention.pattern)) > self.model.layers:
+            raise InputError(f"attention.kind lists {kinds} layers, and model.layers is {self.model.layers}")
         sparsity = self.sparsity
-        if self.attention.kind == "dsv" and sparsity.granule != TILE and not (sparsity.density or sparsity.break_even):
+        if self.attention.predicts and sparsity.granule != TILE and not (sparsity.density or sparsity.break_even):
             raise InputError(
                 f"the dispatcher's table is for sparsity.granule={TILE}. With {sparsity.granule}, set "
                 "sparsity.density, or sparsity.break_even to what `sparsereel bench break_even` measures. "
@@ -141,6 +144,15 @@ class RunConfig:
     @property
     def grid(self) -> Grid:
         return patch_grid(self.latent_size, self.model.patch)
+
+    @property
+    def local_plans(self) -> list[LocalPlan | None]:
+        return local_plans(self.attention, self.model.layers, self.grid)
+
+    @property
+    def predicted_layers(self) -> list[int]:
+        """DSV's. Predictors and `SparsityState` are for these layers alone, in this order."""
+        return [layer for layer, kind in enumerate(self.attention.layer_kinds(self.model.layers)) if kind == "dsv"]
 
     @property
     def micro_batch_size(self) -> int:

@@ -1,6 +1,7 @@
-"""Looks at what each layer's predictor ranks and selects, in a forward pass of its own."""
+"""Looks at what the layers rank, select and sample, in a forward pass of its own."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,30 +27,42 @@ from sparsereel.training.programs import BlockInputs, Inputs, LayerPlan, Report,
 def layer_scores(
     network: Network, parameters: Parameters, inputs: Inputs, granule: int
 ) -> list[Float[np.ndarray, "B H tiles granules"]]:
-    """What each layer's predictor ranks, for every query tile."""
-    return _visit(network, parameters, inputs, lambda _, *block: _scores(network.site, granule, *block))
+    """What each DSV layer's predictor ranks, for every query tile."""
+    if parameters.predictors is None:
+        raise InputError("a model without DSV layers has no predictor to rank its keys")
+
+    def score(plan: LayerPlan, *block: Any) -> Array:
+        return _scores(plan.site, granule, *block)
+
+    return list(_visit(network, parameters, inputs, network.predicted_layers, score).values())
 
 
 def layer_selections(network: Network, parameters: Parameters, inputs: Inputs) -> dict[int, Selections]:
     """The key tiles that the sparse layers read for the first sample, by layer."""
     sparse, _ = network.densities(parameters.sparsity)
-    is_sparse = iter(sparse)
 
-    def select(plan: LayerPlan, *block: Any) -> Array | None:
-        return _selections(network.site, plan.sparse, *block) if next(is_sparse) else None
+    def select(plan: LayerPlan, *block: Any) -> Array:
+        return _selections(plan.site, plan.sparse, *block)
 
-    return {layer: found for layer, found in enumerate(_visit(network, parameters, inputs, select)) if sparse[layer]}
+    return _visit(network, parameters, inputs, np.flatnonzero(sparse).tolist(), select)
 
 
-def _visit(network: Network, parameters: Parameters, inputs: Inputs, look: Callable[..., Any]) -> list[Any]:
-    """The NumPy results of `look`, which is given what each block is about to be given."""
-    if parameters.predictors is None:
-        raise InputError("a model with dense attention has no predictor to rank its keys")
-    found = []
+def layer_offsets(network: Network, parameters: Parameters, inputs: Inputs) -> dict[int, np.ndarray]:
+    """The deformable layers' offsets, by layer."""
+    layers = [layer for layer, plan in enumerate(network.local_plans) if plan and plan.offsets_shape]
+    return _visit(network, parameters, inputs, layers, lambda plan, *block: programs.block_offsets(plan.site, *block))
 
-    def run_block(*layer: Any) -> tuple[Array, Report, None]:
-        found.append(jax.device_get(look(*layer)))
-        y, report = programs.block(*layer)
+
+def _visit(
+    network: Network, parameters: Parameters, inputs: Inputs, layers: list[int], look: Callable[..., Any]
+) -> dict[int, Any]:
+    """The NumPy results of `look`, which is given what each of these blocks is about to be given."""
+    found, numbers = {}, itertools.count()
+
+    def run_block(*block: Any) -> tuple[Array, Report, None]:
+        if (layer := next(numbers)) in layers:
+            found[layer] = jax.device_get(look(*block))
+        y, report = programs.block(*block)
         return y, report, None
 
     network.forward(network.with_roomy_plan(parameters), inputs, run_block)

@@ -42,7 +42,7 @@ class Parameters(NamedTuple):
     """Everything that decides the network's output."""
 
     weights: Parts[Tree]
-    predictors: list[Predictor] | None  # None under dense attention, like `sparsity`
+    predictors: list[Predictor] | None  # None without DSV layers, like `sparsity`
     sparsity: SparsityState | None
     plan: ParallelPlan | None = None
 
@@ -72,6 +72,7 @@ class Network:
         self.dense_backend = dense_backend(model.head_dim, q.dtype)
         dispatcher = Dispatcher.create(self.sparse_backend, self.dense_backend, self.tokens, config.sparsity.break_even)
         self.stages = Stages(config.sparsity, dispatcher, count_runs(self.tokens, granule))
+        self.local_plans, self.predicted_layers = config.local_plans, config.predicted_layers
         self._lay_out = functools.lru_cache(1)(functools.partial(lay_out, self.mesh, config.grid, model.head_dim))
 
     def velocity(self, parameters: Parameters) -> Velocity:
@@ -117,11 +118,20 @@ class Network:
     def densities(
         self, sparsity: SparsityState | None
     ) -> tuple[Bool[np.ndarray, " layers"], Float[np.ndarray, "layers H"]]:
-        """Which layers are sparse, and the share of keys that each head reads."""
+        """For the planner: which layers DSV has made sparse, and the share of keys that each head of those reads."""
         model = self.site.model
-        if sparsity is None:
-            return np.zeros(model.layers, bool), np.ones((model.layers, model.heads))
-        return sparsity.sparse, self.stages.granules_read(sparsity) / self.stages.granules
+        sparse, density = np.zeros(model.layers, bool), np.ones((model.layers, model.heads))
+        if sparsity is not None:
+            sparse[self.predicted_layers] = sparsity.sparse
+            density[self.predicted_layers] = self.stages.granules_read(sparsity) / self.stages.granules
+        return sparse, density
+
+    def layer_density(self, sparsity: SparsityState | None) -> Float[np.ndarray, " layers"]:
+        """Under every kind of attention."""
+        density = np.array([plan.density if plan else 1 for plan in self.local_plans], float)
+        if sparsity is not None:
+            density[self.predicted_layers] = self.stages.layer_density(sparsity)
+        return density
 
     def needs_plan(self, parameters: Parameters) -> bool:
         sparse, _ = self.densities(parameters.sparsity)
@@ -133,20 +143,24 @@ class Network:
     def layer(self, parameters: Parameters, layer: int) -> tuple[LayerPlan, Routing]:
         predictors, sparsity, parallel = parameters.predictors, parameters.sparsity, parameters.plan
         attention, granule = self.config.attention, self.config.sparsity.granule
-        plan = LayerPlan(self.site, self.config.predictor, granule, sparse=None, split=None)
+        local = self.local_plans[layer]
+        plan = LayerPlan(self.site._replace(local=local), self.config.predictor, granule, sparse=None, split=None)
         routing = Routing(None, self.layout(parallel).placement, None)
+        if local and local.attends:
+            return plan, routing
         if parallel is not None:
             plan = plan._replace(split=parallel.layers[layer].split)
             routing = routing._replace(head_places=np.array(parallel.layers[layer].head_places, np.int32))
-        if predictors is None or sparsity is None:
+        if predictors is None or sparsity is None or layer not in self.predicted_layers:
             return plan, routing
-        budgets = self.stages.granules_read(sparsity)[layer]
+        own = self.predicted_layers.index(layer)
+        budgets = self.stages.granules_read(sparsity)[own]
         # Without cuDNN, dense attention is the sparse operator on every tile, so one compiled block serves both.
         shared = parallel is None and self.dense_backend == self.sparse_backend and granule == TILE
-        if sparsity.sparse[layer] or shared:
+        if sparsity.sparse[own] or shared:
             slots = count_slots(self.stages.granules, int(budgets.max()))
             plan = plan._replace(sparse=SparsePlan(attention.backend, granule, slots, attention.deterministic))
-        return plan, routing._replace(selector=Selector(predictors[layer], budgets))
+        return plan, routing._replace(selector=Selector(predictors[own], budgets))
 
     def with_roomy_plan(self, parameters: Parameters) -> Parameters:
         """Under a plan that needs no recording and cannot overflow."""

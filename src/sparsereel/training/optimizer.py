@@ -17,6 +17,7 @@ from sparsereel.training.config import OptimizerConfig
 from sparsereel.training.precision import Salt, is_matrix, narrow, round_like, widen
 
 _FINAL_RATE = 0.05  # of the peak, where the cosine decay ends
+_OFFSETS = jax.tree_util.DictKey("offsets")
 
 
 class Trained(NamedTuple):
@@ -89,7 +90,8 @@ def update_predictors(predictors: list[Trained], gradients: list[Predictor], rat
 
 def _adamw(config: OptimizerConfig) -> optax.GradientTransformation:
     def matrices(weights: Tree) -> Tree:
-        return jax.tree.map_with_path(lambda path, _: is_matrix(path), weights)
+        """But for the offset network's, which decay would change even when frozen."""
+        return jax.tree.map_with_path(lambda path, _: is_matrix(path) and _OFFSETS not in path, weights)
 
     schedule = functools.partial(learning_rate, config)
     return optax.adamw(schedule, config.b1, config.b2, weight_decay=config.weight_decay, mask=matrices)

@@ -30,6 +30,7 @@ from sparsereel.sparsity import PredictorConfig, SparsityConfig
 from sparsereel.sparsity.attention import Selector, SparsePlan, predicted_attention, saves_attention, saves_selection
 from sparsereel.sparsity.dense import dense_attention
 from sparsereel.sparsity.inputs import AttentionInputs
+from sparsereel.sparsity.local import LocalPlan
 from sparsereel.sparsity.predictor import Lesson, teach
 from sparsereel.sparsity.profiler import Profile, profile_attention
 from sparsereel.sparsity.shard import Shard
@@ -60,6 +61,7 @@ class Site(NamedTuple):
 
     model: ModelConfig
     mesh: DeviceMesh
+    local: LocalPlan | None = None  # in a layer's own site
 
 
 class LayerPlan(NamedTuple):
@@ -68,7 +70,7 @@ class LayerPlan(NamedTuple):
     site: Site
     predictor: PredictorConfig
     granule: int  # in which the predictor learns
-    sparse: SparsePlan | None  # None attends densely
+    sparse: SparsePlan | None  # None attends densely, or as `site.local` says
     split: Split | None  # None where each device has whole videos
 
 
@@ -167,6 +169,17 @@ def block_profile(
 
 
 @_program
+def block_offsets(site: Site, inputs: BlockInputs, routing: Routing) -> Array:
+    """Of a deformable layer, as its operator takes them."""
+
+    def run(shard: Shard, block: Block, arguments: tuple[Any, ...], routing: Routing) -> Array:
+        assert block.local is not None
+        return block.local.find_offsets(block.attention_inputs(*arguments).source, shard)
+
+    return site.mesh.replicate(_on_shards(site, run, inputs, routing, results=BY_SAMPLE))
+
+
+@_program
 def head(
     site: Site, weights: Tree, x: Float[Array, "B N W"], conditioning: Conditioning, placement: Placement
 ) -> Float[Array, "B N P"]:
@@ -196,12 +209,17 @@ def _run_block(
     plan: LayerPlan, routing: Routing, phase: Float[Array, ""] | None, *inputs: Any
 ) -> tuple[Float[Array, "B N W"], Report]:
     def run(shard: Shard, block: Block, arguments: tuple[Any, ...], routing: Routing, phase: Array | None) -> Any:
-        return block(*arguments, attend=functools.partial(_attend, plan, shard, routing, phase))  # type: ignore[misc]
+        def attend(inputs: AttentionInputs) -> tuple[Array, Report]:
+            if block.local and block.local.plan.attends:
+                return block.local.attend(inputs, shard), Report(None, None)
+            return _attend_globally(plan, shard, routing, phase, inputs)
+
+        return block(*arguments, attend=attend, shard=shard)  # type: ignore[misc]
 
     return _on_shards(plan.site, run, BlockInputs(*inputs), routing, phase, results=(BY_SAMPLE_AND_TOKEN, SHARED))
 
 
-def _attend(
+def _attend_globally(
     plan: LayerPlan, shard: Shard, routing: Routing, phase: Float[Array, ""] | None, inputs: AttentionInputs
 ) -> tuple[Float[Array, "B N H D"], Report]:
     selector, lesson = routing.selector, None
@@ -234,7 +252,7 @@ def _on_shards(
     site: Site, function: Callable[..., Any], inputs: BlockInputs, routing: Routing, *shared: Any, results: Any
 ) -> Any:
     def run(shard: Shard, weights: Tree, arguments: tuple[Any, ...], shared: tuple[Any, ...]) -> Any:
-        return function(shard, bind(Block, site.model, weights), arguments, *shared)
+        return function(shard, bind(Block, site.model, weights, site.local), arguments, *shared)
 
     arguments = inputs[1:], (BY_SAMPLE_AND_TOKEN, BY_SAMPLE, BY_TOKEN)
     return site.mesh.run(

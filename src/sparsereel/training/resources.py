@@ -12,9 +12,10 @@ import numpy as np
 from sparsereel.parallel.costs import Cost, Workload
 from sparsereel.parallel.planner import Planner
 from sparsereel.planning import host
+from sparsereel.planning.local import count_local_weights, local_cost
 from sparsereel.planning.memory import Memory, pinned_memory, training_memory
 from sparsereel.planning.schedule import Schedule, step_schedule
-from sparsereel.planning.storage import Storage, count_largest_array
+from sparsereel.planning.storage import Storage, count_largest_array, count_weights
 from sparsereel.training.config import RunConfig
 
 _USABLE_MEMORY = 0.9  # the rest goes to the driver, to the collectives' buffers and to fragmentation
@@ -45,7 +46,7 @@ def needs(config: RunConfig, attention: Sequence[Cost] | None = None, *, trainin
     block = storage.block_weights * storage.state_bytes
     buffers = 2e9 * checkpoint_buffer_gb(config)  # compressed and not
     if training:
-        fixed, predicts = config.sparsity.density, config.attention.kind == "dsv"
+        fixed, predicts = config.sparsity.density, config.attention.predicts
         device = device_memory(config, attention or attention_at(config, fixed if predicts and fixed else 1)).peak
         # The pool cannot grow later, so it has room for the longest lists that the profiler could ask for.
         longest = attention_at(config, min(fixed or 1, _NEARLY_DENSE) if predicts else 1)
@@ -88,9 +89,20 @@ def schedule(config: RunConfig, attention: Sequence[Cost]) -> Schedule:
 
 
 def attention_at(config: RunConfig, density: float) -> list[Cost]:
-    """Each layer's cost under its leanest split, with every head at this density. 1 is dense attention."""
+    """Each layer's cost under its leanest split, with every head of DSV's at this density. 1 is dense attention."""
     planner = Planner(config.parallel, config.cluster, _workload(config), spare_bytes=0)
-    return config.model.layers * [_layer_cost(planner, density)]
+    kinds = config.attention.layer_kinds(config.model.layers)
+    return with_local_costs(config, [_layer_cost(planner, density if kind == "dsv" else 1) for kind in kinds])
+
+
+def with_local_costs(config: RunConfig, costs: Sequence[Cost]) -> list[Cost]:
+    """`costs` are the planner's, which knows of global attention alone."""
+    work = _workload(config)
+    return [local_cost(*layer, work, config.cluster) for layer in zip(config.local_plans, costs, strict=True)]
+
+
+def count_all_weights(config: RunConfig) -> int:
+    return count_weights(config.model) + sum(_storage(config).local_weights)
 
 
 @functools.lru_cache(16)  # the search for settings that fit asks for the same few, many times
@@ -107,6 +119,7 @@ def _storage(config: RunConfig) -> Storage:
         averaged=bool(config.optimizer.ema),
         micro_batches=config.optimizer.accumulation,
         updates_early=config.optimizer.updates_early,
+        local_weights=tuple(count_local_weights(config.model, plan) for plan in config.local_plans),
     )
 
 

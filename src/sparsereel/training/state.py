@@ -18,7 +18,7 @@ from sparsereel.training.precision import narrow
 class TrainState(NamedTuple):
     step: int  # steps done
     model: Parts[Trained]
-    predictors: list[Trained] | None  # None under dense attention, like `sparsity`
+    predictors: list[Trained] | None  # None without DSV layers, like `sparsity`
     sparsity: SparsityState | None
     plan: ParallelPlan | None = None  # None without context parallelism, and before its first step
     gradient_norm: float = 0.0  # the last step's
@@ -34,11 +34,16 @@ class TrainState(NamedTuple):
 
 
 def initial_state(network: Network, weights: Parts[Tree] | None = None) -> TrainState:
-    """A fresh state, around random weights unless some are given. Any given on the host are consumed."""
+    """A fresh state, around random weights unless some are given. Any given on the host are consumed.
+
+    Given blocks may lack their local parts, which then start as they would in a new model.
+    """
     config, mesh = network.config, network.mesh
     weights_key, predictor_key = jax.random.split(jax.random.key(config.seed))
     # A part at a time, since the whole model need not fit on a device.
-    drawn = weights.flat() if weights else draw_weights(config.model, weights_key)
+    drawn = draw_weights(config.model, weights_key, network.local_plans)
+    if weights:
+        drawn = map(_completed, weights.flat(), drawn) if any(network.local_plans) else iter(weights.flat())
     parts = Parts.of([_start_part(network, part) for part in drawn])
     predictors = mesh.replicate(_start_predictors(config, predictor_key))
     if config.offload.active:
@@ -52,7 +57,7 @@ def abstract_state(network: Network) -> TrainState:
 
     def start() -> tuple[list[Trained], list[Trained] | None]:
         key = jax.random.key(0)
-        parts = [start_weights(config.optimizer, part) for part in draw_weights(config.model, key)]
+        parts = [start_weights(config.optimizer, part) for part in draw_weights(config.model, key, network.local_plans)]
         return parts, _start_predictors(config, key)
 
     def place(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -79,6 +84,10 @@ def working_copy(config: RunConfig, part: int, weights: Tree) -> Tree:
     return _narrow(weights, config.model.dtype) if 0 < part <= config.model.layers else weights
 
 
+def _completed(given: Tree, drawn: Tree) -> Tree:
+    return given | {"local": drawn["local"] | given.get("local", {})} if "local" in drawn else given
+
+
 def _start_part(network: Network, weights: Tree) -> Trained:
     config = network.config
     if not config.offload.active:
@@ -90,15 +99,15 @@ def _start_part(network: Network, weights: Tree) -> Trained:
 
 def _start_predictors(config: RunConfig, key: jax.Array) -> list[Trained] | None:
     model = config.model
-    if config.attention.kind == "dense":
+    if not config.attention.predicts:
         return None
-    keys = jax.random.split(key, model.layers)
+    keys = jax.random.split(key, len(config.predicted_layers))
     return [start_predictor(init_predictor(key, model.heads, model.head_dim, config.predictor)) for key in keys]
 
 
 def _start_sparsity(network: Network) -> SparsityState | None:
-    model = network.config.model
-    return None if network.config.attention.kind == "dense" else network.stages.initial_state(model.layers, model.heads)
+    layers = len(network.predicted_layers)
+    return network.stages.initial_state(layers, network.config.model.heads) if layers else None
 
 
 _narrow = jax.jit(narrow, static_argnums=1)

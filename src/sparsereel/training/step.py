@@ -13,7 +13,7 @@ from sparsereel.errors import require_finite
 from sparsereel.model.parts import Parts, Tree
 from sparsereel.randomness import Stream, generator
 from sparsereel.sparsity.predictor import Lesson
-from sparsereel.sparsity.stages import SparsityState, Stages
+from sparsereel.sparsity.stages import SparsityState
 from sparsereel.training import optimizer, programs
 from sparsereel.training.backward import Pass, differentiate
 from sparsereel.training.network import Network
@@ -37,9 +37,11 @@ def train_step(network: Network, state: TrainState, batch: Batch) -> tuple[Train
 
     loss, grad_norm, scores, profiles = jax.device_get((result.loss, norm, _lesson_scores(lessons), result.profiles))
     require_finite(step, loss=loss, gradient_norm=grad_norm)
-    metrics: Metrics = {"step": step, "loss": float(loss), "grad_norm": float(grad_norm), "density": 1.0}
+    metrics: Metrics = {"step": step, "loss": float(loss), "grad_norm": float(grad_norm)}
+    density = network.layer_density(sparsity)
+    metrics |= {"density": float(density.mean()), "layer_density": _rounded(density)}
     if sparsity is not None:
-        metrics |= _sparsity_metrics(stages, sparsity, scores)
+        metrics |= _sparsity_metrics(sparsity, scores)
         if profiles:
             sparsity = stages.observe(sparsity, profiles)
             metrics |= _profile_metrics(sparsity)
@@ -111,15 +113,13 @@ def _lesson_scores(lessons: list[Lesson]) -> jax.Array:
     return jax.numpy.array([[lesson.loss, lesson.mass_kept] for lesson in lessons])
 
 
-def _sparsity_metrics(stages: Stages, sparsity: SparsityState, scores: np.ndarray) -> Metrics:
+def _sparsity_metrics(sparsity: SparsityState, scores: np.ndarray) -> Metrics:
     loss, kept = scores.T
-    density, mass_kept = stages.layer_density(sparsity), np.where(sparsity.sparse, kept, 1.0)
+    mass_kept = np.where(sparsity.sparse, kept, 1.0)
     return {
         "stage": sparsity.stage,
-        "density": float(density.mean()),
         "mass_kept": float(mass_kept.mean()),
         "predictor_loss": float(loss.mean()),
-        "layer_density": _rounded(density),
         "layer_mass_kept": _rounded(mass_kept),
     }
 

@@ -41,7 +41,8 @@ _FREE_ON_RESUME = (
     "cluster.",
 )
 # Sampling takes its budgets from the checkpoint, and counts them in tiles of the trained size.
-_FREE_ON_SAMPLING = (*_FREE_ON_RESUME, "seed", "flow.", "attention.kind", "model.dtype", "data.fps")
+_FREE_ON_SAMPLING: tuple[str, ...] = (*_FREE_ON_RESUME, "seed", "flow.", "model.dtype", "data.fps")
+_FREE_ON_SAMPLING += ("attention.kind", "attention.window_share", "attention.swin_window")
 
 
 class Workdir:
@@ -104,19 +105,35 @@ class Workdir:
             return with_working_copy(network.config, checkpoints.restore(step, abstract_state(network)))
 
     def read_weights(self, network: Network) -> Parts:
-        """The newest weights alone, for a new run to start from."""
-        source = self.read_config().model
+        """The newest weights alone, for a new run to start from. They have only the local parts that both runs have."""
+        source = (theirs := self.read_config()).model
         for name in ("layers", "heads", "head_dim", "patch"):  # these can differ between weights of equal shapes
             if (found := getattr(source, name)) != (wanted := getattr(network.config.model, name)):
                 raise InputError(f"model.init_from: {self.path} has model.{name}={found}, not {wanted}")
         like = abstract_state(network)._replace(predictors=None, sparsity=None)
+        blocks, stored, lost = [], _local_parts(theirs), set()
+        for block, has, wants in zip(like.model.blocks, stored, _local_parts(network.config), strict=True):
+            weights = {name: tree for name, tree in block.weights.items() if name != "local"}
+            shared = {name: block.weights["local"][name] for name in has & wants}
+            blocks.append(block._replace(weights=weights | ({"local": shared} if shared else {})))
+            lost |= has - wants
+        if lost:
+            _logger.warning("model.init_from: layers of this run have no use for %s of %s", sorted(lost), self.path)
+        like = like._replace(model=like.model._replace(blocks=blocks))
         return self._read(network, like, averaged=False).parameters().weights
 
     def read_parameters(self, network: Network) -> Parameters:
         """What sampling needs from the newest checkpoint: no optimizer state, and the averaged weights if any."""
         self._check_changes(network.config, _FREE_ON_SAMPLING, "sample", "These keys are fixed by training.")
-        if network.config.attention.kind == "dsv" and self.read_config().attention.kind != "dsv":
-            raise InputError(f"{self.path} was trained with dense attention, so it has no predictor to sample with")
+        trained, wanted = self.read_config(), network.config
+        refusal = f"{self.path} was trained with {trained.attention.kind} attention, so"
+        if wanted.predicted_layers not in ([], trained.predicted_layers):
+            raise InputError(f"{refusal} it has no predictors for attention.kind={wanted.attention.kind}")
+        if _local_parts(wanted) != _local_parts(trained):
+            raise InputError(
+                f"{refusal} attention.kind={wanted.attention.kind} would add or drop offsets or convolutions. "
+                "model.init_from adapts its weights, in a new run"
+            )
         state = self._read(network, abstract_state(network), averaged=bool(network.config.optimizer.ema))
         return with_working_copy(network.config, state).parameters()
 
@@ -140,3 +157,13 @@ class Workdir:
         if changed:
             changes = ", ".join(f"{key} (was {old[key]}, now {new[key]})" for key in changed)
             raise InputError(f"cannot {action} {self.path} with a changed {changes}. {advice}")
+
+
+def _local_parts(config: RunConfig) -> list[set[str]]:
+    """The names of each block's local weights."""
+    return [
+        {name for name, has in (("offsets", plan.offsets_shape), ("convolution", plan.convolves)) if has}
+        if plan
+        else set()
+        for plan in config.local_plans
+    ]

@@ -1,0 +1,21 @@
+import numpy as np
+
+from sparsereel.data import read_clip
+from sparsereel.data.motion import FPS, FRAMES, SIDE, TOKEN, motion_clip, write_motion_set
+
+
+def test_every_clip_moves_more_than_three_tokens_a_frame_as_its_caption_says():
+    shifts = [(y, x) for y in range(-6, 7) for x in range(-6, 7)]
+    for frames, caption in map(motion_clip, range(16)):
+        tokens = frames[:, ::TOKEN, ::TOKEN]
+        ((y, x),) = (shift for shift in shifts if (np.roll(tokens[:-1], shift, (1, 2)) == tokens[1:]).all())
+        assert max(abs(y), abs(x)) > 3
+        assert [word in caption for word in ("north", "south", "west", "east")] == [y < 0, y > 0, x < 0, x > 0]
+
+
+def test_the_files_hold_the_clips_and_are_written_once(tmp_path):
+    written = (path := write_motion_set(tmp_path, 2) / "00001.mp4").stat().st_mtime_ns
+    frames, caption = motion_clip(1)
+    assert abs(read_clip(path, frames=FRAMES, height=SIDE, width=SIDE, fps=FPS) - frames.astype(int)).mean() < 4
+    assert path.with_suffix(".txt").read_text() == caption
+    assert len(list(write_motion_set(tmp_path, 3).iterdir())) == 6 and path.stat().st_mtime_ns == written

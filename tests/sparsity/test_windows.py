@@ -1,0 +1,60 @@
+import jax
+import numpy as np
+import pytest
+
+from sparsereel.geometry.token_order import token_positions
+from sparsereel.sparsity import AttentionConfig
+from sparsereel.sparsity.local import local_plans
+from sparsereel.sparsity.shard import WHOLE
+from sparsereel.sparsity.windows import swin_attention, window_attention, window_lists
+
+
+def assert_attends_within(mask, attend):
+    *inputs, d_out = np.random.default_rng(0).standard_normal((4, 2, len(mask), 2, 8), np.float32)
+
+    def results(function):
+        out, pullback = jax.vjp(function, *inputs)
+        return out, *pullback(d_out)
+
+    def masked(q, k, v):
+        with jax.default_matmul_precision("highest"):
+            return jax.nn.dot_product_attention(q, k, v, mask=mask[None, None])
+
+    np.testing.assert_allclose(*(jax.jit(results, static_argnums=0)(f) for f in (attend, masked)), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("grid", "window", "layer", "shift"),
+    [
+        ((5, 11, 7), (4, 6, 8), 1, (2, 3, 0)),
+        pytest.param((5, 11, 7), (4, 6, 8), 2, (0, 0, 0), marks=pytest.mark.slow),
+        pytest.param((1, 3, 5), (2, 8, 8), 1, (0, 0, 0), marks=pytest.mark.slow),
+    ],
+)
+def test_swin_attends_within_its_boxes(grid, window, layer, shift):
+    plan = local_plans(AttentionConfig(kind="swin", swin_window=window), 3, grid)[layer]
+    boxes = (token_positions(grid) + shift) // window
+    mask = (boxes[:, None] == boxes).all(-1)
+    assert_attends_within(mask, lambda *inputs: swin_attention(*inputs, grid, window, plan.shifted, WHOLE))
+    assert plan.density == pytest.approx(mask.mean())
+
+
+def test_a_window_attends_to_its_listed_tiles():
+    grid, tiles = (5, 11, 7), np.arange(385) // 128
+    listed = (window_lists(grid, 0.75)[..., None] == np.arange(4)).any(1)
+    assert listed.diagonal().all() and not listed.all()
+    assert_attends_within(listed[tiles][:, tiles], lambda *inputs: window_attention(*inputs, grid, 0.75, WHOLE))
+
+
+@pytest.mark.parametrize(("share", "least_covered"), [(1 / 3, 0.65), (2 / 3, 0.8), (1, 1)])
+def test_the_lists_cover_the_window_at_its_density(share, least_covered):
+    grid = np.array([21, 30, 52])
+    positions, lists = token_positions((21, 30, 52)), window_lists((21, 30, 52), share)
+    assert lists.shape[1] == pytest.approx(256 * share**3, abs=1.5)
+    covered = []
+    for tile, listed in enumerate(lists):
+        sides = np.round(share * grid)
+        first = np.clip(np.round(positions[128 * tile : 128 * tile + 128].mean(0) - (sides - 1) / 2), 0, grid - sides)
+        inside = np.flatnonzero(((positions >= first) & (positions < first + sides)).all(-1))
+        covered.append(np.isin(inside // 128, listed).mean())
+    assert np.mean(covered) >= least_covered
