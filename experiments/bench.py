@@ -2,7 +2,8 @@
 
   attention   the attention kernels, beside cuDNN and other sparse kernels
   selection   choosing the keys, beside XLA's top_k
-  step        a whole training step and sampling step, sparse against dense
+  deformable  both forms of deformable attention, beside dense attention
+  step        a whole training step and sampling step, under each kind of attention
   offload     a whole training step, resident against offloaded and streamed
   break_even  the density at which sparse attention stops paying, by length
   parallel    the bytes that each scheme of context parallelism sends, on recorded selections
@@ -12,13 +13,14 @@
 """
 
 from sparsereel.errors import unknown_name
-from sparsereel.experiments.benchmarks import break_even, compiled, offload, selection, step
+from sparsereel.experiments.benchmarks import break_even, compiled, deformable, offload, selection, step
 from sparsereel.experiments.benchmarks.attention import command as attention
 from sparsereel.experiments.benchmarks.parallel import command as parallel
 
 _BENCHMARKS = {
     "attention": attention.main,
     "selection": selection.main,
+    "deformable": deformable.main,
     "step": step.main,
     "offload": offload.main,
     "break_even": break_even.main,

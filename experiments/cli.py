@@ -16,6 +16,7 @@ _COMMANDS = {
     "train": "train a model, or resume its run",
     "sample": "make a video from a prompt",
     "plan": "show how a config would train on a cluster, without the cluster",
+    "sweep": "train several variants of a config, and compare them",
     "launch": "train or sample as several processes, here or through Slurm",
     "bench": "measure speed",
 }

@@ -57,23 +57,31 @@ def parse(
 
 def load_config(name: str, overrides: list[str]) -> RunConfig:
     """`name` is a packaged config, or a Python file."""
-    path = _PACKAGED / f"{name}.py" if name in _packaged_names() else Path(name).expanduser()
+    return override(call_file(name, "config", _PACKAGED, ConfigDict), overrides)
+
+
+def call_file[T](name: str, noun: str, packaged: Path, result_type: type[T]) -> T:
+    """What `get_<noun>()` returns, in the file of this name among the `packaged` ones, or at this path."""
+    names, function = _packaged_names(packaged), f"get_{noun}"
+    path = packaged / f"{name}.py" if name in names else Path(name).expanduser()
     if not path.is_file():
-        raise InputError(
-            f"there is no config file {name!r}, and the packaged configs are {', '.join(_packaged_names())}"
-        )
+        raise InputError(f"there is no {noun} file {name!r}, and the packaged {noun}s are {', '.join(names)}")
     sys.path.append(folder := str(path.resolve().parent))  # last, so that a neighbour cannot hide a package
     try:
         namespace = runpy.run_path(str(path))
-        settings = namespace["get_config"]() if "get_config" in namespace else None
+        result = namespace[function]() if function in namespace else None
     except Exception as error:  # the user's own program: show where it failed, and not our frames around it
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         raise InputError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
     finally:
         sys.path.remove(folder)
-    if not isinstance(settings, ConfigDict):
-        raise InputError(f"{path} must define get_config(), which returns a ConfigDict")
-    return override(settings, overrides)
+    if not isinstance(result, result_type):
+        raise InputError(f"{path} must define {function}(), which returns a {result_type.__name__}")
+    return result
+
+
+def overridden_keys(overrides: list[str]) -> set[str]:
+    return {match[1] for argument in overrides if (match := _OVERRIDE.match(argument))}
 
 
 def load_at_density(command_flags: flags.FlagValues, overrides: list[str]) -> RunConfig:
@@ -88,10 +96,7 @@ def override(settings: ConfigDict, overrides: list[str]) -> RunConfig:
     """`settings` need not mention every key. They are changed in place, so that references between them hold."""
     defaults = dataclasses.asdict(RunConfig())
     known = flatten(defaults)
-    for key in (
-        *flatten(settings.to_dict()),
-        *(match[1] for argument in overrides if (match := _OVERRIDE.match(argument))),
-    ):
+    for key in (*flatten(settings.to_dict()), *sorted(overridden_keys(overrides))):
         if key not in known:
             raise unknown_name("config key", key, known)
     arguments, parser = ["sparsereel", *overrides], flags.FlagValues()
@@ -114,8 +119,8 @@ def _complete(settings: ConfigDict, defaults: Mapping[str, Any]) -> None:
                 settings[name] = type(default)(given)
 
 
-def _packaged_names() -> list[str]:
-    return sorted(path.stem for path in _PACKAGED.glob("[!_]*.py"))
+def _packaged_names(folder: Path = _PACKAGED) -> list[str]:
+    return sorted(path.stem for path in folder.glob("[!_]*.py"))
 
 
 def _default(flag: flags.Flag) -> str:

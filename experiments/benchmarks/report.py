@@ -41,6 +41,13 @@ def numbers[N](
     return values
 
 
+def triples(options: flags.FlagValues, name: str, example: str) -> list[Any]:
+    def parse(text: str) -> tuple[int, ...]:
+        return tuple(map(int, text.split("x")))
+
+    return numbers(options, name, parse, lambda sides: len(sides) == 3 and min(sides) > 0, f"sizes such as {example}")
+
+
 def names(options: flags.FlagValues, name: str, known: Collection[str]) -> list[str]:
     for value in getattr(options, name) or [""]:
         if value not in known:

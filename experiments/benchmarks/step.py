@@ -1,8 +1,13 @@
-"""sparsereel bench step [--config=wan_1_3b] [--density=0.1] [--sizes=81x480x832,81x720x1280]
+"""sparsereel bench step [--config=wan_1_3b] [--density=0.1] [--sizes=81x480x832,81x720x1280] [--arms=dsv,dense]
 
 Times whole training steps and sampling steps on random weights and data, through the code that `train` and `sample`
-run: first under DSV, with selection and predictor tuning, and then with dense attention and no predictor. Training
-includes the optimizer, and sampling both branches of guidance.
+run. Training includes the optimizer, and sampling both branches of guidance. The arms:
+
+  dsv         at --density, with selection and predictor tuning
+  wa_m, wa_l  DSV's window baselines, over 1/3 and 2/3 of each axis
+  swin        shifted windows
+  deformable  with its offset network and convolution
+  dense       with no predictor
 """
 
 import dataclasses
@@ -16,7 +21,7 @@ from absl import flags
 
 from sparsereel.data.batches import Batch
 from sparsereel.diffusion.sampler import sample_euler
-from sparsereel.errors import require_at_least
+from sparsereel.errors import InputError, require_at_least
 from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import report, workload
 from sparsereel.experiments.benchmarks.timing import Call
@@ -32,46 +37,57 @@ from sparsereel.training.step import train_step
 
 type Figures = dict[str, Any]
 
+_ARMS: dict[str, dict[str, Any]] = {
+    "dsv": {"attention.kind": "dsv"},
+    "wa_m": {"attention.kind": "window", "attention.window_share": 1 / 3},
+    "wa_l": {"attention.kind": "window", "attention.window_share": 2 / 3},
+    "swin": {"attention.kind": "swin"},
+    "deformable": {"attention.kind": "deformable"},
+    "dense": {"attention.kind": "dense"},
+}
+
 
 def main(arguments: list[str]) -> None:
     options = flags.FlagValues()
     command_line.define_config(options, default="wan_1_3b")
     command_line.define_density(options)
     workload.define_sizes(options)
+    flags.DEFINE_list("arms", ",".join(_ARMS), "The kinds of attention.", flag_values=options)
     flags.DEFINE_list("work", "training,sampling", "The kinds of step to time.", flag_values=options)
     flags.DEFINE_integer("repeats", 5, "Timed steps in each arm.", flag_values=options)
     flags.DEFINE_bool("cold", True, "Ignore the compilation cache, as a first run must.", flag_values=options)
     report.define_out(options)
     overrides = command_line.parse(options, arguments, __doc__, optional=["sizes"])
     require_at_least(1, "", options, "repeats")
-    work = report.names(options, "work", ("training", "sampling"))
+    if command_line.overridden_keys(overrides) & {"attention.kind", "attention.window_share"}:
+        raise InputError("this benchmark sets the kind of attention itself: use --arms")
+    work, chosen = report.names(options, "work", ("training", "sampling")), report.names(options, "arms", _ARMS)
     config = command_line.load_at_density(options, overrides)
     interval = config.sparsity.profile_every_sparse
     configs = workload.at_each_size(options, workload.sparse_from_the_start(config, options.repeats))
-    size_pinned_pool(max(needs(config).pool for config in configs))
+    size_pinned_pool(max(needs(config.changed(_ARMS[arm])).pool for config in configs for arm in chosen))
     if options.cold:
         jax.config.update("jax_enable_compilation_cache", False)
 
     sizes: list[Figures] = []
     for config in configs:
-        arms = {
-            kind: _measure(config.changed({"attention.kind": kind}), work, options.repeats) for kind in ("dsv", "dense")
-        }
+        arms = {arm: _measure(arm, config.changed(_ARMS[arm]), work, options.repeats) for arm in chosen}
+        for arm in chosen if "dense" in arms else ():
+            if arm != "dense":
+                arms[arm] |= _compare(arm, arms[arm], arms["dense"], interval)
         sizes.append({"tokens": int(np.prod(config.grid)), **arms, "config": dataclasses.asdict(config)})
-        sizes[-1] |= _compare(interval, **arms)
         report.save(options, {"sizes": sizes})
     report.finish(options, {"sizes": sizes})
 
 
-def _measure(config: RunConfig, work: list[str], repeats: int) -> Figures:
+def _measure(arm: str, config: RunConfig, work: list[str], repeats: int) -> Figures:
     network = Network(config)
     claim_memory(network)
     batch = workload.random_batch(network)
-    state, density = jax.block_until_ready(initial_state(network)), 1.0
-    if state.sparsity is not None:
-        state = state._replace(sparsity=(sparsity := network.stages.advance(state.sparsity, step=1)))
-        density = float(network.stages.layer_density(sparsity).mean())
-    backend = network.dense_backend if state.sparsity is None else network.sparse_backend
+    state = jax.block_until_ready(initial_state(network))
+    state = state._replace(sparsity=state.sparsity and network.stages.advance(state.sparsity, step=1))
+    density = float(network.layer_density(state.sparsity).mean())
+    backend = {"dense": network.dense_backend, "deformable": "xla"}.get(arm, network.sparse_backend)
     figures: Figures = {"backend": backend, "density": density}
     if "training" in work:
         state, training = _time_training(network, state, batch, repeats)
@@ -82,7 +98,7 @@ def _measure(config: RunConfig, work: list[str], repeats: int) -> Figures:
     if peak := (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
         figures["peak_gb"] = peak / 1e9  # of the process so far
     shown = (f"{key} {value:.4g}" for key, value in figures.items() if key != "backend")
-    print(f"{network.tokens:,} tokens, {config.attention.kind} on {backend}: {', '.join(shown)}", flush=True)
+    print(f"{network.tokens:,} tokens, {arm} on {backend}: {', '.join(shown)}", flush=True)
     return figures
 
 
@@ -110,13 +126,14 @@ def _time_sampling(network: Network, state: TrainState, batch: Batch, repeats: i
     return seconds_a_step(repeats)
 
 
-def _compare(profile_interval: int, dsv: Figures, dense: Figures) -> Figures:
+def _compare(arm: str, own: Figures, dense: Figures, profile_interval: int) -> Figures:
     ratios = {}
-    if "step_seconds" in dsv:
-        profiler = dsv["profile_seconds"] / profile_interval
-        ratios["training_speedup"] = dense["step_seconds"] / dsv["step_seconds"]
-        ratios["training_speedup_with_profiler"] = dense["step_seconds"] / (dsv["step_seconds"] + profiler)
-    if "sampling_seconds" in dsv:
-        ratios["sampling_speedup"] = dense["sampling_seconds"] / dsv["sampling_seconds"]
-    print(", ".join(f"{key.replace('_', ' ')} {ratio:.2f}" for key, ratio in ratios.items()), flush=True)
+    if "step_seconds" in own:
+        ratios["training_speedup"] = dense["step_seconds"] / own["step_seconds"]
+    if "profile_seconds" in own:
+        profiler = own["profile_seconds"] / profile_interval
+        ratios["training_speedup_with_profiler"] = dense["step_seconds"] / (own["step_seconds"] + profiler)
+    if "sampling_seconds" in own:
+        ratios["sampling_speedup"] = dense["sampling_seconds"] / own["sampling_seconds"]
+    print(f"{arm}:", ", ".join(f"{key.replace('_', ' ')} {ratio:.2f}" for key, ratio in ratios.items()), flush=True)
     return ratios

@@ -15,12 +15,9 @@ def define_sizes(options: flags.FlagValues) -> None:
 
 
 def at_each_size(options: flags.FlagValues, config: RunConfig) -> list[RunConfig]:
-    def parse(size: str) -> tuple[int, ...]:
-        return tuple(map(int, size.split("x")))
-
     if options.sizes is None:
         return [config]
-    sizes = report.numbers(options, "sizes", parse, lambda size: len(size) == 3, "sizes such as 81x480x832")
+    sizes = report.triples(options, "sizes", "81x480x832")
     return [config.changed({"data.frames": t, "data.height": y, "data.width": x}) for t, y, x in sizes]
 
 

@@ -73,10 +73,25 @@ def test_selection_is_checked_and_timed_for_each_granule(tmp_path, monkeypatch):
 
 def test_step_times_training_and_sampling_in_both_arms(tmp_path):
     arguments = "--config=smoke", "--repeats=1", "--density=0.25", "--sizes=8x32x32", "--nocold"
-    (size,) = bench(tmp_path, "step", *arguments)["sizes"]
+    (size,) = bench(tmp_path, "step", *arguments, "--arms=dsv,dense")["sizes"]
     assert (size["tokens"], size["dsv"]["density"], size["dense"]["density"]) == (512, 0.25, 1)
-    assert 0 < size["training_speedup_with_profiler"] <= size["training_speedup"]
-    assert size["sampling_speedup"] == size["dense"]["sampling_seconds"] / size["dsv"]["sampling_seconds"]
+    assert 0 < size["dsv"]["training_speedup_with_profiler"] <= size["dsv"]["training_speedup"]
+    assert size["dsv"]["sampling_speedup"] == size["dense"]["sampling_seconds"] / size["dsv"]["sampling_seconds"]
+
+
+@pytest.mark.slow
+def test_step_has_a_row_for_each_local_kind(tmp_path):
+    arguments = "--config=smoke", "--config.model.layers=1", "--sizes=12x48x48", "--work=sampling", "--repeats=1"
+    (size,) = bench(tmp_path, "step", *arguments, "--nocold", "--arms=wa_m,wa_l,swin,deformable,dense")["sizes"]
+    assert [size[arm]["density"] for arm in ("wa_m", "wa_l", "deformable")] == [1 / 14, 4 / 14, 147 / 1728]
+    assert size["swin"]["sampling_speedup"] == size["dense"]["sampling_seconds"] / size["swin"]["sampling_seconds"]
+
+
+@pytest.mark.slow
+def test_deformable_times_each_arm(tmp_path):
+    arguments = "--grids=2x9x8", "--heads=1", "--head_dim=8", "--dtype=float32", "--arms=dense,tiled,published,block"
+    dense, tiled, published, block = bench(tmp_path, "deformable", *arguments)["rows"]
+    assert tiled["speedup"] == dense["ms"] / tiled["ms"] and published["gb"] > tiled["gb"] and block["tokens"] == 144
 
 
 def test_break_even_measures_each_density(tmp_path):
