@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 from pallas_kernels import interpreter
 from pallas_kernels.shapes import Array
@@ -101,5 +101,6 @@ _require_cuda = Primitive("require_cuda")
 _require_cuda.def_impl(_refuse_device)
 _require_cuda.def_abstract_eval(lambda operand, operator: operand)
 batching.defvectorized(_require_cuda)
+ad.defjvp(_require_cuda, lambda tangent, operand, operator: tangent)
 mlir.register_lowering(_require_cuda, _refuse_device)  # type: ignore[arg-type]
 mlir.register_lowering(_require_cuda, lambda _, operand, operator: [operand], platform="cuda")

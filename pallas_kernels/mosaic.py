@@ -73,6 +73,16 @@ def row_products(a: Ref, b: Ref, meanwhile: Callable[[], None] = lambda: None) -
     return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[0]), jnp.float32))
 
 
+def store(*results: tuple[Array, Ref, Ref]) -> None:
+    """Writes each (value, shared buffer, destination), through the copy engine."""
+    for value, buffer, _ in results:
+        buffer[...] = value.astype(buffer.dtype)
+    plgpu.commit_smem()
+    for _, buffer, destination in results:
+        plgpu.copy_smem_to_gmem(buffer, destination)
+    plgpu.wait_smem_to_gmem(0)
+
+
 def meet(barrier: Ref) -> None:
     """Returns once every warpgroup that the barrier counts has got here."""
     plgpu.barrier_arrive(barrier)

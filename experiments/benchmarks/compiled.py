@@ -80,7 +80,7 @@ class _AbstractNetwork(Network):
 def _states(network: Network) -> dict[str, TrainState]:
     dense = abstract_state(network)
     if dense.sparsity is None:
-        return {"dense": dense}
+        return {network.config.attention.kind: dense}
     sparsity = dense.sparsity._replace(stage=2, sparse=np.ones_like(dense.sparsity.sparse))
     return {"dense": dense, "sparse": dense._replace(sparsity=sparsity)}
 

@@ -87,7 +87,9 @@ def _measure(arm: str, config: RunConfig, work: list[str], repeats: int) -> Figu
     state = jax.block_until_ready(initial_state(network))
     state = state._replace(sparsity=state.sparsity and network.stages.advance(state.sparsity, step=1))
     density = float(network.layer_density(state.sparsity).mean())
-    backend = {"dense": network.dense_backend, "deformable": "xla"}.get(arm, network.sparse_backend)
+    backend = {"dense": network.dense_backend, "deformable": network.deformable_backend}.get(
+        arm, network.sparse_backend
+    )
     figures: Figures = {"backend": backend, "density": density}
     if "training" in work:
         state, training = _time_training(network, state, batch, repeats)

@@ -5,8 +5,8 @@ import numbers
 
 import jax.numpy as jnp
 
-from pallas_kernels.backends import choose_backend
-from pallas_kernels.deformable import reference, xla
+from pallas_kernels.backends import choose_backend, choose_for_call
+from pallas_kernels.deformable import hopper, reference, xla
 from pallas_kernels.deformable.points import TILE_SIDE, Sides, tile_grid
 from pallas_kernels.shapes import Array, Float
 
@@ -50,13 +50,15 @@ def tiled_deformable_attention(
     """`deformable_attention`, where a tile of 8 x 8 queries in one frame shares its offsets, and so its sample points.
 
     `offsets` has one (row, column) shift for each tile, head, and frame of the window. Tiles start at row and column
-    0, and the last ones may be partial. The other arguments are those of `deformable_attention`.
+    0, and the last ones may be partial. `backend` may also be "hopper". The rest is as in `deformable_attention`.
     """
     window = _check(q, k, v, window)
     batch, frames, rows, columns, heads, _ = q.shape
     axes = f"frames, ceil(rows / {TILE_SIDE}), ceil(columns / {TILE_SIDE}), heads, the window's frames, 2"
     _check_offsets(offsets, (batch, *tile_grid((frames, rows, columns)), heads, window[0], 2), axes)
-    module = reference if choose_backend("tiled_deformable_attention", backend, {}) == "reference" else xla
+    obstacles = hopper.input_obstacles(q.shape[-1], q.dtype)
+    backend, offsets = choose_for_call("tiled_deformable_attention", backend, obstacles, offsets)
+    module = {"hopper": hopper, "xla": xla, "reference": reference}[backend]
     return module.tiled_attention(q, k, v, offsets, window)
 
 

@@ -1,13 +1,16 @@
 """Attention over gathered rows of k and v, a bounded number of them at a time, in both directions."""
 
+import abc
+import dataclasses
 import functools
 import math
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.deformable.points import Sides
 from pallas_kernels.shapes import Array, Float, Int
 from pallas_kernels.tiles import count_runs, split_runs
 
@@ -16,14 +19,30 @@ CHUNK_VALUES = 2**26  # gathered from k at once
 type _Rows = Float[Array, "rows D"]
 
 
-class Form(Protocol):
-    """An item is a head's queries that read the same rows. Both methods are for one item."""
+@dataclasses.dataclass(frozen=True)
+class Form(abc.ABC):
+    """An item is a head's queries that gather the same rows."""
 
+    shape: tuple[int, ...]  # B, T, Y, X, H
+    window: Sides
+
+    @abc.abstractmethod
     def rows(self, item: Int[Array, ""], offsets: Array) -> Int[Array, "*corners"]:
-        """In range, for any item number and any offsets."""
+        """For one item. They are in range, whatever its number and offsets."""
 
-    def attend(self, q: Array, k: Float[Array, "*corners D"], v: Float[Array, "*corners D"], offsets: Array) -> Array:
-        """The output, shaped like q."""
+    @abc.abstractmethod
+    def attend(self, q: Array, k: Float[Array, "items *corners D"], v: Array, offsets: Array) -> Array:
+        """The output for a chunk of items, shaped like q."""
+
+    def row(self, *index: Array) -> Array:
+        """Clipping is what clamps a point to the grid."""
+        return jnp.ravel_multi_index(index, self.shape, mode="clip")
+
+    def split(self, offsets: Float[Array, "*rows"]) -> tuple[Int[Array, "*rows"], Float[Array, "*rows"]]:
+        """Into whole tokens and the rest."""
+        reach = max(self.shape[1:4]) + max(self.window)  # leaves the grid from anywhere, so more changes nothing
+        offsets = jnp.clip(offsets.astype(jnp.float32), -reach, reach)
+        return (whole := jnp.floor(offsets)).astype(jnp.int32), offsets - whole
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -31,7 +50,7 @@ def gathered_attention(form: Form, q: Float[Array, "items ..."], k: _Rows, v: _R
     def attend(chunk: tuple[Array, ...]) -> Array:
         items, q, offsets = chunk
         rows = jax.vmap(form.rows)(items, offsets)
-        return jax.vmap(form.attend)(q, k[rows], v[rows], offsets)
+        return form.attend(q, k[rows], v[rows], offsets)
 
     return _join(lax.map(attend, _split(form, q, offsets)), len(q))
 
@@ -47,7 +66,7 @@ def _backward(form: Form, inputs: tuple[Array, ...], d_out: Array) -> tuple[Arra
     def differentiate(sums: tuple[Array, Array], chunk: tuple[Array, ...]) -> tuple[Any, Any]:
         items, q, offsets, d_out = chunk
         rows = jax.vmap(form.rows)(items, offsets)
-        dq, dk, dv, d_offsets = jax.vjp(jax.vmap(form.attend), q, k[rows], v[rows], offsets)[1](d_out)
+        dq, dk, dv, d_offsets = jax.vjp(form.attend, q, k[rows], v[rows], offsets)[1](d_out)
         return (sums[0].at[rows].add(dk), sums[1].at[rows].add(dv)), (dq, d_offsets)
 
     zero = jnp.zeros_like(k, jnp.float32)

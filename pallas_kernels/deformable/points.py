@@ -1,9 +1,8 @@
 """Where the sample points lie."""
 
-import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.shapes import Array, Float, Int
+from pallas_kernels.shapes import Int
 from pallas_kernels.tiles import count_runs
 
 type Sides = tuple[int, int, int]  # frames, rows, columns
@@ -18,9 +17,3 @@ def displacements(window: Sides) -> Int[np.ndarray, "points 3"]:
 
 def tile_grid(grid: Sides) -> Sides:
     return grid[0], count_runs(grid[1], TILE_SIDE), count_runs(grid[2], TILE_SIDE)
-
-
-def split_offsets(offsets: Float[Array, "*rows"], reach: int) -> tuple[Int[Array, "*rows"], Float[Array, "*rows"]]:
-    """Whole tokens, and the rest. An offset past `reach` leaves the grid from anywhere, so more changes nothing."""
-    offsets = jnp.clip(offsets.astype(jnp.float32), -reach, reach)
-    return (whole := jnp.floor(offsets)).astype(jnp.int32), offsets - whole

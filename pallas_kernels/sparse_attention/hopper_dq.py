@@ -79,6 +79,6 @@ def _kernel(
             return total
 
         total = lax.fori_loop(0, keys.steps, add_step, mosaic.filled(q_buffer.shape[1:], 0, mosaic.MATRIX))
-        pipeline.store((total * scale, q_buffer.at[warpgroup], dq.at[item, rows, head]))
+        mosaic.store((total * scale, q_buffer.at[warpgroup], dq.at[item, rows, head]))
 
     pipeline.run_roles(compute, lambda: KeyList(walk, lists).feed(inputs.k, inputs.v, k_ring, v_ring))

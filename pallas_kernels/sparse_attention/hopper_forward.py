@@ -75,7 +75,7 @@ def _kernel(
             lambda: _attend(q_buffer, warpgroup, keys, **shared),
             lambda: (mosaic.filled(my_q.shape, 0, mosaic.MATRIX), mosaic.filled((HALF,), -jnp.inf, mosaic.PER_ROW)),
         )
-        pipeline.store(
+        mosaic.store(
             (result, my_q, out.at[item, rows, head]), (row_lse, lse_buffer.at[warpgroup], lse.at[item, head, rows])
         )
 

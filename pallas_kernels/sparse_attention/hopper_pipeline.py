@@ -89,16 +89,6 @@ class Ring(NamedTuple):
         return lax.rem(step, jnp.int32(self.stages))
 
 
-def store(*results: tuple[Array, Ref, Ref]) -> None:
-    """Writes each (value, shared buffer, destination), through the copy engine."""
-    for value, buffer, _ in results:
-        buffer[...] = value.astype(buffer.dtype)
-    plgpu.commit_smem()
-    for _, buffer, destination in results:
-        plgpu.copy_smem_to_gmem(buffer, destination)
-    plgpu.wait_smem_to_gmem(0)
-
-
 def launch(kernel: Callable[..., None], name: str, programs: int, outputs: Any, **scratch: Any) -> Callable[..., Any]:
     # The rings order every access to shared memory, so Pallas's own barriers would only cost time.
     return mosaic.launch(

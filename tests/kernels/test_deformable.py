@@ -9,6 +9,7 @@ import pytest
 
 from pallas_kernels import BackendError, deformable_attention, tiled_deformable_attention
 from pallas_kernels.deformable import chunks
+from tests.kernels.harness import ON_HOPPER, running
 
 FORMS = {"published": deformable_attention, "tiled": tiled_deformable_attention}
 both_forms = pytest.mark.parametrize("form", FORMS)
@@ -102,6 +103,36 @@ def test_bfloat16(form):
     inputs = problem(form, *CASE, dtype=jnp.bfloat16, dim=64)
     exact = solve(form, "reference", CASE[1], *(x.astype(np.float32) for x in inputs))
     assert_matches(solve(form, "xla", CASE[1], *inputs), exact, 2**-7)
+
+
+@pytest.mark.parametrize(
+    ("grid", "window", "dim", "spread"),
+    [
+        ((2, 5, 7), (1, 3, 7), 64, 1),
+        slow((1, 9, 8), (3, 7, 7), 128, 3),
+        slow((1, 3, 2), (1, 1, 1), 96, 1),
+        slow((2, 5, 7), (1, 3, 7), 64, 1e30),
+        *(pytest.param((5, 30, 52), (3, 7, 7), dim, 4, marks=pytest.mark.gpu) for dim in (64, 96, 128)),
+    ],
+)
+def test_hopper_matches_the_reference(grid, window, dim, spread):
+    q, k, v, offsets, d_out = problem("tiled", grid, window, spread, jnp.bfloat16, dim)
+    inputs = [x if ON_HOPPER else x[:1, :, :, :, :1] for x in (q, k, v, offsets, d_out)]  # the interpreter is slow
+    with running("hopper"):
+        got = jax.block_until_ready(solve("tiled", "hopper", window, *inputs))
+    assert_matches(got, solve("tiled", "reference", window, *(x.astype(np.float32) for x in inputs)), 2**-7)
+
+
+def test_hopper_lowers_for_cuda_or_says_why_not():
+    def lowered(**changes):
+        traced = solve.trace("tiled", "hopper", CASE[1], *problem("tiled", *CASE, **changes))
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    assert "custom_call @mosaic_gpu" in lowered(dtype=jnp.bfloat16, dim=128)
+    with pytest.raises(BackendError, match="bfloat16 or float16, not float32"):
+        lowered(dim=128)
+    with pytest.raises(BackendError, match=r"head sizes .* not 8"):
+        lowered(dtype=jnp.bfloat16)
 
 
 @pytest.mark.slow

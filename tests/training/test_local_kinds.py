@@ -116,6 +116,17 @@ def test_a_window_over_the_whole_grid_is_dense_attention(kind, key, value):
     assert_close(gradients(**whole), gradients(attention__kind="dense"), 1e-5)
 
 
+@pytest.mark.gpu
+def test_the_kernels_match_xla():
+    def gradients(backend):
+        shape = {"model__head_dim": 128, "model__dtype": "bfloat16", "data__height": 52, "data__width": 76}
+        kinds = {"attention__kind": "deformable,swin,swin,window", "model__layers": 4, "attention__backend": backend}
+        found = step_gradients(network := Network(config(**shape, **kinds)), shaken_state(network))[1]
+        return np.concatenate([np.asarray(leaf, np.float32).ravel() for leaf in jax.tree.leaves(found)])
+
+    assert_close(gradients("hopper"), gradients("xla"), 2**-5)
+
+
 @slow
 @pytest.mark.parametrize("mode", ["stream", "optimizer"])
 def test_offload_changes_no_bit(mode):

@@ -3,6 +3,10 @@
 import math
 from typing import NamedTuple
 
+import jax
+
+from pallas_kernels.backends import choose_backend
+from pallas_kernels.deformable.hopper import input_obstacles
 from pallas_kernels.tiles import count_runs
 from sparsereel.geometry.token_order import Grid
 from sparsereel.sparsity.config import LOCAL_KINDS, AttentionConfig
@@ -51,3 +55,12 @@ def local_plans(config: AttentionConfig, layers: int, grid: Grid) -> list[LocalP
         for layer, kind in enumerate(kinds)
     )
     return [plan if plan.attends or plan.convolves else None for plan in plans]
+
+
+def deformable_backend(config: AttentionConfig, q: jax.ShapeDtypeStruct) -> str | None:
+    """The one that the deformable layers will run on, if there are any. Raises now if a named one cannot."""
+    if "deformable" not in config.pattern:
+        return None
+    if config.deformable_form == "published":
+        return choose_backend("deformable_attention", config.backend, {})
+    return choose_backend("tiled_deformable_attention", config.backend, input_obstacles(q.shape[-1], q.dtype))

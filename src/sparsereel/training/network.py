@@ -27,6 +27,7 @@ from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.sparsity.attention import Selector, SparsePlan, count_slots, sparse_backend
 from sparsereel.sparsity.dense import dense_backend
 from sparsereel.sparsity.dispatcher import Dispatcher
+from sparsereel.sparsity.local import deformable_backend
 from sparsereel.sparsity.predictor import Predictor
 from sparsereel.sparsity.stages import SparsityState, Stages
 from sparsereel.training import programs
@@ -67,6 +68,7 @@ class Network:
             self.sparse_backend = sparse_backend(
                 config.attention.backend, q, config.predictor.rank, granule, config.sparsity.density or 1
             )
+            self.deformable_backend = deformable_backend(config.attention, q)
         except BackendError as error:
             raise InputError(f"attention.backend: {error}") from error
         self.dense_backend = dense_backend(model.head_dim, q.dtype)
