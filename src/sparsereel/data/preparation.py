@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from sparsereel.data import prepared
 from sparsereel.data.config import DataConfig
 from sparsereel.data.prepared import CLIPS, INDEX, MANIFEST, Clip
-from sparsereel.data.sources import Source, find_sources, read_caption
+from sparsereel.data.sources import Source, find_sources
 from sparsereel.data.video_reader import UnusableClipError, decode_frames
 from sparsereel.errors import InputError
 from sparsereel.files import PARTIAL_PREFIX, cache_root, replacing, write_json_lines
@@ -82,13 +82,15 @@ def _check_destination(out: Path) -> None:
 
 def _prepare_source(source: Source, videos: Path, out: Path, config: DataConfig) -> tuple[Clip | None, dict[str, Any]]:
     (out / CLIPS).mkdir(parents=True, exist_ok=True)
-    row = {"path": source.video.relative_to(videos).as_posix(), "status": "used", "reason": "", "caption": ""}
+    row = {"path": source.path, "status": "used", "reason": "", "caption": ""}
     try:
-        row["caption"] = read_caption(source)
+        row["caption"] = source.caption
+        if source.problem:
+            raise UnusableClipError(source.file, source.problem)
         array = (
-            out / CLIPS / f"{_digest(row['path'], _file_identity(source.video), prepared.frame_settings(config))}.npy"
+            out / CLIPS / f"{_digest(row['path'], _file_identity(source.file), prepared.frame_settings(config))}.npy"
         )
-        return Clip(row["path"], row["caption"], _store(source.video, array, config), array), row
+        return Clip(row["path"], row["caption"], _store(source.file, array, config), array), row
     except UnusableClipError as error:
         return None, row | {"status": "skipped", "reason": error.reason}
 

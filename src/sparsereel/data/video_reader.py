@@ -41,6 +41,16 @@ def read_clip(
     return np.stack([frame[top : top + height, left : left + width] for frame in clip])
 
 
+def is_still(path: Path) -> bool:
+    return path.suffix.lower() in (".png", ".jpg", ".jpeg")
+
+
+def display_size(path: Path) -> tuple[int, int]:
+    """The height and width of the upright picture, in square pixels."""
+    with contextlib.closing(decode_frames(path, 256, 256, 16)) as decoded:
+        return next(decoded).shape[:2]
+
+
 def decode_frames(path: Path, height: int, width: int, fps: float) -> Generator[Int[np.ndarray, "Y X 3"]]:
     """The picture on show at each tick of `fps`, scaled to the smallest size that covers (height, width)."""
     try:
