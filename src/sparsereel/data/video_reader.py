@@ -1,104 +1,144 @@
-"""Decodes a video to upright RGB frames, picked by timestamp."""
+"""Reads a video, a still image or a folder of frames as upright RGB frames, picked by timestamp."""
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterator
+import math
+from collections.abc import Generator
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import Colorspace, Interpolation
 
 from pallas_kernels.shapes import Int
+from sparsereel.data.decoding import Stored, stored_frames
+from sparsereel.data.limits import MAX_ASPECT
+from sparsereel.data.media_files import frame_files, is_still
+from sparsereel.data.pictures import Orientation, Painter, orientation, shown_size
+from sparsereel.data.unusable import UnusableClipError
 from sparsereel.errors import InputError
 
-_TIMESTAMP_ROUNDING = 1e-3  # seconds; WebM and Matroska store whole milliseconds
-_UNTAGGED = 2  # FFmpeg's "unspecified" colour matrix
-_SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT | Interpolation.BITEXACT
+__all__ = [
+    "UnusableClipError",
+    "count_frames",
+    "decode_frames",
+    "display_size",
+    "is_still",
+    "read_clip",
+    "too_short_error",
+]
+
+_TIMESTAMP_ROUNDING = 1.001e-3  # seconds; WebM and Matroska store whole milliseconds
+_SAME_SHAPE = 0.02  # a clip's frames may change in size, but their aspect ratio by no more than this share
 
 
-class UnusableClipError(InputError):
-    def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(f"{path}: {reason}")
-        self.reason = reason
-
-    @classmethod
-    def too_short(cls, path: Path, found: int, needed: int, fps: float) -> "UnusableClipError":
-        return cls(path, f"too short: it gives {found} frames at {fps:g} fps, and {needed} are needed")
+class _Shown(NamedTuple):
+    frame: av.VideoFrame
+    turn: Orientation
+    size: tuple[float, float]
+    ticks: int  # at how many it is on show, which may be none
 
 
 def read_clip(
     path: str | Path, *, frames: int, height: int, width: int, fps: float
 ) -> Int[np.ndarray, "frames height width 3"]:
     """The clip's first frames at this rate, as uint8, scaled to cover the size and cropped at the centre."""
-    if not min(frames, height, width, fps) > 0:
+    if not all(0 < value < math.inf for value in (frames, height, width, fps)):
         raise InputError(f"frames, height, width and fps must be positive, not {(frames, height, width, fps)}")
-    with contextlib.closing(decode_frames(Path(path).expanduser(), height, width, fps)) as decoded:
+    path = Path(path).expanduser()
+    with contextlib.closing(decode_frames(path, height, width, fps)) as decoded:
         clip = list(itertools.islice(decoded, frames))
     if len(clip) < frames:
-        raise UnusableClipError.too_short(Path(path), len(clip), frames, fps)
+        raise too_short_error(path, frames, fps)
     top, left = (clip[0].shape[0] - height) // 2, (clip[0].shape[1] - width) // 2
     return np.stack([frame[top : top + height, left : left + width] for frame in clip])
 
 
-def is_still(path: Path) -> bool:
-    return path.suffix.lower() in (".png", ".jpg", ".jpeg")
+def decode_frames(path: Path, height: int, width: int, fps: float) -> Generator[Int[np.ndarray, "Y X 3"]]:
+    """The picture on show at each tick of `fps`, scaled to the smallest size that covers (height, width)."""
+    painter = None
+    with contextlib.closing(_shown_frames(path, fps)) as frames:
+        for frame, turn, (shown_height, shown_width), ticks in frames:
+            if painter is None:
+                scale = max(height / shown_height, width / shown_width)
+                painter = Painter(round(shown_height * scale), round(shown_width * scale))
+            if ticks:
+                try:
+                    picture = painter.paint(frame, turn)
+                except av.FFmpegError as error:
+                    reason = f"its {frame.format.name} frames cannot be converted to RGB: {error.strerror}"
+                    raise UnusableClipError(path, reason) from error
+                yield from itertools.repeat(picture, ticks)
 
 
 def display_size(path: Path) -> tuple[int, int]:
-    """The height and width of the upright picture, in square pixels."""
-    with contextlib.closing(decode_frames(path, 256, 256, 16)) as decoded:
-        return next(decoded).shape[:2]
+    """The height and width of the upright picture, in square pixels. It costs the decoding of a frame or two."""
+    with contextlib.closing(_shown_frames(path, 1)) as frames:
+        height, width = next(frames).size
+    return max(round(height), 1), max(round(width), 1)
 
 
-def decode_frames(path: Path, height: int, width: int, fps: float) -> Generator[Int[np.ndarray, "Y X 3"]]:
-    """The picture on show at each tick of `fps`, scaled to the smallest size that covers (height, width)."""
-    try:
-        # The whitelist keeps a playlist that is named like a video from opening anything but local files.
-        with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}) as container:
-            if not container.streams.video:
-                raise UnusableClipError(path, "it has no video stream")
-            stream, size = container.streams.video[0], None
-            for frame, ticks in _frames_on_show(container.decode(stream), fps, float(stream.guessed_rate or 25)):
-                size = size or _covering_size(frame, float(stream.sample_aspect_ratio or 1), height, width)
-                yield from itertools.repeat(_upright_rgb(frame, *size), ticks)
-    except av.FFmpegError as error:
-        raise UnusableClipError(path, f"it cannot be decoded: {error.strerror}") from error
+def count_frames(path: Path, fps: float, at_most: int) -> int:
+    """How many frames `decode_frames` gives, up to `at_most`. It decodes no further, and scales nothing."""
+    count = 0
+    with contextlib.closing(_shown_frames(path, fps)) as frames:
+        for shown in frames:
+            if (count := count + shown.ticks) >= at_most:
+                return at_most
+    return count
 
 
-def _frames_on_show(
-    frames: Iterator[av.VideoFrame], fps: float, source_rate: float
-) -> Iterator[tuple[av.VideoFrame, int]]:
-    """Each frame that is on show at one tick or more, and at how many."""
-    start, end, ticks_done = None, 0.0, 0
-    for frame, following in itertools.pairwise(itertools.chain(frames, [None])):
-        assert frame is not None
-        start = (frame.time or 0.0) if start is None else start
-        if following is not None and following.time is not None:
-            end = following.time - start
-        else:  # the last frame, or a raw stream with no timestamps
-            end += float(frame.duration * frame.time_base if frame.duration and frame.time_base else 1 / source_rate)
-        if (ticks := int(np.ceil((end - _TIMESTAMP_ROUNDING) * fps)) - ticks_done) > 0:
+def too_short_error(path: Path, needed: int, fps: float) -> UnusableClipError:
+    """The error for a clip that proved too short, with both its own frame count and its count at `fps`."""
+    ticks = [shown.ticks for shown in _shown_frames(path, fps)]
+    return UnusableClipError.too_short(path, sum(ticks), needed, fps, len(ticks))
+
+
+def _shown_frames(path: Path, fps: float) -> Generator[_Shown]:
+    if path.is_dir():
+        frames = _folder_frames(path)
+    else:
+        frames = _image_frames(path) if is_still(path) else _video_frames(path, fps)
+    first = None
+    with contextlib.closing(frames):
+        for number, shown in enumerate(frames, 1):
+            height, width = shown.size
+            first = first or shown.size
+            if not 1 / MAX_ASPECT <= width / height <= MAX_ASPECT:
+                limit = f"the limit is {MAX_ASPECT} to 1"
+                raise UnusableClipError(path, f"too thin: it is {width:.0f} x {height:.0f}, and {limit}")
+            if not math.isclose(width / height, first[1] / first[0], rel_tol=_SAME_SHAPE):
+                change = f"from {first[1]:.0f} x {first[0]:.0f} to {width:.0f} x {height:.0f}"
+                raise UnusableClipError(path, f"its shape changes {change} at frame {number}")
+            yield shown
+
+
+def _folder_frames(folder: Path) -> Generator[_Shown]:
+    for file in frame_files(folder):
+        try:
+            yield from _image_frames(file)
+        except UnusableClipError as error:
+            raise UnusableClipError(folder, f"its frame {file.name} is unusable: {error.reason}") from error
+
+
+def _image_frames(path: Path) -> Generator[_Shown]:
+    with contextlib.closing(stored_frames(path)) as frames:
+        stored = next(frames)
+    yield _shown(stored, orientation(stored.frame), 1)
+
+
+def _video_frames(path: Path, fps: float) -> Generator[_Shown]:
+    turn, ticks_done = None, 0
+    with contextlib.closing(stored_frames(path)) as frames:
+        for stored, following in itertools.pairwise(itertools.chain(frames, [None])):
+            assert stored is not None
+            turn = turn or orientation(stored.frame)
+            # The last frame's duration is rounded as well as its start.
+            end = following.start if following else stored.start + stored.duration - _TIMESTAMP_ROUNDING
+            ticks = max(math.ceil((end - _TIMESTAMP_ROUNDING) * fps) - ticks_done, 0)
             ticks_done += ticks
-            yield frame, ticks
+            yield _shown(stored, turn, ticks)
 
 
-def _quarter_turns(frame: av.VideoFrame) -> int:
-    return round(frame.rotation / 90) % 4
-
-
-def _covering_size(frame: av.VideoFrame, pixel_aspect: float, height: int, width: int) -> tuple[int, int]:
-    shown = frame.height, frame.width * pixel_aspect
-    shown_height, shown_width = shown[::-1] if _quarter_turns(frame) % 2 else shown
-    scale = max(height / shown_height, width / shown_width)
-    return round(shown_height * scale), round(shown_width * scale)
-
-
-def _upright_rgb(frame: av.VideoFrame, height: int, width: int) -> Int[np.ndarray, "Y X 3"]:
-    turns = _quarter_turns(frame)
-    height, width = (width, height) if turns % 2 else (height, width)
-    # As players do, take untagged HD footage for BT.709 and smaller footage for BT.601.
-    untagged_hd = frame.colorspace == _UNTAGGED and min(frame.height, frame.width) >= 720
-    matrix = Colorspace.ITU709 if untagged_hd else None
-    rgb = frame.reformat(width, height, "rgb24", src_colorspace=matrix, interpolation=_SCALING, threads=1)
-    return np.rot90(rgb.to_ndarray(), turns)
+def _shown(stored: Stored, turn: Orientation, ticks: int) -> _Shown:
+    return _Shown(stored.frame, turn, shown_size(stored.frame, stored.pixel_aspect, turn), ticks)

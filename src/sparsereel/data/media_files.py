@@ -1,0 +1,66 @@
+"""Which files are videos, which are images, and which are the system's own."""
+
+import re
+from pathlib import Path
+
+from sparsereel.data.limits import MAX_FOLDER_FRAMES
+from sparsereel.data.unusable import UnusableClipError
+
+VIDEO_SUFFIXES = (
+    *(".mp4", ".mov", ".m4v", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg"),
+    *(".ts", ".mts", ".m2ts", ".mxf", ".ogv", ".wmv", ".flv", ".gif"),
+)
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff")
+# FFmpeg hands back single tiles of these or cannot read them, so they are found only in order to be named.
+UNREAD_IMAGE_SUFFIXES = (".heic", ".heif", ".avif", ".jxl")
+_SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES
+
+
+def is_video_name(name: str) -> bool:
+    return name.lower().endswith(VIDEO_SUFFIXES)
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES + UNREAD_IMAGE_SUFFIXES)
+
+
+def is_still(path: Path) -> bool:
+    """Whether it is one picture. An animated PNG or WebP is a video."""
+    return is_image_name(path.name) and not path.is_dir() and not _is_animated(path)
+
+
+def frame_files(folder: Path) -> list[Path]:
+    """The images of a folder of frames, with 2.png before 10.png."""
+    try:
+        files = [file for file in folder.iterdir() if is_image_name(file.name) and not is_hidden(file.name)]
+    except OSError as error:
+        raise UnusableClipError(folder, f"it cannot be read: {error.strerror}") from error
+    if not files:
+        raise UnusableClipError(folder, "it is a folder with no images")
+    if len(files) > MAX_FOLDER_FRAMES:
+        raise UnusableClipError(
+            folder, f"too long: it has {len(files):,} frames, and the limit is {MAX_FOLDER_FRAMES:,}"
+        )
+    return sorted(files, key=_natural_order)
+
+
+def _natural_order(file: Path) -> tuple[list[str | int], str]:
+    parts = re.split(r"([0-9]+)", file.stem.casefold())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], file.name
+
+
+def _is_animated(path: Path) -> bool:
+    if path.suffix.lower() not in (".png", ".webp") or not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            head = file.read(4096)
+    except OSError:
+        return False  # decoding it will give the reason
+    if head[8:16] == b"WEBPVP8X":
+        return any(flags & 2 for flags in head[20:21])
+    return b"\0\0\0\x08acTL" in head.partition(b"IDAT")[0]
