@@ -26,7 +26,7 @@ def test_every_encoding_gives_the_same_frames(path):
         ("empty", "cannot be decoded"),
         ("cut_before_index", "cannot be decoded"),
         ("absent", "No such file"),
-        ("too_short", "10 frames at 16 fps, and 33 are needed"),
+        ("too_short", "has 10 frames, so it gives 10 frames at 16 fps, and 33 are needed"),
     ],
 )
 def test_a_bad_clip_is_named_with_its_reason(name, reason):

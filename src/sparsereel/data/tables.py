@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sparsereel.data.limits import MAX_TABLE_BYTES
+from sparsereel.data.limits import MAX_CAPTION, MAX_TABLE_BYTES
 from sparsereel.data.text_files import read_text, tidy
 from sparsereel.errors import InputError
 
@@ -85,6 +85,9 @@ def _csv_rows(path: Path, text: str, needed: Sequence[Collection[str]]) -> Itera
         try:
             cells = next(reader, None)
         except csv.Error as error:
+            if "field limit" in str(error):
+                size = f"a field far beyond the limit of {MAX_CAPTION:,} characters"
+                raise InputError(f"{where} has {size}, or a quote that is never closed") from error
             raise InputError(f"{where} is malformed: {error}. {_QUOTING}") from error
         if cells is None:
             return
@@ -97,7 +100,8 @@ def _csv_rows(path: Path, text: str, needed: Sequence[Collection[str]]) -> Itera
 
 
 def _find_header(path: Path, lines: list[str], needed: Sequence[Collection[str]]) -> tuple[int, str, list[str]]:
-    """The first line that names the columns: its number, its separator and its names."""
+    """The line that names the columns: its number, its separator and its names."""
+    headers = []
     for number, line in enumerate(lines[:_HEADER_LINES], 1):
         for separator in _SEPARATORS:
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
@@ -105,7 +109,9 @@ def _find_header(path: Path, lines: list[str], needed: Sequence[Collection[str]]
             if all(set(names).intersection(group) for group in needed):
                 while not names[-1]:
                     names.pop()
-                return number, separator, names
+                headers.append((number, separator, names))
+    if headers:  # the first, unless that is a title of one word above a wider header
+        return next((header for header in headers if sum(map(bool, header[2])) > 1), headers[0])
     wanted = ", and one named ".join(" or ".join(group) for group in needed)
     first = next(line for line in lines if line.strip())
     raise NotATableError(f"{path} has no header with a column named {wanted}: it begins {first[:100]!r}")

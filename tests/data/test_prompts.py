@@ -1,0 +1,84 @@
+import json
+
+import pytest
+
+from sparsereel.data.prompts import Prompt, read_prompts
+from sparsereel.errors import InputError
+from tests.data.footage import write_files
+
+SIZE = {"height": 480, "width": 832, "num_frames": 49, "num_inference_steps": 30, "frame_rate": 23.976}
+ROWS = [
+    {"caption": "A dog, running", **SIZE, "seed": 0, "negative_prompt": "blur", "image_path": None},
+    {"caption": "007", "height": None, "video_path": ""},
+]
+CSV = (
+    "Caption;Height;Width;num_frames;num_inference_steps;frame_rate;seed;Negative prompt;image_path\r\n"
+    "A dog, running;480.0;832;49;30;23.976;0;blur;\r\n007;;;;;;;;\r\n"
+)
+
+
+def read(folder, name, content):
+    return read_prompts(write_files(folder, {name: content}) / name)
+
+
+def test_a_text_file_has_one_prompt_a_line(tmp_path):
+    prompts = read(tmp_path, "a.TXT", 'A café,\u2028"open" \r\n\r\n007\r\n'.encode("utf-16"))
+    assert prompts == [Prompt('A café,\u2028"open"', {}), Prompt("007", {})]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", CSV),
+        ("a.json", json.dumps(ROWS)),
+        ("a.json", json.dumps({"data": ROWS}, indent=2)),
+        ("a.jsonl", "\n".join(map(json.dumps, ROWS))),
+    ],
+    ids=["csv", "json", "wrapped", "jsonl"],
+)
+def test_a_table_gives_settings_by_config_key(tmp_path, caplog, name, content):
+    first, second = read(tmp_path, name, content)
+    whole = {"data.height": 480, "data.width": 832, "data.frames": 49, "sampler.steps": 30, "seed": 0}
+    assert first == Prompt("A dog, running", whole | {"data.fps": 23.976, "sampler.negative_prompt": "blur"})
+    assert all(type(first.settings[key]) is int for key in whole)
+    assert second == Prompt("007", {}) and not caplog.text
+
+
+def test_json_may_be_a_list_of_texts(tmp_path):
+    assert read(tmp_path, "a.json", '["one", "two"]') == [Prompt("one", {}), Prompt("two", {})]
+
+
+def test_a_title_that_looks_like_a_header_is_not_one(tmp_path):
+    assert read(tmp_path, "a.csv", "Prompt,\n\nprompt,seed\nA dog,3") == [Prompt("A dog", {"seed": 3})]
+
+
+def test_a_column_that_is_not_read_is_named(tmp_path, caplog):
+    assert read(tmp_path, "a.csv", "prompt,guidance_scale\nA dog,5") == [Prompt("A dog", {})]
+    assert "not guidance_scale" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "caption,image_path\nx,\ny,first.png", "line 3 gives image_path, but sampling is text-to-video only"),
+        ("a.json", '{"data": [{"caption": "x", "video_path": "a.mp4"}]}', "entry 1 gives video_path"),
+        ("a.csv", "caption,height\n,480", "line 2 has no prompt"),
+        ("a.csv", "caption\nA dog, running", "line 2 has 2 field"),
+        ("a.csv", "caption,height\nx,1.024", "line 2: height must be a whole number"),
+        ("a.csv", "caption,num_frames\nx,0", "line 2: num_frames must be a whole number of 1 or more"),
+        ("a.csv", "caption;frame_rate\nx;23,976", "line 2: frame_rate must be a positive number"),
+        ("a.json", '[{"caption": ["x", "y"]}]', "entry 1 has 2 values"),
+        ("a.csv", "A dog\nA cat", "has no header"),
+        ("a.txt", "\n \n", "has no prompts"),
+        pytest.param("a.txt", "x\n" + "y" * 20_001, "line 2: prompt has 20,001 characters", id="too long"),
+        ("a.yaml", "- A dog", "is not a prompt file"),
+    ],
+)
+def test_a_bad_prompt_file_is_named_with_the_cause(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=f"{name} {message}"):
+        read(tmp_path, name, content)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"a\.txt cannot be read: No such file"):
+        read_prompts(tmp_path / "a.txt")
