@@ -120,8 +120,10 @@ def test_a_blank_line_never_shifts_a_list(tmp_path, prompts, middle):
     assert read(tmp_path, files, "abc") == ["x", middle, "z"]
 
 
-def test_accents_have_one_spelling(tmp_path):
-    assert read(tmp_path, {"a.txt": "cafe\u0301", "b.txt": "caf\u00e9"}) == ["café", "café"]
+@pytest.mark.parametrize("text", ["a cafe\u0301", "a\xa0café", "\x1b[32ma café\x1b[0m"])
+def test_text_that_looks_the_same_has_one_spelling(tmp_path, text):
+    assert read(tmp_path, {"a.txt": text}, "a") == ["a café"]
+    assert read(tmp_path, {"captions.json": json.dumps({"a.mp4": text})}, "a") == ["a café"]
 
 
 @pytest.mark.parametrize(

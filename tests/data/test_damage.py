@@ -17,6 +17,9 @@ CONTAINERS = {
     "fast_start.mp4": H264 | {"muxing": {"movflags": "faststart"}},
     "fragmented.mp4": H264 | {"muxing": {"movflags": "frag_keyframe+empty_moov"}},
     "a.mkv": H264,
+    "a.ts": H264,
+    "a.m2ts": H264,
+    "a.flv": H264,
     "a.webm": {"codec": "libvpx", "layout": "yuv420p"},
     "a.avi": {"codec": "mjpeg", "layout": "yuvj420p"},
     "a.gif": {"codec": "gif", "layout": "rgb8", "rate": 20},
@@ -30,7 +33,7 @@ def reason(path):
 
 
 def cut(path, share=0.6):
-    os.truncate(path, int(path.stat().st_size * share))
+    os.truncate(path, int(path.stat().st_size * share) | 1)  # odd, so never at the end of a packet
     return path
 
 
@@ -50,21 +53,40 @@ def test_a_file_cut_between_two_frames_is_damaged(tmp_path):
     assert "cut short" in reason(path)
 
 
+def test_a_stream_that_stops_between_packets_never_repeats_a_frame(tmp_path):
+    path = encode(tmp_path / "a.ts", NOISE, options={"x264-params": "bframes=3:b-adapt=0:scenecut=0"}, **H264)
+    whole = list(decode_frames(path, 16, 16, 16))
+    with av.open(path) as container:
+        starts = [packet.pos for packet in container.demux(video=0)]
+    for start in reversed(starts[20:25]):
+        os.truncate(path, start)
+        frames = list(decode_frames(path, 16, 16, 16))
+        assert len(frames) > 16 and np.array_equal(frames, whole[: len(frames)])
+
+
 def test_a_live_recording_that_states_no_size_is_whole(tmp_path):
     path = encode(tmp_path / "a.webm", NOISE, muxing={"live": "1"}, **CONTAINERS["a.webm"])
     assert count_frames(path, 16, 99) == 40
 
 
-@pytest.mark.parametrize("name", ["a.ts", "a.flv", "a.jpg", "a.png"])
-def test_other_files_cut_short_are_found_while_decoding(tmp_path, name):
-    path = tmp_path / name
-    path = write_image(path, NOISE[0]) if name in ("a.jpg", "a.png") else encode(path, NOISE, **H264)
-    assert "damaged" in reason(cut(path))
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+def test_an_image_cut_short_is_damaged(tmp_path, name):
+    assert "damaged" in reason(cut(write_image(tmp_path / name, NOISE[0])))
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.ts"])
+def test_an_unfinished_download_of_the_full_size_is_damaged(tmp_path):
+    path = encode(tmp_path / "a.webm", NOISE, **CONTAINERS["a.webm"])
+    size = path.stat().st_size
+    os.truncate(cut(path), size)  # fills the rest with zeros
+    assert "damaged" in reason(path)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.ts", "a.mkv", "a.webm"])
 def test_a_hole_is_never_bridged_with_repeated_frames(tmp_path, name):
-    path = encode(tmp_path / name, NOISE, **H264)
+    muxing = (
+        {"cluster_size_limit": "2000"} if name in ("a.mkv", "a.webm") else {}
+    )  # so that the reader finds its feet again
+    path = encode(tmp_path / name, NOISE, muxing=muxing, **CONTAINERS.get(name, H264))
     data = bytearray(path.read_bytes())
     data[len(data) // 2 : len(data) // 2 + 3000] = bytes(3000)
     path.write_bytes(data)

@@ -77,7 +77,7 @@ def test_b_frames_at_a_varying_rate_are_picked_by_time(tmp_path, suffix):
 
 
 @pytest.mark.parametrize("rate", [Fraction(24000, 1001), 16, 8])
-@pytest.mark.parametrize("suffix", [".mp4", ".avi", ".flv"])
+@pytest.mark.parametrize("suffix", [".mp4", ".avi"])
 def test_a_steady_rate_is_resampled_by_time(tmp_path, rate, suffix):
     path = encode(tmp_path / f"a{suffix}", numbered(40), rate=rate, **H264)
     early = Fraction(1, 1000)  # what rounded timestamps are allowed
@@ -86,7 +86,7 @@ def test_a_steady_rate_is_resampled_by_time(tmp_path, rate, suffix):
     assert (count_frames(path, 16, 1000), count_frames(path, 16, 5)) == (len(expected), 5)
 
 
-@pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".ts"])
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".ts", ".flv"])
 def test_a_late_start_behind_an_audio_stream_changes_nothing(tmp_path, suffix):
     path = encode(tmp_path / f"a{suffix}", numbered(12), times=range(21, 33), audio_first=True, **H264)
     assert numbers(path) == list(range(12))

@@ -203,6 +203,7 @@ def test_layouts_that_agree_give_each_clip_once(tmp_path):
         ({"metadata.csv": "video,prompt\na.mp4,x\n,y"}, "line 3 names no clip"),
         ({"metadata.csv": "video,description\na.mp4,x"}, "no header with .* caption or prompt.*'video,description'"),
         ({"metadata.csv": "video,prompt\n"}, "metadata.csv has no rows"),
+        ({"train.jsonl": ""}, "train.jsonl is empty"),
         ({"metadata.json": ""}, "metadata.json is empty"),
         ({"metadata.json": '[{"video": "a.mp4"}]'}, "no column named caption"),
         ({"captions.json": '{"a.mp4": "x", "a.mp4": "y"}'}, "a.mp4 is given twice"),

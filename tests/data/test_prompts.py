@@ -13,7 +13,7 @@ ROWS = [
 ]
 CSV = (
     "Caption;Height;Width;num_frames;num_inference_steps;frame_rate;seed;Negative prompt;image_path\r\n"
-    "A dog, running;480.0;832;49;30;23.976;0;blur;\r\n007;;;;;;;;\r\n"
+    "A dog, running;480.0;832;49;30;2.3976E+01;0;blur;\r\n007;;;;;;;;\r\n"
 )
 
 

@@ -11,9 +11,9 @@ from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
+from sparsereel.data.damage import is_cut_short, marked_packets
 from sparsereel.data.limits import MAX_PIXELS, MAX_SECONDS, MAX_SIDE
 from sparsereel.data.media_files import UNREAD_IMAGE_SUFFIXES, is_still
-from sparsereel.data.truncation import is_cut_short
 from sparsereel.data.unusable import UnusableClipError
 
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop the alpha plane
@@ -101,8 +101,9 @@ def _decode(path: Path, container: InputContainer, stream: VideoStream) -> Itera
     tags = {name.lower(): value for name, value in stream.metadata.items()}
     if tags.get("alpha_mode") == "1" and decoder.name in _ALPHA_DECODERS:
         decoder = _alpha_decoder(decoder)
-    count, started = 0, False
-    for packet in container.demux(stream):
+    count, started, last, longest_step = 0, False, None, 0
+    may_end_anywhere = container.format.name in ("mpegts", "mpeg")
+    for packet in marked_packets(container, stream):
         started = started or packet.is_keyframe  # a cut can begin with frames whose references are gone
         # An empty packet ends the decoding. Only the last has no time: the others stand for a repeated frame.
         if not started or (not packet.size and packet.pts is not None):
@@ -110,8 +111,12 @@ def _decode(path: Path, container: InputContainer, stream: VideoStream) -> Itera
         frames = decoder.decode(packet)
         if packet.is_corrupt or any(frame.is_corrupt for frame in frames):
             raise UnusableClipError(path, f"it is damaged: its data is broken after {count} frames")
-        count += len(frames)
-        yield from frames
+        for frame in frames:
+            step = 0 if frame.pts is None or last is None else frame.pts - last
+            if may_end_anywhere and not packet.size and 0 < 1.5 * longest_step < step:
+                return  # the B-frames before this one were cut off, and their gap would be filled with repeats
+            count, last, longest_step = count + 1, frame.pts, max(longest_step, step)
+            yield frame
     if not count:
         raise UnusableClipError(path, "it is damaged or is not footage: no frame can be decoded")
 

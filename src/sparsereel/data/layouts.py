@@ -63,16 +63,16 @@ def read_other_tables(tree: Tree) -> Layouts:
 
 
 def _names_the_columns(path: Path) -> bool:
-    """Looks at the start alone, since a log can be huge. Dropping NULs lets it see through UTF-16."""
+    """Looks at the start alone, since a log can be huge. An empty file counts, so that it gets named."""
     try:
         with path.open("rb") as file:
-            head = file.read(1 << 18).replace(b"\0", b"").lower().decode("ascii", "replace")
+            head = file.read(1 << 18).replace(b"\0", b"").lower().decode("ascii", "replace")  # UTF-16 too
     except OSError:
         return True  # reading it will give the reason
     keys = {re.sub(r"[ -]", "_", key.strip()) for key in re.findall(r"""["']([\w -]{1,40})["']\s*:""", head)}
     if path.name == "manifest.jsonl" and {"status", "reason"} <= keys:  # ours, in a prepared folder
         return False
-    return all(keys.intersection(group) for group in _NEEDED)
+    return not head or all(keys.intersection(group) for group in _NEEDED)
 
 
 def _add_table(layouts: Layouts, tree: Tree, file: str) -> None:

@@ -69,7 +69,7 @@ def _setting(row: Row, column: str, text: str) -> int | float | str:
     if column == "negative_prompt":
         return text
     if column == "frame_rate":
-        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) and 0 < float(text) < math.inf:
+        if re.fullmatch(r"[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?", text) and 0 < float(text) < math.inf:
             return float(text)
         raise InputError(f"{row.where}: frame_rate must be a positive number such as 16 or 23.976, not {text!r:.60}")
     least = 0 if column == "seed" else 1

@@ -17,6 +17,7 @@ _MARKS = (  # UTF-32's begins as UTF-16's does, so it comes first
 # Almost any bytes are valid Windows-1252. These mark other text: a run of high bytes (Cyrillic, Chinese, Korean),
 # Shift JIS's kana, and UTF-8's accents and punctuation in a file that mixes the two.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x82\x83]|[\xc2\xc3][\x80-\xbf]|\xe2\x80")
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class UnreadableTextError(InputError):
@@ -38,7 +39,9 @@ def read_text(path: Path, max_bytes: int) -> str:
     except UnicodeDecodeError as error:
         raise UnreadableTextError(path, "is not UTF-8, UTF-16 or Windows-1252: save it as UTF-8") from error
     if "\0" in text:
-        raise UnreadableTextError(path, "holds NULs, as UTF-16 with no byte-order mark does: save it as UTF-8")
+        line = text.partition("\0")[0].count("\n") + 1
+        cause = "so it is damaged, or is UTF-16 with no byte-order mark"
+        raise UnreadableTextError(path, f"has a NUL in line {line}, {cause}: save it as UTF-8")
     # Files that were joined end to end have a mark at the start of each part.
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 
@@ -50,8 +53,9 @@ def read_lines(path: Path, max_bytes: int) -> list[str]:
 
 
 def tidy(text: str) -> str:
-    """One spelling for text that looks the same: macOS stores accents as characters of their own."""
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip())
+    """One spelling for text that looks the same, whether it came from macOS, a web page or a terminal."""
+    text = _COLOUR_CODE.sub("", text).replace("\r\n", "\n").replace("\xa0", " ")
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def _decode(path: Path, data: bytes) -> str:

@@ -4,12 +4,12 @@ import logging
 import os
 import posixpath
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from sparsereel.data.media_files import is_hidden
+from sparsereel.data.text_files import tidy
 from sparsereel.errors import InputError
 
 _logger = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def _exists(path: Path) -> bool:
 def _fold(name: str) -> str:
     # Under an ASCII locale, a name from the disk holds its other bytes as escapes.
     name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
-    return unicodedata.normalize("NFC", name).casefold()
+    return tidy(name).casefold()
 
 
 def _walk(root: Path, folder: str, above: set[Path]) -> Iterator[tuple[str, list[str]]]:
