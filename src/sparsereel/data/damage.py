@@ -34,7 +34,7 @@ def is_cut_short(path: Path, stream: VideoStream) -> bool:
         return _matroska_size(head) > size
     if kind == "avi":
         return size < int.from_bytes(head[4:8], "little") < 0xFFFFFFFF  # a streamed file leaves all bits set
-    return kind == "gif" and b"\0;" not in tail  # its trailer
+    return kind == "gif" and not tail.rstrip(b"\0\r\n ").endswith(b"\0;")  # its trailer
 
 
 def marked_packets(container: InputContainer, stream: VideoStream) -> Iterator[av.Packet]:
