@@ -7,7 +7,7 @@ DRIVER = $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/
 EXTRAS = dev$(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cuda || echo ,cuda12))
 PYTEST = $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: setup demo lint test test-full
+.PHONY: setup demo lint test test-full test-wan
 
 setup: .venv/installed
 
@@ -35,7 +35,16 @@ lint: setup
 	cd build/lint && ../../$(BIN)/lint-imports --config=../../pyproject.toml --no-cache
 
 test: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not torch"
 
 test-full: lint
-	$(PYTEST)
+	$(PYTEST) -m "not torch"
+
+# Against real diffusers. Torch gets an environment of its own, unless SPARSEREEL_TORCH_PYTHON names one.
+test-wan: setup $(if $(SPARSEREEL_TORCH_PYTHON),,.venv-torch/installed)
+	SPARSEREEL_TORCH_PYTHON=$(or $(SPARSEREEL_TORCH_PYTHON),$(CURDIR)/.venv-torch/bin/python) $(PYTEST) -m torch
+
+.venv-torch/installed: requirements-wan.txt
+	test -x .venv-torch/bin/pip || $(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/pip install --quiet --requirement requirements-wan.txt
+	touch $@

@@ -12,9 +12,11 @@ from sparsereel.launch import joining
 from sparsereel.launch.environment import configure_xla
 
 _COMMANDS = {
-    "prepare": "decode a folder of captioned clips, once",
+    "prepare": "decode and encode a folder of captioned clips, once",
     "train": "train a model, or resume its run",
     "sample": "make a video from a prompt",
+    "export": "write a run's weights for diffusers or ComfyUI",
+    "parity": "check a checkpoint or an export against diffusers",
     "plan": "show how a config would train on a cluster, without the cluster",
     "sweep": "train several variants of a config, and compare them",
     "launch": "train or sample as several processes, here or through Slurm",

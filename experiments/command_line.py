@@ -14,6 +14,7 @@ from ml_collections import ConfigDict, config_flags
 
 from sparsereel.errors import InputError, require_between, unknown_name
 from sparsereel.training.config import RunConfig, flatten
+from sparsereel.training.pretrained import settled
 
 _PACKAGED = Path(__file__).with_name("configs")
 _OVERRIDE = re.compile(r"--?(?:no)?config\.([^=]*)")
@@ -57,7 +58,7 @@ def parse(
 
 def load_config(name: str, overrides: list[str]) -> RunConfig:
     """`name` is a packaged config, or a Python file."""
-    return override(call_file(name, "config", _PACKAGED, ConfigDict), overrides)
+    return settled(_overridden(call_file(name, "config", _PACKAGED, ConfigDict), overrides), overridden_keys(overrides))
 
 
 def call_file[T](name: str, noun: str, packaged: Path, result_type: type[T]) -> T:
@@ -92,7 +93,11 @@ def load_at_density(command_flags: flags.FlagValues, overrides: list[str]) -> Ru
     return load_config(command_flags.config, [*overrides, f"--config.sparsity.density={command_flags.density}"])
 
 
-def override(settings: ConfigDict, overrides: list[str]) -> RunConfig:
+def override(config: RunConfig, overrides: list[str]) -> RunConfig:
+    return RunConfig.from_dict(_overridden(ConfigDict(dataclasses.asdict(config)), overrides))
+
+
+def _overridden(settings: ConfigDict, overrides: list[str]) -> dict[str, Any]:
     """`settings` need not mention every key. They are changed in place, so that references between them hold."""
     defaults = dataclasses.asdict(RunConfig())
     known = flatten(defaults)
@@ -106,7 +111,7 @@ def override(settings: ConfigDict, overrides: list[str]) -> RunConfig:
         parser(arguments)
     except TypeError as error:  # ConfigDict's word for a value of the wrong type
         raise InputError(str(error)) from error
-    return RunConfig.from_dict(parser.config.to_dict())
+    return parser.config.to_dict()
 
 
 def _complete(settings: ConfigDict, defaults: Mapping[str, Any]) -> None:

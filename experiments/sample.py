@@ -1,45 +1,61 @@
 """sparsereel sample --workdir=DIR --prompt=TEXT --out=FILE.mp4
+sparsereel sample --config=C --config.model.pretrained=P --prompts=FILE --out=DIR
 
-Makes a video from a run's newest checkpoint.
---config.sampler.steps=N, --config.sampler.guidance=G, --config.mesh.context=N and --config.offload.mode=M override
-the run's.
+Makes videos from a run's newest checkpoint, or from a pretrained model. --config.KEY=VALUE overrides the sampler
+(steps, guidance, solver, negative_prompt, dense_steps), flow.shift, data.frames, data.height, data.width, the mesh
+and offload.
 """
 
-import dataclasses
 from pathlib import Path
 
 from absl import flags
-from ml_collections import ConfigDict
 
+from sparsereel.data.prompts import Prompt, read_prompts
 from sparsereel.data.video_writer import check_video_path, write_video
-from sparsereel.experiments import command_line
-from sparsereel.launch.environment import size_pinned_pool
-from sparsereel.parallel import MeshConfig
+from sparsereel.encoders.worker import Worker
+from sparsereel.errors import InputError
+from sparsereel.experiments import command_line, model_flags
 from sparsereel.parallel.processes import is_leader
-from sparsereel.training import RunConfig, sample
-from sparsereel.training.resources import needs
-from sparsereel.training.workdir import Workdir
+from sparsereel.training import RunConfig
+from sparsereel.training.generation import sample_videos, to_frames, vae_of
 
 
 def main(arguments: list[str]) -> None:
     options = flags.FlagValues()
-    flags.DEFINE_string("workdir", None, "A training run's folder.", options)
-    flags.DEFINE_string("prompt", None, "What the video should show.", options)
-    flags.DEFINE_string("out", None, "The video file to write.", options)
-    flags.DEFINE_integer("seed", None, "Chooses the noise. By default it is the run's seed.", flag_values=options)
-    overrides = command_line.parse(options, arguments, __doc__, optional=["seed"])
+    model_flags.define(options)
+    flags.DEFINE_string("prompt", None, "What the video should show. Or give --prompts.", options)
+    flags.DEFINE_string("prompts", None, "A .txt file with a prompt on each line, or a CSV or JSON table.", options)
+    flags.DEFINE_string("out", None, "The video file to write. With --prompts, a folder or a name to number.", options)
+    flags.DEFINE_integer("seed", None, "Chooses the noise. By default it is the config's seed.", flag_values=options)
+    overrides = command_line.parse(
+        options, arguments, __doc__, optional=[*model_flags.NAMES, "prompt", "prompts", "seed"]
+    )
+    if (options.prompt is None) == (options.prompts is None):
+        raise InputError("this command needs either --prompt or --prompts")
     out = Path(options.out).expanduser()
-    check_video_path(out)
-    run = Workdir(options.workdir)
-    # The pool is sized as for one device, since counting the devices starts JAX.
-    alone = _overridden(dataclasses.replace(run.read_config(), mesh=MeshConfig()), overrides)
-    size_pinned_pool(needs(alone, training=False).pool)
-    config = _overridden(run.read_config_for_inference(), overrides)
-    frames = sample(options.workdir, options.prompt, seed=options.seed, config=config)
-    if is_leader():
-        write_video(out, frames, fps=config.data.fps)
-        print(f"wrote {out}")
+    prompts = [Prompt(options.prompt, {})] if options.prompts is None else read_prompts(options.prompts)
+    files = [out] if options.prompts is None else _numbered(out, len(prompts))
+    check_video_path(files[0])
+    config = model_flags.read(options, overrides)
+    config = config if options.seed is None else config.changed({"seed": options.seed})
+    jobs = [(prompt.text, _own_config(config, prompt)) for prompt in prompts]
+    with Worker() as worker:
+        for file, (_, own), video in zip(files, jobs, sample_videos(options.workdir, jobs), strict=True):
+            if is_leader():
+                write_video(file, to_frames(video, vae_of(own), worker), fps=own.data.fps)
+                print(f"wrote {file}", flush=True)
 
 
-def _overridden(config: RunConfig, overrides: list[str]) -> RunConfig:
-    return command_line.override(ConfigDict(dataclasses.asdict(config)), overrides)
+def _numbered(out: Path, count: int) -> list[Path]:
+    if out.suffix and not out.is_dir():
+        return [out.with_stem(f"{out.stem}_{number:03}") for number in range(count)]
+    if out.is_file():
+        raise InputError(f"{out} is a file, and not a folder for the videos")
+    return [out / f"{number:03}.mp4" for number in range(count)]
+
+
+def _own_config(config: RunConfig, prompt: Prompt) -> RunConfig:
+    try:
+        return config.changed(prompt.settings)
+    except InputError as error:
+        raise InputError(f"for the prompt {prompt.text!r:.60}: {error}") from error

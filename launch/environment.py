@@ -23,6 +23,11 @@ def configure_xla() -> None:
     os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
 
 
+def take_memory_on_demand() -> None:
+    """Leaves what JAX does not use of a GPU to other processes. Call it before anything uses a device."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
 def size_pinned_pool(size: float) -> None:
     """Lets each GPU pin so many bytes of host memory, and little more. Call it before anything uses a device."""
     if size:

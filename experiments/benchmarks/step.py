@@ -20,7 +20,7 @@ import numpy as np
 from absl import flags
 
 from sparsereel.data.batches import Batch
-from sparsereel.diffusion.sampler import sample_euler
+from sparsereel.diffusion.sampler import denoise
 from sparsereel.errors import InputError, require_at_least
 from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import report, workload
@@ -93,7 +93,9 @@ def _measure(arm: str, config: RunConfig, work: list[str], repeats: int) -> Figu
     figures: Figures = {"backend": backend, "density": density}
     if "training" in work:
         state, training = _time_training(network, state, batch, repeats)
-        flops = config.data.batch_size * training_flops(config.model, network.tokens, density)
+        flops = config.data.batch_size * training_flops(
+            config.model, network.tokens, density, frozen=bool(config.lora.rank)
+        )
         figures |= training | {"model_tflops": flops / training["step_seconds"] / 1e12}
     if "sampling" in work:
         figures["sampling_seconds"] = _time_sampling(network, state, batch, repeats)
@@ -122,7 +124,7 @@ def _time_sampling(network: Network, state: TrainState, batch: Batch, repeats: i
 
     def seconds_a_step(steps: int) -> float:
         sampler = dataclasses.replace(config.sampler, steps=steps)
-        return Call(lambda: sample_euler(velocity, noise, text, text, sampler, config.flow.shift)).seconds(1) / steps
+        return Call(lambda: denoise(velocity, noise, text, text, sampler, config.flow.shift)).seconds(1) / steps
 
     seconds_a_step(1)  # compiles it
     return seconds_a_step(repeats)

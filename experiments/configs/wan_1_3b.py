@@ -1,6 +1,7 @@
 """sparsereel bench step --config=wan_1_3b
 
 The shape of Wan 2.1 T2V 1.3B, at 81 frames of 480 x 832: 32,760 tokens.
+With model.pretrained, it fine-tunes every weight.
 """
 
 from ml_collections import ConfigDict
@@ -14,5 +15,5 @@ def get_config() -> ConfigDict:
     config.model.update(layers=30, heads=12, ffn_dim=8960, channels=16, patch=(1, 2, 2), latent_stride=(4, 8, 8))
     config.model.update(text_dim=4096, text_length=512, vocabulary=0, remat="projections")
     config.optimizer.learning_rate = 2e-5
-    config.sampler.update(steps=50, guidance=5.0)
+    config.sampler.update(steps=50, guidance=5.0, solver="unipc")
     return config

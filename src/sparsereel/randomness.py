@@ -14,6 +14,7 @@ class Stream(enum.IntEnum):
     NOISE = 4
     QUERIES = 5
     ROUNDING = 6
+    BUCKETS = 7
 
 
 def generator(seed: int, stream: Stream, index: int) -> np.random.Generator:

@@ -18,8 +18,10 @@ def make_dataset(tmp_path_factory):
     for number in range(8):
         write_clip(folder / f"{number}.mp4", f"clip {number}")
     config = DataConfig(videos=str(folder), frames=4, height=16, width=16, batch_size=2, caption_dropout=0)
-    clips = load_clips(config)
-    return lambda count=8, **changes: Dataset(clips[:count], dataclasses.replace(config, **changes), 4, 9973)
+    prepared = load_clips(config)
+    return lambda count=8, **changes: Dataset(
+        prepared._replace(clips=prepared.clips[:count]), dataclasses.replace(config, **changes), 4, 9973
+    )
 
 
 def texts(batches):

@@ -3,7 +3,7 @@ import pytest
 
 from sparsereel.diffusion.config import SamplerConfig
 from sparsereel.diffusion.flow import add_noise, fixed_noise, random_noise
-from sparsereel.diffusion.sampler import sample_euler
+from sparsereel.diffusion.sampler import denoise
 
 
 def test_the_input_mixes_clean_and_noise_and_the_target_is_their_difference():
@@ -29,5 +29,5 @@ def test_guidance_extrapolates_from_the_empty_prompt(guidance):
 
     noise = np.random.default_rng(0).standard_normal((1, 6, 4), np.float32)
     config = SamplerConfig(steps=5, guidance=guidance)
-    result = sample_euler(exact_velocity, noise, np.array([3.0]), np.array([1.0]), config, shift=3)
+    result = denoise(exact_velocity, noise, np.array([3.0]), np.array([1.0]), config, shift=3)
     np.testing.assert_allclose(result, np.full((1, 6, 4), 1 + guidance * 2), atol=1e-5)

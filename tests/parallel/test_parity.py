@@ -10,7 +10,6 @@ import pytest
 
 from sparsereel.diffusion.flow import fixed_noise
 from sparsereel.training import programs
-from sparsereel.training.generation import generate
 from sparsereel.training.inspection import layer_selections
 from sparsereel.training.network import Network
 from sparsereel.training.state import abstract_state
@@ -20,6 +19,7 @@ from tests.training.setups import (
     differentiated,
     needs_eight_devices,
     random_batch,
+    sampled,
     shaken_state,
     smoke,
     step_gradients,
@@ -82,7 +82,7 @@ def test_local_attention(mesh, settings):
     def results(**mesh):
         network = Network(smoke(**UNEVEN | {"sparsity__switch_step": 1} | SMALL_WINDOWS | settings | mesh))
         state = shaken_state(network)
-        return measure(network, state)[0], generate(network, state.parameters(), "a cat", seed=0).astype(int)
+        return measure(network, state)[0], sampled(network, state, "a cat")
 
     (got, frames), (want, wanted_frames) = results(**mesh), results()
     np.testing.assert_allclose(got["loss"], want["loss"], rtol=1e-5)
@@ -187,7 +187,7 @@ def test_moving_heads_and_tiles_compiles_nothing_and_the_state_stays_sharded(cap
 def test_samples_match(strategy, context, data):
     def frames(**mesh):
         network, state = set_up(sampler__guidance=1 if data > 1 else 2, sampler__steps=2, **mesh)
-        return generate(network, state.parameters(), "a bird", seed=0).astype(int)
+        return sampled(network, state, "a bird")
 
     difference = frames(parallel__strategy=strategy, mesh__context=context, mesh__data=data) - frames()
     assert np.abs(difference).max() <= 1 and np.abs(difference).mean() < 1e-3

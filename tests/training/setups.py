@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 from sparsereel.data.batches import Batch
+from sparsereel.data.texts import Texts
 from sparsereel.experiments.command_line import load_config
 from sparsereel.model.parts import Parts
 from sparsereel.training.backward import differentiate
+from sparsereel.training.generation import generate, random_noise, to_frames
 from sparsereel.training.sinks import Hold
 from sparsereel.training.state import abstract_state, initial_state
 from sparsereel.training.step import batch_gradients
@@ -51,6 +53,13 @@ def assert_close(got, want, tolerance):
         )
 
 
+def sampled(network, state, prompt):
+    """In levels of 0 to 255."""
+    texts = Texts(network.config.model.text_length, network.config.model.vocabulary)
+    video = generate(network, state.parameters(), texts, prompt, random_noise(network, seed=0))
+    return to_frames(video, None, None).astype(int)
+
+
 def differentiated(network, parameters, batch, noise):
     """The pass, and its gradients."""
     result = differentiate(network, parameters, batch, noise, 0.5, held := Hold(network.config))
@@ -59,5 +68,7 @@ def differentiated(network, parameters, batch, noise):
 
 def step_gradients(network, state):
     """The next step's pass, its gradients and their norm."""
-    result, norm = batch_gradients(network, state, random_batch(network.config), held := Hold(network.config))
+    profile = state.sparsity is not None and network.stages.wants_profile(state.sparsity, state.step + 1)
+    batch, held = random_batch(network.config), Hold(network.config)
+    result, norm = batch_gradients(network, state, batch, held, profile=profile)
     return result, Parts.of(held.parts), norm

@@ -16,7 +16,7 @@ from sparsereel.errors import DivergedError, InputError
 from sparsereel.experiments import cli
 from sparsereel.experiments.benchmarks.attention.lists import make_lists, record_scores
 from sparsereel.experiments.configs import BUNDLED_CLIPS
-from sparsereel.training import loop, sample, train
+from sparsereel.training import buckets, sample, train
 from sparsereel.training.checkpoints import Checkpoints, latest_step
 from sparsereel.training.network import Network
 from sparsereel.training.state import abstract_state
@@ -140,7 +140,7 @@ def test_an_update_that_overflows_is_not_saved(tmp_path, monkeypatch, every, fou
             state.model.head.weights["out"]["bias"] *= np.nan
         return state, metrics
 
-    monkeypatch.setattr(loop, "train_step", overflow_at_step_two)
+    monkeypatch.setattr(buckets, "train_step", overflow_at_step_two)
     with pytest.raises(DivergedError, match=f"step 2 gave {found}"):
         train(smoke(checkpoint__every=1, validation__every=every), tmp_path)
     assert latest_step(tmp_path / "checkpoints") == 1
@@ -193,8 +193,8 @@ def test_sampling_follows_prompt_seed_guidance_and_predictor(finished):
         sample(finished, "a cockatoo", config=config(attention__kind="dense")),
     ):
         assert (other != frames).any()
-    with pytest.raises(InputError, match=r"cannot sample .* data.height \(was 32, now 64\)"):
-        sample(finished, "a cockatoo", config=config(data__height=64))
+    with pytest.raises(InputError, match=r"cannot sample .* model.ffn_dim \(was 96, now 64\)"):
+        sample(finished, "a cockatoo", config=config(model__ffn_dim=64))
 
 
 def test_the_sample_command_gives_what_training_sampled(finished, tmp_path):

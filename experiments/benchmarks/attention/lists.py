@@ -10,11 +10,10 @@ import numpy as np
 
 from pallas_kernels import TILE
 from pallas_kernels.shapes import Array, Float, Int
-from sparsereel.data.batches import Dataset
-from sparsereel.data.preparation import load_clips
 from sparsereel.diffusion.flow import fixed_noise
 from sparsereel.experiments.benchmarks.attention.problem import Lists
 from sparsereel.sparsity.attention import count_slots
+from sparsereel.training.datasets import open_commonest_size
 from sparsereel.training.inspection import layer_scores
 from sparsereel.training.network import Network
 from sparsereel.training.programs import noisy_inputs
@@ -27,8 +26,8 @@ _SHARED = 0.25  # of a skewed list: the granules that every query tile of its he
 def record_scores(workdir: str, heads: int, granule: int) -> Float[np.ndarray, "H tiles granules"]:
     """A run's predicted scores on one of its clips, at the median noise level, for heads spread over its layers."""
     run = Workdir(workdir)
-    network = Network(config := run.read_config_for_inference())
-    dataset = Dataset(load_clips(config.data), config.data, config.model.text_length, config.model.vocabulary)
+    config, dataset = open_commonest_size(run.read_config_for_inference())
+    network = Network(config)
     clip = jax.tree.map(lambda x: x[:1], dataset.training_batch(config.seed, step=1))
     inputs, _ = noisy_inputs(network.site.model, clip, fixed_noise(1, config.flow.shift))
     layers = layer_scores(network, run.read_parameters(network), inputs, granule)

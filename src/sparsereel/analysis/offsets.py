@@ -8,11 +8,10 @@ from matplotlib.figure import Figure
 from pallas_kernels.deformable.points import TILE_SIDE
 from pallas_kernels.shapes import Float
 from pallas_kernels.tiles import run_lengths
-from sparsereel.data.batches import Dataset
-from sparsereel.data.preparation import load_clips
 from sparsereel.diffusion.flow import fixed_noise
 from sparsereel.errors import InputError
 from sparsereel.training.config import RunConfig
+from sparsereel.training.datasets import open_commonest_size
 from sparsereel.training.inspection import layer_offsets
 from sparsereel.training.network import Network
 from sparsereel.training.programs import noisy_inputs
@@ -34,7 +33,7 @@ def plot_offsets(workdir: str | Path, *, clip: int = 0, noise_level: float = 0.7
         raise InputError(f"{run.path} was trained with {config.attention.kind} attention, so it has no offsets")
     if clip < 0 or not 0 <= noise_level <= 1 or head not in (None, *range(config.model.heads)):
         raise InputError(f"clip must be 0 or more, noise_level in [0, 1], and head below {config.model.heads}")
-    dataset = Dataset(load_clips(config.data), config.data, config.model.text_length, config.model.vocabulary)
+    config, dataset = open_commonest_size(config)
     dataset.held_out_clips = dataset.held_out_clips or dataset.training_clips
     batch, network = dataset.validation_batch(range(clip, clip + 1)), Network(config, training=False)
     inputs, _ = noisy_inputs(
@@ -52,6 +51,8 @@ def plot_offsets(workdir: str | Path, *, clip: int = 0, noise_level: float = 0.7
         row[0].set_ylabel(f"layer {layer}, head {shown}")
         for axes, frame in zip(row, frames, strict=True):
             pixels = batch.video[0, frame * config.model.patch[0]]
+            if config.model.takes_latents:  # three of the channels stand for a picture
+                pixels = np.clip(0.5 + pixels[..., :3] / 4, 0, 1)
             axes.imshow(pixels, extent=(0, config.grid[2], config.grid[1], 0), alpha=0.45)
             for side, (label, colour) in _ARROWS.items():
                 down, right = np.moveaxis(shifts[frame, ::stride, ::stride, shown, side], -1, 0)
@@ -59,7 +60,7 @@ def plot_offsets(workdir: str | Path, *, clip: int = 0, noise_level: float = 0.7
                 axes.quiver(x[::stride], y[::stride], right, down, color=colour, label=label, **style)
             axes.set(xticks=[], yticks=[], title=f"frame {frame}" if layer == min(layers) else "")
     figure.legend(*rows[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
-    figure.suptitle(dataset.held_out_clips[clip % len(dataset.held_out_clips)].caption, wrap=True, parse_math=False)
+    figure.suptitle(dataset.validation_clip(clip).caption, wrap=True, parse_math=False)
     return figure
 
 

@@ -10,12 +10,11 @@ import numpy as np
 from pallas_kernels import TILE
 from pallas_kernels.shapes import Float, Int
 from pallas_kernels.tiles import count_runs
-from sparsereel.data.batches import Dataset
-from sparsereel.data.preparation import load_clips
 from sparsereel.diffusion.flow import Noise, fixed_noise
 from sparsereel.errors import InputError
 from sparsereel.files import replacing
 from sparsereel.geometry.token_order import Grid
+from sparsereel.training.datasets import open_commonest_size
 from sparsereel.training.inspection import layer_selections
 from sparsereel.training.network import Network
 from sparsereel.training.programs import noisy_inputs
@@ -49,12 +48,12 @@ class Recording:
 def record_selections(workdir: str | Path, samples: int) -> Recording:
     """From the newest checkpoint, on training clips at evenly spread noise levels, with every layer at its budgets."""
     run = Workdir(workdir)
-    network = Network(config := run.read_config_for_inference(), training=False)
+    config, dataset = open_commonest_size(run.read_config_for_inference())
+    network = Network(config, training=False)
     parameters = run.read_parameters(network)
     if parameters.sparsity is None or len(network.predicted_layers) < config.model.layers:
         raise InputError(f"{run.path} was trained with {config.attention.kind} attention, and this needs dsv alone")
     sparsity = parameters.sparsity._replace(sparse=np.ones_like(parameters.sparsity.sparse))
-    dataset = Dataset(load_clips(config.data), config.data, config.model.text_length, config.model.vocabulary)
     noise, recorded = fixed_noise(samples, config.flow.shift), []
     for sample in range(samples):
         clip = dataset.training_batch(config.seed, step=sample + 1, share=slice(1))

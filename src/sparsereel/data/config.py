@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from sparsereel.errors import require_at_least, require_between
+from sparsereel.errors import InputError, require_at_least, require_between
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,6 +16,11 @@ class DataConfig:
     zoom: float = 1.125  # clips are stored this much larger than the crop, which leaves it room to move
     validation_share: float = 0.1
     caption_dropout: float = 0.1
+    require_captions: bool = True
+    vae: str = ""
+    text_encoder: str = ""
+    frame_buckets: tuple[int, ...] = (17, 33, 49, 65)
+    aspect_ratios: tuple[float, ...] = (16 / 9, 4 / 3, 1.0, 3 / 4, 9 / 16)
 
     def __post_init__(self) -> None:
         require_at_least(1, "data", self, "frames", "height", "width", "batch_size")
@@ -23,3 +28,7 @@ class DataConfig:
         require_between(1, 16, "data", self, "zoom")
         require_between(0, 1, "data", self, "validation_share", ends="[)")
         require_between(0, 1, "data", self, "caption_dropout")
+        if min(self.frame_buckets, default=1) < 1:
+            raise InputError(f"data.frame_buckets must all be 1 or more, not {self.frame_buckets}")
+        if not all(0.1 <= ratio <= 10 for ratio in self.aspect_ratios):
+            raise InputError(f"data.aspect_ratios must all lie in [0.1, 10], not {self.aspect_ratios}")

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from sparsereel.errors import require_at_least, require_between, require_positive
+from sparsereel.errors import require_at_least, require_between, require_one_of, require_positive
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,12 @@ class FlowConfig:
 class SamplerConfig:
     steps: int = 30
     guidance: float = 2.0
+    solver: str = "euler"
+    negative_prompt: str = ""
+    dense_steps: int = 0
 
     def __post_init__(self) -> None:
         require_at_least(1, "sampler", self, "steps")
+        require_at_least(0, "sampler", self, "dense_steps")
+        require_one_of(("euler", "unipc"), "sampler", self, "solver")
         require_between(0, float("inf"), "sampler", self, "guidance", ends="[)")

@@ -1,7 +1,7 @@
-"""Euler sampling with classifier-free guidance."""
+"""Sampling with classifier-free guidance."""
 
-import itertools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,28 +9,30 @@ import numpy as np
 
 from pallas_kernels.shapes import Array, Float
 from sparsereel.diffusion.config import SamplerConfig
-from sparsereel.diffusion.flow import TIMESTEPS, shifted
+from sparsereel.diffusion.solvers import SOLVERS
 
-type Velocity = Callable[[Array, np.ndarray, np.ndarray], Array]  # (tokens, timesteps, text) -> velocity
+type Velocity = Callable[[Array, Any, Any], Array]  # (tokens, timesteps, text) -> velocity
 
 
-def sample_euler(
+def denoise(
     velocity: Velocity,
     noise: Float[Array, "1 N P"],
     text: np.ndarray,
-    empty_text: np.ndarray,
+    negative_text: np.ndarray,
     config: SamplerConfig,
     shift: float,
 ) -> Float[Array, "1 N P"]:
-    texts = text[None] if config.guidance == 1 else np.stack([text, empty_text])
-    x = jnp.repeat(noise, len(texts), axis=0)  # both branches run as one batch
-    for level, next_level in itertools.pairwise(shifted(np.linspace(1, 0, config.steps + 1), shift)):
-        prediction = velocity(x, np.full(len(texts), TIMESTEPS * level, np.float32), texts)
-        x = _step(x, prediction, config.guidance, next_level - level)
-    return x[:1]
+    """It calls `velocity` once a step."""
+    texts = text[None] if config.guidance == 1 else np.stack([text, negative_text])
+
+    def guided(x: Float[Array, "1 N P"], timestep: float) -> Float[Array, "1 N P"]:
+        both = velocity(jnp.repeat(x, len(texts), axis=0), np.full(len(texts), timestep, np.float32), texts)
+        return _guide(both, config.guidance)
+
+    return SOLVERS[config.solver](guided, noise, config.steps, shift)
 
 
 @jax.jit
-def _step(x: Array, prediction: Array, guidance: float, distance: float) -> Array:
-    conditional, unconditional = prediction[0].astype(jnp.float32), prediction[-1].astype(jnp.float32)
-    return x + distance * (unconditional + guidance * (conditional - unconditional))
+def _guide(prediction: Float[Array, "branches N P"], guidance: float) -> Float[Array, "1 N P"]:
+    conditional, unconditional = prediction[:1].astype(jnp.float32), prediction[-1:].astype(jnp.float32)
+    return unconditional + guidance * (conditional - unconditional)

@@ -22,6 +22,7 @@ class ModelConfig:
     eps: float = 1e-6
     dtype: str = "bfloat16"  # of the computation
     remat: str = "attention"
+    pretrained: str = ""
     init_from: str = ""
 
     def __post_init__(self) -> None:
@@ -42,6 +43,10 @@ class ModelConfig:
     @property
     def width(self) -> int:
         return self.heads * self.head_dim
+
+    @property
+    def takes_latents(self) -> bool:
+        return self.latent_stride != (1, 1, 1)
 
     @property
     def patch_values(self) -> int:

@@ -16,6 +16,7 @@ from sparsereel.geometry.token_order import from_tokens, patch_grid, to_tokens
 from sparsereel.model.config import ModelConfig
 from sparsereel.model.layers import MLP, AttentionProjections, gelu, layer_norm, linear, modulation_table
 from sparsereel.model.local import Local
+from sparsereel.model.lora import NO_LORA, LoraConfig
 from sparsereel.sparsity.dense import dense_attention, text_attention
 from sparsereel.sparsity.inputs import AttentionInputs
 from sparsereel.sparsity.local import LocalPlan
@@ -68,12 +69,14 @@ class Stem(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, local: LocalPlan | None = None) -> None:
+    def __init__(
+        self, config: ModelConfig, rngs: nnx.Rngs, local: LocalPlan | None = None, lora: LoraConfig = NO_LORA
+    ) -> None:
         self.modulation = modulation_table(6, config.width, rngs)
-        self.self_attention = AttentionProjections(config, rngs)
+        self.self_attention = AttentionProjections(config, rngs, lora)
         self.cross_norm = nnx.LayerNorm(config.width, epsilon=config.eps, dtype=config.dtype, rngs=rngs)
-        self.cross_attention = AttentionProjections(config, rngs)
-        self.feed_forward = MLP((config.width, config.ffn_dim, config.width), gelu, config.dtype, rngs)
+        self.cross_attention = AttentionProjections(config, rngs, lora)
+        self.feed_forward = MLP((config.width, config.ffn_dim, config.width), gelu, config.dtype, rngs, lora)
         self.local = Local(config, local, rngs) if local else None
         self.eps = config.eps
 

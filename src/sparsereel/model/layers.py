@@ -11,15 +11,22 @@ from jax.typing import DTypeLike
 from pallas_kernels.shapes import Array, Float
 from sparsereel.geometry.rotary import Rotary, rotate
 from sparsereel.model.config import ModelConfig
+from sparsereel.model.lora import NO_LORA, AdaptedLinear, LoraConfig
 
 # Remat names, for the products that are as wide as the model and for the feed-forward's wider one.
 PROJECTION = "projection"
 HIDDEN = "hidden"
 
 
-def linear(inputs: int, outputs: int, dtype: DTypeLike, rngs: nnx.Rngs, *, zero: bool = False) -> nnx.Linear:
+def linear(
+    inputs: int, outputs: int, dtype: DTypeLike, rngs: nnx.Rngs, lora: LoraConfig = NO_LORA, *, zero: bool = False
+) -> nnx.Linear:
     initializer = nnx.initializers.zeros if zero else nnx.initializers.xavier_uniform()
     precision = "highest" if jnp.dtype(dtype) == jnp.float32 else None  # a GPU would otherwise round to TF32
+    if lora.rank:
+        return AdaptedLinear(
+            inputs, outputs, lora, dtype=dtype, precision=precision, kernel_init=initializer, rngs=rngs
+        )
     return nnx.Linear(inputs, outputs, dtype=dtype, precision=precision, kernel_init=initializer, rngs=rngs)
 
 
@@ -48,10 +55,15 @@ def _gelu_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
 
 class MLP(nnx.Module):
     def __init__(
-        self, sizes: tuple[int, int, int], activation: Callable[[Array], Array], dtype: DTypeLike, rngs: nnx.Rngs
+        self,
+        sizes: tuple[int, int, int],
+        activation: Callable[[Array], Array],
+        dtype: DTypeLike,
+        rngs: nnx.Rngs,
+        lora: LoraConfig = NO_LORA,
     ) -> None:
-        self.up = linear(sizes[0], sizes[1], dtype, rngs)
-        self.down = linear(sizes[1], sizes[2], dtype, rngs)
+        self.up = linear(sizes[0], sizes[1], dtype, rngs, lora)
+        self.down = linear(sizes[1], sizes[2], dtype, rngs, lora)
         self.activation = activation
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
@@ -62,9 +74,9 @@ class MLP(nnx.Module):
 class AttentionProjections(nnx.Module):
     """Everything around an attention operator, which the caller supplies."""
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, lora: LoraConfig) -> None:
         width = config.width
-        self.query, self.key, self.value, self.out = (linear(width, width, config.dtype, rngs) for _ in range(4))
+        self.query, self.key, self.value, self.out = (linear(width, width, config.dtype, rngs, lora) for _ in range(4))
         self.query_norm, self.key_norm = (nnx.RMSNorm(width, epsilon=config.eps, rngs=rngs) for _ in range(2))
         self.heads = config.heads
 

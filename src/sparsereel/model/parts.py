@@ -10,6 +10,7 @@ from flax import nnx
 from pallas_kernels.shapes import Array
 from sparsereel.model.config import ModelConfig
 from sparsereel.model.dit import Block, Head, Stem
+from sparsereel.model.lora import NO_LORA, LoraConfig
 from sparsereel.sparsity.local import LocalPlan
 
 type Tree = Any
@@ -35,12 +36,26 @@ def bind[M: nnx.Module](part: Callable[..., M], config: ModelConfig, weights: Tr
     return nnx.merge(_graph(part, config, options), weights)
 
 
-def draw_weights(config: ModelConfig, key: Array, local_plans: Sequence[LocalPlan | None]) -> Iterator[Tree]:
+def draw_weights(
+    config: ModelConfig, key: Array, local_plans: Sequence[LocalPlan | None], lora: LoraConfig
+) -> Iterator[Tree]:
     """Random weights for each part in turn."""
     yield _init_part(Stem, config, (), key, 0)
     for index, plan in enumerate(local_plans, start=1):
-        yield _init_part(Block, config, (plan,), key, index)
+        yield _init_part(Block, config, (plan, lora), key, index)
     yield _init_part(Head, config, (), key, config.layers + 1)
+
+
+def weight_shapes(
+    config: ModelConfig, local_plans: Sequence[LocalPlan | None] | None = None, lora: LoraConfig = NO_LORA
+) -> list[Tree]:
+    """Of each part."""
+    plans = local_plans or [None] * config.layers
+    return jax.eval_shape(lambda: list(draw_weights(config, jax.random.key(0), plans, lora)))
+
+
+def part_names(config: ModelConfig) -> list[str]:
+    return ["stem", *(f"blocks.{layer}" for layer in range(config.layers)), "head"]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -34,12 +34,13 @@ def training_memory(storage: Storage, work: Workload, attention: Sequence[Cost])
     model, offload = storage.model, storage.offload
     # A block's gradient, its rounded matrices if they are float32, and under a mesh the gathered copies of both.
     whole_block = storage.weight_bytes * storage.block_weights * storage.devices * (2 if storage.devices > 1 else 1)
+    whole_block += storage.frozen_block * storage.devices * (storage.devices > 1)
     whole_video = 3 * 4 * work.samples * work.tokens * model.patch_values  # clean, noisy and the target
     working = _arrays(storage, work, *_RECOMPUTED) + whole_block + whole_video
     working += max((cost.working_bytes for cost in attention), default=0)
     activations, accumulates = saved_activations(storage, work, attention), storage.micro_batches > 1
     if not offload.active:
-        state, held = storage.weights * storage.state_bytes, storage.held_gradients
+        state, held = storage.weights * storage.state_bytes + storage.frozen, storage.held_gradients
         return Memory(state + held * accumulates, held * (not accumulates), activations, working, 0, 0)
 
     arriving, leaving = 1 + offload.prefetch, min(offload.prefetch, 1)  # layers, with the one that is computing
@@ -51,11 +52,12 @@ def training_memory(storage: Storage, work: Workload, attention: Sequence[Cost])
     freed = 0 if offload.stores_inputs else activations / model.layers  # by the layer whose results are leaving
     update = (arriving + 1) * storage.state_bytes + arriving * gradient
     return Memory(
-        state=0 if offload.streams else storage.weights * storage.computed_bytes,
+        state=0 if offload.streams else storage.weights * storage.computed_bytes + storage.frozen,
         gradients=0,
         activations=activations * (min(arriving / model.layers, 1) if offload.stores_inputs else 1),
         working=working,
         transfers=storage.block_weights * arriving * (up + gradient * accumulates)
+        + storage.frozen_block * arriving * offload.streams
         + leaving * max(storage.block_weights * down - freed, 0),
         update=0 if storage.updates_early or offload.updates_on_cpu else storage.block_weights * update,
     )
@@ -66,7 +68,8 @@ def pinned_memory(storage: Storage, work: Workload, attention: Sequence[Cost]) -
     if not storage.offload.active:
         return 0
     inputs, held = saved_activations(storage, work, attention) * storage.offload.stores_inputs, storage.held_gradients
-    return storage.weights * storage.state_bytes + (inputs + held if storage.micro_batches > 1 else max(inputs, held))
+    state = storage.weights * storage.state_bytes + storage.frozen * storage.offload.streams
+    return state + (inputs + held if storage.micro_batches > 1 else max(inputs, held))
 
 
 def saved_activations(storage: Storage, work: Workload, attention: Sequence[Cost]) -> float:

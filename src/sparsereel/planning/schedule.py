@@ -26,18 +26,21 @@ def step_schedule(storage: Storage, work: Workload, attention: Sequence[Cost], c
     products = work.samples * training_flops(model, work.tokens, 0) / (3e12 * work.devices * cluster.matmul_tflops)
     attending = sum(cost.seconds for cost in attention) / 4  # forward; the backward pass takes three times as long
     forward = products + attending
-    backward = (2 + _REPEATED[model.remat]) * products + (3 + (model.remat == "inputs")) * attending
+    gradient_products = 1 if storage.lora_rank else 2  # the inputs', and the weights' unless those are frozen
+    backward = (gradient_products + _REPEATED[model.remat]) * products + (3 + (model.remat == "inputs")) * attending
     if not offload.active:
         return Schedule(storage.micro_batches * (forward + backward), 0, 0)
 
     state, gradients = storage.weights * storage.state_bytes, storage.weights * storage.computed_bytes
     weights = storage.weights * storage.weight_bytes
-    streamed, inputs = weights * offload.streams, saved_activations(storage, work, attention) * offload.stores_inputs
+    streamed, frozen = weights * offload.streams, storage.frozen * offload.streams
+    inputs = saved_activations(storage, work, attention) * offload.stores_inputs
     loops = []  # over the layers, each with its computation alone as its time
     for count in range(1, storage.micro_batches + 1):
         updates = storage.updates_in_passing and count == storage.micro_batches
         up, down = (state, state) if updates else (streamed, gradients)
-        loops += [Schedule(forward, streamed, inputs), Schedule(backward, up + inputs + gradients * (count > 1), down)]
+        up += frozen + inputs + gradients * (count > 1)
+        loops += [Schedule(forward, streamed + frozen, inputs), Schedule(backward, up, down)]
     if offload.updates_on_cpu:
         loops.append(Schedule(storage.weights / _CPU_WEIGHTS_PER_SECOND, weights - streamed, 0))
     elif not storage.updates_early:

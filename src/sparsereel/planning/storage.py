@@ -18,6 +18,11 @@ def count_weights(model: ModelConfig) -> int:
     return model.layers * count_block_weights(model) + ends + words
 
 
+def count_adapter_weights(model: ModelConfig, rank: int) -> int:
+    """Of one block."""
+    return rank * (18 * model.width + 2 * model.ffn_dim)
+
+
 def count_largest_array(model: ModelConfig) -> int:
     widest = max(6 * model.width, model.ffn_dim, model.text_dim, model.patch_values, model.freq_dim)
     return max(model.width * widest, model.vocabulary * model.text_dim)
@@ -33,15 +38,30 @@ class Storage:
     micro_batches: int
     updates_early: bool
     local_weights: tuple[int, ...]  # of each layer
+    lora_rank: int
 
     @property
     def weights(self) -> float:
-        """On one device."""
-        return (count_weights(self.model) + sum(self.local_weights)) / self.devices
+        """Those that train, on one device."""
+        adapters = self.model.layers * count_adapter_weights(self.model, self.lora_rank)
+        return ((adapters or count_weights(self.model)) + sum(self.local_weights)) / self.devices
 
     @property
     def block_weights(self) -> float:
-        return (count_block_weights(self.model) + max(self.local_weights)) / self.devices
+        adapters = count_adapter_weights(self.model, self.lora_rank)
+        return ((adapters or count_block_weights(self.model)) + max(self.local_weights)) / self.devices
+
+    @property
+    def frozen_block(self) -> float:
+        """The bytes of a block's base under a LoRA, on one device."""
+        itemsize = jnp.dtype(self.model.dtype).itemsize
+        return count_block_weights(self.model) * itemsize / self.devices if self.lora_rank else 0
+
+    @property
+    def frozen(self) -> float:
+        """Likewise of the whole base, whose stem and head are float32."""
+        ends = count_weights(self.model) - self.model.layers * count_block_weights(self.model)
+        return self.model.layers * self.frozen_block + 4 * ends / self.devices if self.lora_rank else 0
 
     @property
     def state_bytes(self) -> int:
@@ -51,7 +71,7 @@ class Storage:
     @property
     def computed_bytes(self) -> int:
         """Of a gradient, or of a weight's working copy."""
-        return min(self.weight_bytes, jnp.dtype(self.model.dtype).itemsize)
+        return self.weight_bytes if self.lora_rank else min(self.weight_bytes, jnp.dtype(self.model.dtype).itemsize)
 
     @property
     def held_gradients(self) -> float:

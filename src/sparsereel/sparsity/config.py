@@ -81,9 +81,12 @@ class PredictorConfig:
     sparse_learning_rate: float = 1e-3
     tiles: int = 8  # query tiles that each step learns from
     queries: int = 32  # queries that stand for each of them
+    warmup_steps: int = 0  # the first steps, in which the model is frozen
+    init_from: str = ""
 
     def __post_init__(self) -> None:
         require_one_of(("rotary", "paper"), "predictor", self, "kind")
         require_at_least(1, "predictor", self, "rank", "tiles")
+        require_at_least(0, "predictor", self, "warmup_steps")
         require_between(1, 128, "predictor", self, "queries")
         require_positive("predictor", self, "learning_rate", "sparse_learning_rate")

@@ -64,6 +64,11 @@ class Stages:
             ready = bool(step > config.min_dense_steps and accurate)
         return state._replace(stage=2, sparse=gains) if ready or state.stage == 2 else state
 
+    def resized(self, state: SparsityState) -> SparsityState:
+        """A state from a video of another size, or from other settings, with the budgets and choices for this one."""
+        state = state._replace(budgets=self._budgets(state.key_density, state.tile_density))
+        return state._replace(sparse=self._gains(state)) if state.stage == 2 else state
+
     @property
     def never_gains(self) -> bool:
         """Whether the dispatcher would refuse even one granule a head."""

@@ -16,7 +16,7 @@ from sparsereel.sparsity.predictor import Lesson
 from sparsereel.sparsity.profiler import Profile
 from sparsereel.training import programs
 from sparsereel.training.network import Network, Parameters
-from sparsereel.training.programs import BlockInputs, LayerPlan, Routing
+from sparsereel.training.programs import BlockInputs, LayerPlan, Report, Routing
 from sparsereel.training.sinks import Sink
 
 
@@ -25,6 +25,11 @@ class Pass(NamedTuple):
     lessons: list[Lesson]  # one for each DSV layer
     profiles: list[Profile]  # likewise, if they were asked for
     plan: ParallelPlan | None  # with any room that the pass had to add
+
+    @classmethod
+    def of(cls, loss: Float[Array, ""], reports: list[Report], plan: ParallelPlan | None) -> "Pass":
+        lessons = [report.lesson for report in reports if report.lesson is not None]
+        return cls(loss, lessons, [report.profile for report in reports if report.profile is not None], plan)
 
 
 def differentiate(
@@ -73,5 +78,4 @@ def differentiate(
     own, _, wanted = next(arriving)
     gradients = programs.stem_backward(site, own, stem_inputs, placement, (d_x, d_conditioning))
     conveyor.track(sink.take(0, gradients, wanted))
-    lessons = [report.lesson for report in reports if report.lesson is not None]
-    return Pass(loss, lessons, [report.profile for report in reports if report.profile is not None], plan)
+    return Pass.of(loss, reports, plan)

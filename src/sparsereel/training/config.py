@@ -20,7 +20,7 @@ from sparsereel.errors import (
     unknown_name,
 )
 from sparsereel.geometry.token_order import Grid, patch_grid
-from sparsereel.model import ModelConfig
+from sparsereel.model import LoraConfig, ModelConfig
 from sparsereel.offload import OffloadConfig
 from sparsereel.parallel import ClusterConfig, MeshConfig, ParallelConfig
 from sparsereel.sparsity import AttentionConfig, PredictorConfig, SparsityConfig
@@ -91,6 +91,7 @@ class RunConfig:
     log_every: int = 1
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
     attention: AttentionConfig = dataclasses.field(default_factory=AttentionConfig)
     sparsity: SparsityConfig = dataclasses.field(default_factory=SparsityConfig)
     predictor: PredictorConfig = dataclasses.field(default_factory=PredictorConfig)
@@ -128,12 +129,11 @@ class RunConfig:
             )
         for name, stride, side in zip(_AXES, self.model.latent_stride, self.model.patch, strict=True):
             size, unit = getattr(self.data, name), stride * side
+            cause = "model.patch" if stride == 1 else "model.patch x model.latent_stride"
             spare = stride - 1 if name == "frames" else 0  # the first frame is a latent frame by itself
             if excess := (size + spare) % unit:
                 nearest = " or ".join(str(n) for n in (size - excess, size - excess + unit) if n > 0)
-                raise InputError(
-                    f"data.{name}={size} does not divide into patches of {unit} (model.patch): use {nearest}"
-                )
+                raise InputError(f"data.{name}={size} does not divide into patches of {unit} ({cause}): use {nearest}")
 
     @property
     def latent_size(self) -> tuple[int, ...]:
@@ -150,9 +150,31 @@ class RunConfig:
         return local_plans(self.attention, self.model.layers, self.grid)
 
     @property
+    def local_parts(self) -> list[set[str]]:
+        """The names of each block's local weights."""
+        return [
+            {name for name, has in (("offsets", plan.offsets_shape), ("convolution", plan.convolves)) if has}
+            if plan
+            else set()
+            for plan in self.local_plans
+        ]
+
+    @property
+    def encoded_data(self) -> DataConfig:
+        """`data`, with the pretrained model's own encoders where it names none."""
+        data, own = self.data, self.model.pretrained
+        vae = data.vae or (own if self.model.takes_latents else "")
+        return dataclasses.replace(data, vae=vae, text_encoder=data.text_encoder or own)
+
+    @property
     def predicted_layers(self) -> list[int]:
         """DSV's. Predictors and `SparsityState` are for these layers alone, in this order."""
         return [layer for layer, kind in enumerate(self.attention.layer_kinds(self.model.layers)) if kind == "dsv"]
+
+    @property
+    def warmup_steps(self) -> int:
+        """The first steps, in which only the predictors learn."""
+        return self.predictor.warmup_steps if self.attention.predicts else 0
 
     @property
     def micro_batch_size(self) -> int:
@@ -186,6 +208,11 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for name, value in values.items():
         flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value})
     return flat
+
+
+def convert_section(values: Mapping[str, Any], name: str) -> Any:
+    """One section of some nested settings, checked by itself."""
+    return _convert(values.get(name, {}), typing.get_type_hints(RunConfig)[name], name)
 
 
 def _convert(value: Any, kind: Any, key: str) -> Any:

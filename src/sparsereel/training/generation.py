@@ -1,43 +1,145 @@
-"""From a prompt to frames, with the attention that training ended on."""
+"""From prompts to frames, with a run's newest checkpoint or with a pretrained model."""
 
+import itertools
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
+from tqdm.auto import tqdm
 
-from pallas_kernels.shapes import Int
-from sparsereel.data.words import encode_words, warn_if_cut
-from sparsereel.diffusion.sampler import sample_euler
+from pallas_kernels.shapes import Array, Float, Int
+from sparsereel.data.texts import Texts
+from sparsereel.diffusion.sampler import Velocity, denoise
+from sparsereel.encoders.folders import Vae
+from sparsereel.encoders.interpreter import torch_python
+from sparsereel.encoders.worker import Worker
 from sparsereel.errors import InputError
 from sparsereel.geometry.token_order import from_tokens
+from sparsereel.parallel.processes import is_leader, leader_first
 from sparsereel.training.config import RunConfig
+from sparsereel.training.datasets import check_encoders
 from sparsereel.training.fit import claim_memory
 from sparsereel.training.network import Network, Parameters
+from sparsereel.training.predictor_file import read_predictors
+from sparsereel.training.pretrained import open_pretrained, with_pretrained
 from sparsereel.training.replanning import planned_for_sampling
+from sparsereel.training.state import frozen_weights
 from sparsereel.training.workdir import Workdir
+
+type Frames = Int[np.ndarray, "T Y X 3"]
 
 
 def sample(
-    workdir: str | Path, prompt: str, *, seed: int | None = None, config: RunConfig | None = None
-) -> Int[np.ndarray, "T Y X 3"]:
-    """uint8 frames from a run's newest checkpoint. `config` may change the sampler, shift, attention, mesh or offload.
+    workdir: str | Path | None, prompt: str, *, seed: int | None = None, config: RunConfig | None = None
+) -> Frames:
+    """uint8 frames from a run's newest checkpoint or, with no `workdir`, from the config's `model.pretrained`.
 
+    For a run, `config` may change the sampler, shift, size, attention, mesh or offload.
     `seed` chooses the noise, and is the config's by default.
     """
-    if seed is not None and not 0 <= seed < 2**32:
-        raise InputError(f"the seed must lie in [0, 2^32), not {seed}")
-    run = Workdir(workdir)
-    network = Network(config or run.read_config_for_inference(), training=False)
-    claim_memory(network, training=False)
-    return generate(network, run.read_parameters(network), prompt, network.config.seed if seed is None else seed)
+    if config is None:
+        if workdir is None:
+            raise InputError("sampling needs a work directory, or a config with model.pretrained")
+        config = Workdir(workdir).read_config_for_inference()
+    config = for_pretrained(config) if workdir is None else config
+    (video,) = sample_videos(workdir, [(prompt, config if seed is None else config.changed({"seed": seed}))])
+    with Worker() as worker:
+        return to_frames(video, vae_of(config), worker)
 
 
-def generate(network: Network, parameters: Parameters, prompt: str, seed: int) -> Int[np.ndarray, "T Y X 3"]:
-    config, model = network.config, network.config.model
-    warn_if_cut([prompt], model.text_length)
-    text, empty_text = (encode_words(words, model.text_length, model.vocabulary) for words in (prompt, ""))
-    noise = jax.random.normal(jax.random.key(seed), (1, network.tokens, model.patch_values))
-    velocity = network.velocity(planned_for_sampling(network, parameters, noise, text))
-    tokens = np.asarray(sample_euler(velocity, noise, text, empty_text, config.sampler, config.flow.shift))
-    pixels = from_tokens(tokens, config.grid, model.patch)[0]  # type: ignore[arg-type]
-    return np.rint((np.clip(pixels, -1, 1) + 1) * 127.5).astype(np.uint8)
+def sample_videos(workdir: str | Path | None, prompts: Sequence[tuple[str, RunConfig]]) -> Generator[np.ndarray]:
+    """What the model gives, for `to_frames`. The configs may differ in size, seed and sampler."""
+    networks = [Network(config, training=False) for _, config in prompts]
+    config = (first := networks[0]).config
+    read = parameter_reader(workdir, first)
+    check_encoders(config)
+    vae_of(config)  # so that it fails now, and not after the sampling
+    texts = Texts(config.model.text_length, config.model.vocabulary)
+    with leader_first():
+        wanted = [text for prompt, own in prompts for text in (prompt, own.sampler.negative_prompt)]
+        texts.add(wanted, config.encoded_data.text_encoder)
+    claim_memory(first, training=False)
+    parameters = read()
+    for (prompt, own), network in zip(prompts, networks, strict=True):
+        fitted = parameters if own.grid == config.grid else network.resized(parameters)
+        yield generate(network, fitted, texts, prompt, random_noise(network, own.seed), progress=is_leader())
+
+
+def for_pretrained(config: RunConfig) -> RunConfig:
+    """The checkpoint as it is: with no LoRA, and dense unless it is given a predictor."""
+    if not config.model.pretrained:
+        raise InputError("with no work directory, sampling needs --config.model.pretrained")
+    if any(config.local_parts):
+        raise InputError(
+            f"a pretrained model has no offsets or convolutions for attention.kind={config.attention.kind}"
+        )
+    kind = config.attention.kind
+    if config.attention.predicts and not config.predictor.init_from:
+        kind = kind.replace("dsv", "dense")
+    # The optimizer's state is set for the memory model alone: the blocks' matrices are held in the computation's type.
+    state = "compact" if config.model.dtype == "bfloat16" else "float32"
+    return with_pretrained(config.changed({"lora.rank": 0, "attention.kind": kind, "optimizer.state": state}))
+
+
+def parameter_reader(workdir: str | Path | None, network: Network) -> Callable[[], Parameters]:
+    """It makes at once the checks that cost little."""
+    if workdir is not None:
+        (run := Workdir(workdir)).check_can_sample(network.config)
+        return lambda: run.read_parameters(network)
+    (checkpoint := open_pretrained(network.config)).check()
+    predictors, sparsity = read_predictors(network) if network.predicted_layers else (None, None)
+    return lambda: Parameters(frozen_weights(network, checkpoint.read_parts()), predictors, sparsity)
+
+
+def random_noise(network: Network, seed: int) -> Float[Array, "1 N P"]:
+    return jax.random.normal(jax.random.key(seed), (1, network.tokens, network.config.model.patch_values))
+
+
+def generate(
+    network: Network,
+    parameters: Parameters,
+    texts: Texts,
+    prompt: str,
+    noise: Float[Array, "1 N P"],
+    *,
+    progress: bool = False,
+) -> Float[np.ndarray, "T Y X C"]:
+    """Latents, or pixels in [-1, 1]."""
+    config, text = network.config, texts[prompt]
+    velocities = _velocities(network, parameters, noise, text)
+    with tqdm(total=config.sampler.steps, desc="sampling", delay=1, leave=False, disable=not progress) as bar:
+
+        def velocity(*arguments: Array) -> Array:
+            result = next(velocities)(*arguments).block_until_ready()
+            bar.update()
+            return result
+
+        negative = texts[config.sampler.negative_prompt]
+        tokens = np.asarray(denoise(velocity, noise, text, negative, config.sampler, config.flow.shift))
+    return from_tokens(tokens, config.grid, config.model.patch)[0]  # type: ignore[arg-type, return-value]
+
+
+def vae_of(config: RunConfig) -> Vae | None:
+    """Ready to decode. None for a model of pixels."""
+    if not config.model.takes_latents:
+        return None
+    if not (source := config.encoded_data.vae):
+        raise InputError("data.vae is not set, so latents cannot be decoded")
+    torch_python()
+    return Vae(source).fetched()
+
+
+def to_frames(video: Float[np.ndarray, "t y x C"], vae: Vae | None, worker: Worker) -> Frames:
+    if vae:
+        return worker.decode_video(vae, video)
+    return np.rint((np.clip(video, -1, 1) + 1) * 127.5).astype(np.uint8)
+
+
+def _velocities(network: Network, parameters: Parameters, noise: Array, text: np.ndarray) -> Generator[Velocity]:
+    """One for each step."""
+    sparsity, dense_steps = parameters.sparsity, network.config.sampler.dense_steps
+    if sparsity is not None and dense_steps:
+        dense = parameters._replace(sparsity=sparsity._replace(sparse=np.zeros_like(sparsity.sparse)))
+        yield from itertools.repeat(network.velocity(planned_for_sampling(network, dense, noise, text)), dense_steps)
+    yield from itertools.repeat(network.velocity(planned_for_sampling(network, parameters, noise, text)))

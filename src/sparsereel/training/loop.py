@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -12,20 +14,26 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from sparsereel.data.batches import Batch, Dataset
 from sparsereel.data.prefetch import prefetch
-from sparsereel.data.preparation import load_clips
+from sparsereel.diffusion.flow import Noise, fixed_noise
 from sparsereel.errors import InputError, require_finite
+from sparsereel.files import write_json
 from sparsereel.parallel.mesh import BY_SAMPLE
 from sparsereel.parallel.processes import is_leader, leader_first
 from sparsereel.planning.flops import training_flops
 from sparsereel.sparsity.stages import SparsityState
+from sparsereel.training import warmup
+from sparsereel.training.buckets import Networks
 from sparsereel.training.config import RunConfig
+from sparsereel.training.datasets import open_dataset
 from sparsereel.training.fit import claim_memory
 from sparsereel.training.metrics import MetricsLog
-from sparsereel.training.network import Network
+from sparsereel.training.network import Network, Parameters
 from sparsereel.training.optimizer import largest_magnitude
+from sparsereel.training.pretrained import open_pretrained, with_pretrained
+from sparsereel.training.programs import Inputs, noisy_inputs
 from sparsereel.training.state import TrainState
-from sparsereel.training.step import Metrics, train_step
-from sparsereel.training.validation import validation_loss, write_samples
+from sparsereel.training.step import Metrics
+from sparsereel.training.validation import Samples, validation_loss
 from sparsereel.training.workdir import Workdir
 
 _logger = logging.getLogger(__name__)
@@ -33,14 +41,16 @@ _logger = logging.getLogger(__name__)
 
 def train(config: RunConfig, workdir: str | Path) -> None:
     """Trains up to `config.steps`, from the newest checkpoint in `workdir` if there is one."""
-    run = Workdir(workdir)
-    _check_takes_pixels(config)
+    run, config = Workdir(workdir), with_pretrained(config)
+    _check_start(config)
     run.check_can_train(config)
     network = Network(config)
-    claim_memory(network)
-    with leader_first():  # so that a shared cache is filled once
-        clips = load_clips(config.data)
-    dataset = Dataset(clips, config.data, config.model.text_length, config.model.vocabulary)
+    # Before JAX allocates anything, so that torch has the GPU to itself. The leader fills a shared cache.
+    with leader_first():
+        dataset = open_dataset(config)
+        samples = Samples(config, dataset, run.samples)
+    networks = Networks(network, dataset)
+    claim_memory(networks.largest)
     fingerprint = dataset.fingerprint()
     state = run.starting_state(network, fingerprint)
     if state.step >= config.steps:
@@ -49,10 +59,11 @@ def train(config: RunConfig, workdir: str | Path) -> None:
     if is_leader():
         run.write_config(config)
         run.samples.mkdir(exist_ok=True)
-    _describe(network, state, dataset)
+    _describe(networks, state, dataset)
 
     steps = range(state.step + 1, config.steps + 1)
     with (
+        samples,
         run.open_checkpoints(config, writing=True) as checkpoints,
         MetricsLog(run.metrics_file, run.tensorboard, state.step) if is_leader() else contextlib.nullcontext() as log,
         contextlib.closing(prefetch(functools.partial(_load_batch, network, dataset), steps)) as batches,
@@ -71,11 +82,17 @@ def train(config: RunConfig, workdir: str | Path) -> None:
             batch = next(batches)
             waited = time.perf_counter() - started
             sparsity_before = state.sparsity
-            state, metrics = train_step(network, state, batch)
-            metrics |= _speed(network, metrics["density"], time.perf_counter() - started) | {"data_seconds": waited}
+            state, metrics = networks.step(state, batch)
+            metrics |= _speed(networks.of_step(step), metrics, time.perf_counter() - started) | {"data_seconds": waited}
+
+            if step == config.warmup_steps:
+                report = warmup.error_report(_report_cases(networks, state, dataset))
+                warmup.log_report(report)
+                if is_leader():
+                    write_json(run.warmup_report, report)
 
             if dataset.held_out_clips and _is_due(config, config.validation.every, step, at_start=True):
-                metrics["validation_loss"] = validation_loss(network, state.parameters(averaged=True), dataset)
+                metrics["validation_loss"] = validation_loss(networks, state, dataset)
                 require_finite(step, validation_loss=metrics["validation_loss"])
             if log and ("validation_loss" in metrics or _is_due(config, config.log_every, step, at_start=True)):
                 log.write(metrics)  # before the checkpoint, so that a resumed log has no gap
@@ -85,7 +102,7 @@ def train(config: RunConfig, workdir: str | Path) -> None:
                 require_finite(step, largest_weight=largest_magnitude(parts, config.offload))
                 checkpoints.save(state, fingerprint)
             if _is_due(config, config.validation.sample_every, step):
-                write_samples(network, state.parameters(averaged=True), dataset, run.samples, step)
+                samples.write(network, state.parameters(averaged=True), step)
             _report(bar, sparsity_before, state.sparsity, metrics)
     if state.sparsity is not None and not state.sparsity.sparse.any():
         _logger.warning(
@@ -93,18 +110,33 @@ def train(config: RunConfig, workdir: str | Path) -> None:
         )
 
 
-def _check_takes_pixels(config: RunConfig) -> None:
-    model = config.model
-    if model.channels != 3 or model.latent_stride != (1, 1, 1) or not model.vocabulary:
-        raise InputError(
-            "this model takes an autoencoder's latents or a text encoder's output, and clips are prepared as pixels "
-            "and words: training needs model.channels=3, model.latent_stride=(1, 1, 1) and a model.vocabulary"
-        )
+def _check_start(config: RunConfig) -> None:
+    if config.model.pretrained and not config.model.init_from:
+        open_pretrained(config).check()
+    elif not config.model.init_from and (config.lora.rank or config.warmup_steps):
+        key = "lora.rank" if config.lora.rank else "predictor.warmup_steps"
+        raise InputError(f"{key} freezes the model, so it needs a trained one: set model.pretrained or model.init_from")
 
 
-def _load_batch(network: Network, dataset: Dataset, step: int) -> Batch:
-    """Reads only the samples that this process's devices hold."""
-    mesh, samples = network.mesh, network.config.data.batch_size
+def _report_cases(
+    networks: Networks, state: TrainState, dataset: Dataset
+) -> Iterator[tuple[Network, Parameters, Inputs]]:
+    """A micro-batch from each of the next few steps, at noise levels that span training's."""
+    config = networks.home.config
+    steps = itertools.islice(filter(networks.is_typical, itertools.count(state.step + 1)), config.validation.batches)
+    noise, size = (
+        fixed_noise(config.validation.batches * config.micro_batch_size, config.flow.shift),
+        config.micro_batch_size,
+    )
+    for number, step in enumerate(steps):
+        network, own = networks.of_step(step), Noise(*(field[number * size :][:size] for field in noise))
+        batch = _load_batch(network, dataset, step, size)
+        yield network, networks.parameters(state, network), noisy_inputs(network.site.model, batch, own)[0]
+
+
+def _load_batch(network: Network, dataset: Dataset, step: int, samples: int = 0) -> Batch:
+    """The step's first `samples`, or all. It reads only those that this process's devices hold."""
+    mesh, samples = network.mesh, samples or network.config.data.batch_size
     own = dataset.training_batch(network.config.seed, step, mesh.local_rows(samples, BY_SAMPLE))
     return mesh.from_local_rows(own, samples, BY_SAMPLE)
 
@@ -114,20 +146,25 @@ def _is_due(config: RunConfig, every: int, step: int, *, at_start: bool = False)
     return every > 0 and (step % every == 0 or step == config.steps or (at_start and step == 1))
 
 
-def _speed(network: Network, density: float, seconds: float) -> Metrics:
-    samples = network.config.data.batch_size
+def _speed(network: Network, metrics: Metrics, seconds: float) -> Metrics:
+    config, samples = network.config, network.config.data.batch_size
+    if metrics["step"] <= config.warmup_steps:
+        flops = training_flops(config.model, network.tokens, metrics["density"]) / 3  # the forward pass alone
+    else:
+        flops = training_flops(config.model, network.tokens, metrics["density"], frozen=bool(config.lora.rank))
     return {
         "step_seconds": seconds,
         "tokens_per_second": samples * network.tokens / seconds,
-        "model_flops_per_second": samples * training_flops(network.config.model, network.tokens, density) / seconds,
+        "model_flops_per_second": samples * flops / seconds,
     }
 
 
-def _describe(network: Network, state: TrainState, dataset: Dataset) -> None:
+def _describe(networks: Networks, state: TrainState, dataset: Dataset) -> None:
+    network, sizes = networks.largest, len(dataset.buckets)
     _logger.info(
-        "training %.1fM weights at %d tokens a clip, on %d clips with %d held out",
-        sum(leaf.size for leaf in jax.tree.leaves(state.parameters().weights)) / 1e6,
-        network.tokens,
+        "training %.1fM weights at %s tokens a clip, on %d clips with %d held out",
+        sum(leaf.size for leaf in jax.tree.leaves([part.weights for part in state.model.flat()])) / 1e6,
+        network.tokens if sizes == 1 else f"{sizes} sizes of up to {network.tokens}",
         len(dataset.training_clips),
         len(dataset.held_out_clips),
     )

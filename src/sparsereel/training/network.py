@@ -59,8 +59,10 @@ class Network:
         self.config, self.tokens, granule = config, math.prod(config.grid), config.sparsity.granule
         self.mesh = mesh or DeviceMesh.create(config.mesh, self.tokens)
         self.planner = make_planner(config) if training else make_sampling_planner(config)
-        # The path is no part of what is computed, so it stays out of the compilation key.
-        self.site = Site(model := dataclasses.replace(config.model, init_from="", remat=config.remat), self.mesh)
+        # Paths are no part of what is computed, so they stay out of the compilation key.
+        model = dataclasses.replace(config.model, pretrained="", init_from="", remat=config.remat)
+        self.site = Site(model, self.mesh, config.lora)
+        self._predictor = dataclasses.replace(config.predictor, warmup_steps=0, init_from="")
         # A device's share under head-wise parallelism. Under other splits the operators check their own sizes.
         heads = count_runs(model.heads, config.mesh.context)
         q = jax.ShapeDtypeStruct((self.planner.work.samples, self.tokens, heads, model.head_dim), model.dtype)
@@ -117,6 +119,11 @@ class Network:
             parameters = parameters._replace(plan=grown)
             del kept
 
+    def finish(self, parameters: Parameters, outputs: tuple[Array, Conditioning]) -> Float[Array, "B N P"]:
+        """The prediction, from what `forward` gave under this plan."""
+        weights = to_device(parameters.weights.head) if self.config.offload.active else parameters.weights.head
+        return programs.head(self.site, weights, *outputs, self.layout(parameters.plan).placement)
+
     def densities(
         self, sparsity: SparsityState | None
     ) -> tuple[Bool[np.ndarray, " layers"], Float[np.ndarray, "layers H"]]:
@@ -146,7 +153,7 @@ class Network:
         predictors, sparsity, parallel = parameters.predictors, parameters.sparsity, parameters.plan
         attention, granule = self.config.attention, self.config.sparsity.granule
         local = self.local_plans[layer]
-        plan = LayerPlan(self.site._replace(local=local), self.config.predictor, granule, sparse=None, split=None)
+        plan = LayerPlan(self.site._replace(local=local), self._predictor, granule, sparse=None, split=None)
         routing = Routing(None, self.layout(parallel).placement, None)
         if local and local.attends:
             return plan, routing
@@ -164,6 +171,10 @@ class Network:
             plan = plan._replace(sparse=SparsePlan(attention.backend, granule, slots, attention.deterministic))
         return plan, routing._replace(selector=Selector(predictors[own], budgets))
 
+    def resized(self, parameters: Parameters) -> Parameters:
+        """Those of a video of another size, for this one."""
+        return parameters._replace(sparsity=parameters.sparsity and self.stages.resized(parameters.sparsity), plan=None)
+
     def with_roomy_plan(self, parameters: Parameters) -> Parameters:
         """Under a plan that needs no recording and cannot overflow."""
         if self.config.mesh.context == 1:
@@ -172,8 +183,7 @@ class Network:
 
     def _predict(self, parameters: Parameters, inputs: Inputs) -> tuple[Float[Array, "B N P"], ParallelPlan | None]:
         outputs, _, _, plan = self.forward(parameters, inputs, lambda *layer: (*programs.block(*layer), None))
-        weights = to_device(parameters.weights.head) if self.config.offload.active else parameters.weights.head
-        return programs.head(self.site, weights, *outputs, self.layout(plan).placement), plan
+        return self.finish(parameters._replace(plan=plan), outputs), plan
 
     def _run_layers(
         self, parameters: Parameters, inputs: Inputs, run_block: RunBlock

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from pallas_kernels.shapes import Array, Float
+from sparsereel.model.lora import DOWN, UP
 from sparsereel.model.parts import Tree
 from sparsereel.offload import OffloadConfig
 from sparsereel.offload.conveyor import Conveyor
@@ -54,8 +55,8 @@ def start_predictor(predictor: Predictor) -> Trained:
 
 def largest_magnitude(parts: list[Trained], offload: OffloadConfig) -> float:
     """Of the weights. NaN counts as infinite."""
-    conveyor = Conveyor(offload)
-    found = [conveyor.track(_largest(weights)) for weights in conveyor.bring(part.weights for part in parts)]
+    conveyor, filled = Conveyor(offload), (part.weights for part in parts if part.weights)
+    found = [conveyor.track(_largest(weights)) for weights in conveyor.bring(filled)]
     return float(np.max(jax.device_get(found)))
 
 
@@ -91,7 +92,9 @@ def update_predictors(predictors: list[Trained], gradients: list[Predictor], rat
 def _adamw(config: OptimizerConfig) -> optax.GradientTransformation:
     def matrices(weights: Tree) -> Tree:
         """But for the offset network's, which decay would change even when frozen."""
-        return jax.tree.map_with_path(lambda path, _: is_matrix(path) and _OFFSETS not in path, weights)
+        return jax.tree.map_with_path(
+            lambda path, _: (is_matrix(path) or path[-1].key in (DOWN, UP)) and _OFFSETS not in path, weights
+        )
 
     schedule = functools.partial(learning_rate, config)
     return optax.adamw(schedule, config.b1, config.b2, weight_decay=config.weight_decay, mask=matrices)

@@ -21,6 +21,7 @@ from sparsereel.geometry.token_order import to_tokens
 from sparsereel.model import ModelConfig
 from sparsereel.model.dit import Block, Conditioning, Head, Stem, Text
 from sparsereel.model.layers import HIDDEN, PROJECTION
+from sparsereel.model.lora import NO_LORA, LoraConfig, is_adapted, split_frozen
 from sparsereel.model.parts import Tree, bind
 from sparsereel.parallel.attention import ParallelAttention
 from sparsereel.parallel.mesh import BY_SAMPLE, BY_SAMPLE_AND_TOKEN, BY_TOKEN, SHARED, DeviceMesh
@@ -61,6 +62,7 @@ class Site(NamedTuple):
 
     model: ModelConfig
     mesh: DeviceMesh
+    lora: LoraConfig = NO_LORA
     local: LocalPlan | None = None  # in a layer's own site
 
 
@@ -127,6 +129,8 @@ def stem_backward(
     placement: Placement,
     d_outputs: tuple[Float[Array, "B N W"], Conditioning],
 ) -> Tree:
+    if site.lora.rank:
+        return {}
     _, pullback = jax.vjp(lambda weights: stem(site, weights, inputs, placement), weights)
     return narrow(pullback(d_outputs)[0], site.model.dtype)
 
@@ -134,6 +138,14 @@ def stem_backward(
 @_program
 def block(plan: LayerPlan, inputs: BlockInputs, routing: Routing) -> tuple[Float[Array, "B N W"], Report]:
     return _run_block(plan, routing, None, *inputs)
+
+
+@_program
+def block_teaching(
+    plan: LayerPlan, inputs: BlockInputs, routing: Routing, phase: Float[Array, ""]
+) -> tuple[Float[Array, "B N W"], Report]:
+    """`block`, with a lesson for its predictor."""
+    return _run_block(plan, routing, phase, *inputs)
 
 
 @_program
@@ -155,6 +167,8 @@ def block_backward(
 ) -> tuple[Tree, Float[Array, "B N W"], Conditioning]:
     """The gradients of the weights and of x, and `d_conditioning` with this block's share added."""
     d_weights, d_x, share, _ = dataclasses.replace(activations, args_res=list(inputs))(d_y)
+    if is_adapted(inputs.weights):  # the frozen gradients are never computed, since nothing uses them
+        return narrow(split_frozen(d_weights)[0], d_x.dtype), d_x, d_conditioning
     return narrow(d_weights, d_x.dtype), d_x, jax.tree.map(jnp.add, d_conditioning, share)
 
 
@@ -180,6 +194,21 @@ def block_offsets(site: Site, inputs: BlockInputs, routing: Routing) -> Array:
 
 
 @_program
+def block_error(plan: LayerPlan, inputs: BlockInputs, routing: Routing) -> Float[Array, " 2"]:
+    """Of a sparse layer's attention: the squared norms of its difference from dense attention, and of the latter."""
+
+    def run(shard: Shard, block: Block, arguments: tuple[Any, ...], routing: Routing) -> Array:
+        attended = block.attention_inputs(*arguments)
+        sparse, dense = (
+            shard.mask(_attend_globally(own, shard, routing, None, attended)[0].astype(jnp.float32), 0, axis=1)
+            for own in (plan, plan._replace(sparse=None))
+        )
+        return shard.mean(jnp.stack([jnp.square(sparse - dense).sum(), jnp.square(dense).sum()]))
+
+    return _on_shards(plan.site, run, inputs, routing, results=SHARED)
+
+
+@_program
 def head(
     site: Site, weights: Tree, x: Float[Array, "B N W"], conditioning: Conditioning, placement: Placement
 ) -> Float[Array, "B N P"]:
@@ -201,8 +230,10 @@ def head_backward(
     target: Float[Array, "B N P"],
 ) -> tuple[Float[Array, ""], tuple[Tree, Float[Array, "B N W"], Conditioning]]:
     """The loss, and its gradients."""
-    loss, gradients = jax.value_and_grad(lambda inputs: flow_loss(head(site, *inputs, placement), target))(inputs)
-    return loss, (narrow(gradients[0], site.model.dtype), *gradients[1:])
+    loss, (d_weights, d_x, d_conditioning) = jax.value_and_grad(
+        lambda inputs: flow_loss(head(site, *inputs, placement), target)
+    )(inputs)
+    return loss, ({} if site.lora.rank else narrow(d_weights, site.model.dtype), d_x, d_conditioning)
 
 
 def _run_block(
@@ -252,7 +283,7 @@ def _on_shards(
     site: Site, function: Callable[..., Any], inputs: BlockInputs, routing: Routing, *shared: Any, results: Any
 ) -> Any:
     def run(shard: Shard, weights: Tree, arguments: tuple[Any, ...], shared: tuple[Any, ...]) -> Any:
-        return function(shard, bind(Block, site.model, weights, site.local), arguments, *shared)
+        return function(shard, bind(Block, site.model, weights, site.local, site.lora), arguments, *shared)
 
     arguments = inputs[1:], (BY_SAMPLE_AND_TOKEN, BY_SAMPLE, BY_TOKEN)
     return site.mesh.run(

@@ -57,7 +57,8 @@ def needs(config: RunConfig, attention: Sequence[Cost] | None = None, *, trainin
     else:
         resident = {"none": storage.weight_bytes, "optimizer": storage.computed_bytes, "stream": 0}[offload.mode]
         device, pinned = storage.weights * resident, storage.weights * storage.weight_bytes * offload.active
-    return Needs(device, pinned and _POOL_SLACK * pinned + block, buffers, devices)
+        device, pinned = device + storage.frozen * (not offload.streams), pinned + storage.frozen * offload.streams
+    return Needs(device, pinned and _POOL_SLACK * pinned + block + storage.frozen_block, buffers, devices)
 
 
 def checkpoint_buffer_gb(config: RunConfig) -> int:
@@ -115,11 +116,12 @@ def _storage(config: RunConfig) -> Storage:
         model=dataclasses.replace(config.model, remat=config.remat),
         offload=config.offload,
         devices=config.mesh.size,
-        weight_bytes=jnp.dtype(config.optimizer.matrix_dtype).itemsize,
+        weight_bytes=4 if config.lora.rank else jnp.dtype(config.optimizer.matrix_dtype).itemsize,
         averaged=bool(config.optimizer.ema),
         micro_batches=config.optimizer.accumulation,
         updates_early=config.optimizer.updates_early,
         local_weights=tuple(count_local_weights(config.model, plan) for plan in config.local_plans),
+        lora_rank=config.lora.rank,
     )
 
 

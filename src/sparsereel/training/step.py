@@ -1,6 +1,7 @@
 """One optimizer step: gradients over the micro-batches, both updates, and DSV's bookkeeping."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,20 +17,40 @@ from sparsereel.sparsity.predictor import Lesson
 from sparsereel.sparsity.stages import SparsityState
 from sparsereel.training import optimizer, programs
 from sparsereel.training.backward import Pass, differentiate
-from sparsereel.training.network import Network
+from sparsereel.training.network import Network, Parameters
 from sparsereel.training.replanning import replan
 from sparsereel.training.sinks import Average, Discard, Hold, Sink, Update
 from sparsereel.training.state import TrainState
+from sparsereel.training.warmup import teach_predictors
 
 type Metrics = dict[str, Any]
 
 
-def train_step(network: Network, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-    """Consumes `state`, whose arrays are overwritten or deleted. Returns when the device has finished."""
+def train_step(
+    network: Network, state: TrainState, batch: Batch, profiled_steps: range | None = None
+) -> tuple[TrainState, Metrics]:
+    """Consumes `state`, whose arrays are overwritten or deleted. Returns when the device has finished.
+
+    It profiles if a profile is due at any of `profiled_steps`, which by default is this step alone.
+    """
     config, stages, step = network.config, network.stages, state.step + 1
-    if state.sparsity is not None:
+    warming_up = step <= config.warmup_steps
+    if state.sparsity is not None and not warming_up:
         state = state._replace(sparsity=stages.advance(state.sparsity, step))
-    result, norm, update = _update_model(network, state, batch)
+    profile = state.sparsity is not None and any(
+        stages.wants_profile(state.sparsity, due) or due == config.warmup_steps
+        for due in ([step] if profiled_steps is None else profiled_steps)
+    )
+    if warming_up:
+        result, norm = (
+            _mean_pass(network, state, batch, functools.partial(teach_predictors, network), profile),
+            np.float32(0),
+        )
+    else:
+        result, norm, update = _update_model(network, state, batch, profile)
+        state = state._replace(
+            model=Parts.of(update.parts), working=Parts.of(update.working) if update.working else None
+        )
     predictors, sparsity, lessons = state.predictors, state.sparsity, result.lessons
     if predictors is not None and sparsity is not None:
         rate = config.predictor.learning_rate if sparsity.stage == 1 else config.predictor.sparse_learning_rate
@@ -45,48 +66,62 @@ def train_step(network: Network, state: TrainState, batch: Batch) -> tuple[Train
         if profiles:
             sparsity = stages.observe(sparsity, profiles)
             metrics |= _profile_metrics(sparsity)
-    model, working = Parts.of(update.parts), Parts.of(update.working) if update.working else None
-    state = TrainState(step, model, predictors, sparsity, result.plan, metrics["grad_norm"], working)
-    return jax.block_until_ready(state), metrics
+        if step == config.warmup_steps and config.sparsity.switch_step <= step + 1:
+            sparsity = stages.resized(
+                sparsity._replace(stage=2)
+            )  # now, so that this step's checkpoint samples sparsely
+    state = state._replace(step=step, predictors=predictors, sparsity=sparsity, plan=result.plan)
+    return jax.block_until_ready(state._replace(gradient_norm=metrics["grad_norm"])), metrics
 
 
-def _update_model(network: Network, state: TrainState, batch: Batch) -> tuple[Pass, Float[Array, ""], Update]:
+def _update_model(network: Network, state: TrainState, batch: Batch, profile: bool) -> tuple[Pass, Any, Update]:
     config = network.config
     if not config.optimizer.updates_early:
-        result, norm = batch_gradients(network, state, batch, held := Hold(config))
+        result, norm = batch_gradients(network, state, batch, held := Hold(config), profile=profile)
         (update := Update(config, state, norm)).apply(held)
         return result, norm, update
     last_norm = state.gradient_norm
-    if config.optimizer.clip_norm and not state.step:  # there is no last step, so a pass of its own measures this one
+    # With no update before this one, a pass of its own measures the norm.
+    if config.optimizer.clip_norm and state.step == config.warmup_steps:
         last_norm = float(batch_gradients(network, state, batch, Discard())[1])
     update = Update(config, state, np.float32(last_norm))
-    return *batch_gradients(network, state, batch, update), update
+    return *batch_gradients(network, state, batch, update, profile=profile), update
 
 
-def batch_gradients(network: Network, state: TrainState, batch: Batch, sink: Sink) -> tuple[Pass, Float[Array, ""]]:
-    """The next step's pass, averaged over its micro-batches, and the norm of the gradients that `sink` is given.
+def batch_gradients(
+    network: Network, state: TrainState, batch: Batch, sink: Sink, *, profile: bool = False
+) -> tuple[Pass, Float[Array, ""]]:
+    """The next step's pass, and the norm of the gradients that `sink` is given."""
+    config = network.config
+    averages: list[Average] = []
+    earlier = sink if isinstance(sink, Hold) else Hold(config)
 
-    If a profile is due, it is of the first micro-batch.
-    """
+    def run(parameters: Parameters, batch: Batch, noise: Noise, phase: float, *, profile: bool) -> Pass:
+        into = sink if (count := len(averages) + 1) == config.optimizer.accumulation else earlier
+        averages.append(Average(config, state.step + 1, count, earlier, into))
+        return differentiate(network, parameters, batch, noise, phase, averages[-1], profile=profile)
+
+    return _mean_pass(network, state, batch, run, profile), optimizer.norm(averages[-1].norms)
+
+
+def _mean_pass(network: Network, state: TrainState, batch: Batch, run: Callable[..., Pass], profile: bool) -> Pass:
+    """Of `run(parameters, micro-batch, noise, phase)` over the next step. A profile is of the first."""
     config, step, parameters = network.config, state.step + 1, state.parameters()
     noise = random_noise(generator(config.seed, Stream.NOISE, step), config.data.batch_size, config.flow.shift)
     phase = generator(config.seed, Stream.QUERIES, step).random()
-    profile = state.sparsity is not None and network.stages.wants_profile(state.sparsity, step)
     pieces = config.optimizer.accumulation
     micro_batches: list[tuple[Batch, Noise]] = [(batch, noise)] if pieces == 1 else _split((batch, noise), pieces)
 
     if network.needs_plan(parameters) or (config.mesh.context > 1 and state.step % config.parallel.replan_every == 0):
         inputs, _ = programs.noisy_inputs(network.site.model, *micro_batches[0])
         parameters = parameters._replace(plan=replan(network, parameters, inputs))
-    earlier = sink if isinstance(sink, Hold) else Hold(config)
     mean = None
     for count, micro_batch in enumerate(micro_batches, start=1):
-        average = Average(config, step, count, earlier, into=sink if count == pieces else earlier)
-        latest = differentiate(network, parameters, *micro_batch, phase, average, profile=profile and count == 1)
+        latest = run(parameters, *micro_batch, phase, profile=profile and count == 1)
         mean = _running_mean(mean, latest, count) if mean else latest
         parameters = parameters._replace(plan=mean.plan)
     assert mean is not None
-    return mean, optimizer.norm(average.norms)
+    return mean
 
 
 def _split(tree: Tree, pieces: int) -> list[Tree]:

@@ -1,7 +1,9 @@
 """A run's folder: where its files are, and which state a run or a sample starts from."""
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -11,12 +13,14 @@ from sparsereel.files import read_json, write_json
 from sparsereel.model.parts import Parts
 from sparsereel.parallel import MeshConfig
 from sparsereel.parallel.mesh import fits
-from sparsereel.training.checkpoints import Checkpoints, latest_step
+from sparsereel.training.checkpoints import Checkpoints, latest_step, require_latest_step
 from sparsereel.training.config import RunConfig, flatten
 from sparsereel.training.network import Network, Parameters
 from sparsereel.training.optimizer import Trained
+from sparsereel.training.pretrained import open_pretrained
 from sparsereel.training.resources import checkpoint_buffer_gb
-from sparsereel.training.state import TrainState, abstract_state, initial_state, with_working_copy
+from sparsereel.training.saved_weights import SavedWeights
+from sparsereel.training.state import Base, TrainState, abstract_state, frozen_weights, initial_state, with_working_copy
 
 _logger = logging.getLogger(__name__)
 
@@ -30,8 +34,13 @@ _FREE_ON_RESUME = (
     "attention.backend",
     "attention.deterministic",
     "data.videos",  # the clips themselves are compared
+    "data.require_captions",
+    "data.vae",  # so are the encoders, and the base of a LoRA
+    "data.text_encoder",
+    "model.pretrained",
     "model.remat",
     "model.init_from",
+    "predictor.init_from",
     "optimizer.accumulation",
     "optimizer.clip_rule",
     "optimizer.state",
@@ -40,9 +49,9 @@ _FREE_ON_RESUME = (
     "parallel.",
     "cluster.",
 )
-# Sampling takes its budgets from the checkpoint, and counts them in tiles of the trained size.
 _FREE_ON_SAMPLING: tuple[str, ...] = (*_FREE_ON_RESUME, "seed", "flow.", "model.dtype", "data.fps")
 _FREE_ON_SAMPLING += ("attention.kind", "attention.window_share", "attention.swin_window")
+_FREE_ON_SAMPLING += ("data.frames", "data.height", "data.width", "sparsity.density", "sparsity.break_even")
 
 
 class Workdir:
@@ -51,6 +60,7 @@ class Workdir:
         self.config_file = self.path / "config.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
+        self.warmup_report = self.path / "warmup.json"
         self.samples = self.path / "samples"
         self.tensorboard = self.path / "tensorboard"
 
@@ -91,64 +101,62 @@ class Workdir:
     def starting_state(self, network: Network, data_fingerprint: str) -> TrainState:
         """The newest checkpoint, or else a fresh state."""
         if (step := latest_step(self.checkpoints)) is None:
-            source = network.config.model.init_from
-            return initial_state(network, Workdir(source).read_weights(network) if source else None)
+            return _fresh_state(network)
         with self.open_checkpoints(network.config) as checkpoints:
             if checkpoints.metadata(step)["data"] != data_fingerprint:
                 raise InputError(
-                    f"cannot resume {self.path}: the clips or captions in {network.config.data.videos} are not those "
-                    "it was trained on. Use a new work directory; model.init_from starts it from these weights."
+                    f"cannot resume {self.path}: the clips, captions or encoders of {network.config.data.videos} are "
+                    "not those it was trained on. "
+                    "Use a new work directory; model.init_from starts it from these weights."
                 )
             _logger.info("resuming %s from step %d", self.path, step)
             if (self.read_config().optimizer.state, network.config.optimizer.state) == ("float32", "compact"):
                 _logger.warning("optimizer.state=compact rounds this checkpoint's float32 matrices to bfloat16")
-            return with_working_copy(network.config, checkpoints.restore(step, abstract_state(network)))
+            return with_working_copy(network.config, _restore(checkpoints, step, network, abstract_state(network)))
 
-    def read_weights(self, network: Network) -> Parts:
-        """The newest weights alone, for a new run to start from. They have only the local parts that both runs have."""
-        source = (theirs := self.read_config()).model
-        for name in ("layers", "heads", "head_dim", "patch"):  # these can differ between weights of equal shapes
-            if (found := getattr(source, name)) != (wanted := getattr(network.config.model, name)):
-                raise InputError(f"model.init_from: {self.path} has model.{name}={found}, not {wanted}")
-        like = abstract_state(network)._replace(predictors=None, sparsity=None)
-        blocks, stored, lost = [], _local_parts(theirs), set()
-        for block, has, wants in zip(like.model.blocks, stored, _local_parts(network.config), strict=True):
-            weights = {name: tree for name, tree in block.weights.items() if name != "local"}
-            shared = {name: block.weights["local"][name] for name in has & wants}
-            blocks.append(block._replace(weights=weights | ({"local": shared} if shared else {})))
-            lost |= has - wants
-        if lost:
-            _logger.warning("model.init_from: layers of this run have no use for %s of %s", sorted(lost), self.path)
-        like = like._replace(model=like.model._replace(blocks=blocks))
-        return self._read(network, like, averaged=False).parameters().weights
-
-    def read_parameters(self, network: Network) -> Parameters:
-        """What sampling needs from the newest checkpoint: no optimizer state, and the averaged weights if any."""
-        self._check_changes(network.config, _FREE_ON_SAMPLING, "sample", "These keys are fixed by training.")
-        trained, wanted = self.read_config(), network.config
+    def check_can_sample(self, wanted: RunConfig) -> None:
+        self._check_changes(wanted, _FREE_ON_SAMPLING, "sample", "These keys are fixed by training.")
+        trained = self.read_config()
         refusal = f"{self.path} was trained with {trained.attention.kind} attention, so"
         if wanted.predicted_layers not in ([], trained.predicted_layers):
             raise InputError(f"{refusal} it has no predictors for attention.kind={wanted.attention.kind}")
-        if _local_parts(wanted) != _local_parts(trained):
+        if wanted.local_parts != trained.local_parts:
             raise InputError(
                 f"{refusal} attention.kind={wanted.attention.kind} would add or drop offsets or convolutions. "
                 "model.init_from adapts its weights, in a new run"
             )
-        state = self._read(network, abstract_state(network), averaged=bool(network.config.optimizer.ema))
-        return with_working_copy(network.config, state).parameters()
+        require_latest_step(self.checkpoints)
 
-    def _read(self, network: Network, like: TrainState, *, averaged: bool) -> TrainState:
-        """With no moments, and if `averaged`, with the average in the place of the weights."""
-        if (step := latest_step(self.checkpoints)) is None:
-            raise InputError(f"{self.path} has no checkpoint: train it first, with checkpoint.every above 0")
+    def read_parameters(self, network: Network) -> Parameters:
+        """What sampling needs from the newest checkpoint: no optimizer state, and the averaged weights if any."""
+        self.check_can_sample(wanted := network.config)
+        trained = self.read_config()
+        parameters = with_working_copy(wanted, self._read_weights(network)).parameters()
+        same = (wanted.grid, wanted.sparsity) == (trained.grid, trained.sparsity)
+        return parameters if same else network.resized(parameters)
+
+    @contextlib.contextmanager
+    def open_weights(self, pretrained: str = "") -> Iterator[SavedWeights]:
+        """`pretrained` is where the run's own has moved to."""
+        config = self.read_config()
+        require_latest_step(self.checkpoints)
+        with Checkpoints(self.checkpoints) as checkpoints:
+            yield SavedWeights.newest(
+                checkpoints, config.changed({"model.pretrained": pretrained} if pretrained else {})
+            )
+
+    def _read_weights(self, network: Network) -> TrainState:
+        """With no moments, and with any average in the place of the weights."""
+        step, like = require_latest_step(self.checkpoints), abstract_state(network)
+        averaged = bool(network.config.optimizer.ema)
         parts = [
             Trained(None, None, p.average) if averaged else Trained(p.weights, None, None) for p in like.model.flat()
         ]
         _logger.info("reading the %sweights of %s at step %d", "averaged " if averaged else "", self.path, step)
         predictors = like.predictors and [predictor._replace(moments=None) for predictor in like.predictors]
         with self.open_checkpoints(network.config) as checkpoints:
-            state = checkpoints.restore(step, like._replace(model=Parts.of(parts), predictors=predictors))
-        weights = state.parameters(averaged=averaged).weights.flat()
+            state = _restore(checkpoints, step, network, like._replace(model=Parts.of(parts), predictors=predictors))
+        weights = [part.average if averaged else part.weights for part in state.model.flat()]
         return state._replace(model=Parts.of([Trained(part, None, None) for part in weights]))
 
     def _check_changes(self, config: RunConfig, free: tuple[str, ...], action: str, advice: str) -> None:
@@ -159,11 +167,22 @@ class Workdir:
             raise InputError(f"cannot {action} {self.path} with a changed {changes}. {advice}")
 
 
-def _local_parts(config: RunConfig) -> list[set[str]]:
-    """The names of each block's local weights."""
-    return [
-        {name for name, has in (("offsets", plan.offsets_shape), ("convolution", plan.convolves)) if has}
-        if plan
-        else set()
-        for plan in config.local_plans
-    ]
+def _fresh_state(network: Network) -> TrainState:
+    config = network.config
+    if config.model.init_from:
+        with Workdir(config.model.init_from).open_weights(config.model.pretrained) as saved:
+            _logger.info("starting from the weights of %s at step %d", saved.run, saved.step)
+            return initial_state(network, saved.parts_for(config), saved.base_digest if config.model.pretrained else "")
+    if config.model.pretrained:
+        _logger.info("starting from %s", config.model.pretrained)
+        checkpoint = open_pretrained(config)
+        return initial_state(network, checkpoint.read_parts(), checkpoint.digest() if config.lora.rank else "")
+    return initial_state(network)
+
+
+def _restore(checkpoints: Checkpoints, step: int, network: Network, like: TrainState) -> TrainState:
+    state = checkpoints.restore(step, like)
+    if digest := checkpoints.metadata(step)["base"]:
+        parts = open_pretrained(network.config, digest).read_parts()
+        state = state._replace(base=Base(frozen_weights(network, parts), digest))
+    return state

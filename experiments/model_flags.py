@@ -1,0 +1,47 @@
+"""The flags that choose a model to run: a training run's, or a config's `model.pretrained`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from absl import flags
+
+from sparsereel.errors import InputError
+from sparsereel.experiments import command_line
+from sparsereel.launch.environment import size_pinned_pool, take_memory_on_demand
+from sparsereel.parallel import MeshConfig
+from sparsereel.training import RunConfig
+from sparsereel.training.generation import for_pretrained
+from sparsereel.training.resources import needs
+from sparsereel.training.workdir import Workdir
+
+NAMES = ["workdir", "config"]
+
+
+def define(options: flags.FlagValues) -> None:
+    flags.DEFINE_string("workdir", None, "A training run's folder. Or give --config.", options)
+    command_line.define_config(options)
+
+
+def read(options: flags.FlagValues, overrides: list[str], defaults: Mapping[str, Any] | None = None) -> RunConfig:
+    """`defaults` stand unless they are overridden. It makes the settings that must precede JAX's start."""
+    if (options.workdir is None) == (options.config is None):
+        raise InputError("this command needs either --workdir, for a run, or --config, for a pretrained model")
+    given = command_line.overridden_keys(overrides)
+    overrides = [
+        *overrides,
+        *(f"--config.{key}={value}" for key, value in (defaults or {}).items() if key not in given),
+    ]
+    if options.config is not None:
+        return _configured(for_pretrained(command_line.load_config(options.config, overrides)))
+    run = Workdir(options.workdir)
+    # As for one device, since counting the devices starts JAX.
+    _configured(command_line.override(dataclasses.replace(run.read_config(), mesh=MeshConfig()), overrides))
+    return command_line.override(run.read_config_for_inference(), overrides)
+
+
+def _configured(config: RunConfig) -> RunConfig:
+    size_pinned_pool(needs(config, training=False).pool)
+    if config.model.takes_latents:  # the VAE decodes on the same GPU
+        take_memory_on_demand()
+    return config

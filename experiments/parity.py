@@ -1,0 +1,30 @@
+"""sparsereel parity --config=C --config.model.pretrained=P
+sparsereel parity --workdir=DIR --exported=PATH
+
+Checks that diffusers gives what we give, from a pretrained model or from a run's export: the encoded prompt, the
+transformer's output, the sampler's latents and the frames. It runs a small video in float32, with dense attention.
+Diffusers runs on the CPU, and holds the whole pipeline in memory.
+"""
+
+import sys
+
+from absl import flags
+
+from sparsereel.analysis import parity
+from sparsereel.errors import InputError
+from sparsereel.experiments import command_line, model_flags
+
+
+def main(arguments: list[str]) -> None:
+    options = flags.FlagValues()
+    model_flags.define(options)
+    flags.DEFINE_string("exported", None, "With --workdir: the folder or LoRA file that `export` wrote.", options)
+    overrides = command_line.parse(options, arguments, __doc__, optional=[*model_flags.NAMES, "exported"])
+    if (options.workdir is None) != (options.exported is None):
+        raise InputError("--workdir and --exported go together")
+    config = model_flags.read(options, overrides, parity.SETTINGS)
+    differences = parity.compare_with_diffusers(config, options.workdir, options.exported or "")
+    for found in differences:
+        print(f"{'ok' if found.passes else 'DIFFERS':8}{found.what}: {found.largest:.1e} (limit {found.limit:.1e})")
+    if not all(found.passes for found in differences):
+        sys.exit("sparsereel: diffusers gives another result")

@@ -1,0 +1,53 @@
+"""Turns a caption or a prompt into the model's text input: word numbers, or a text encoder's output."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from pallas_kernels.shapes import Float
+from sparsereel.data.prepared import Prepared, open_array
+from sparsereel.data.stores import store_text
+from sparsereel.data.words import encode_words, warn_if_cut
+from sparsereel.encoders.folders import TextEncoder
+from sparsereel.encoders.worker import Worker
+from sparsereel.errors import InputError
+from sparsereel.files import cache_root
+
+_logger = logging.getLogger(__name__)
+
+
+class Texts:
+    """A `vocabulary` of 0 means a text encoder, whose output for a text must be stored before it is asked for."""
+
+    def __init__(self, length: int, vocabulary: int, prepared: Prepared | None = None) -> None:
+        self._length, self._vocabulary = length, vocabulary
+        self._arrays: dict[str, Path] = {}
+        self._has_cut = False
+        if prepared and prepared.empty_text:
+            self._arrays = {"": prepared.empty_text} | {clip.caption: clip.text for clip in prepared.clips if clip.text}
+
+    def add(self, texts: Collection[str], encoder: str, *, use_gpu: bool = True) -> None:
+        """Runs the encoder, unless the prepared clips or the cache have every text."""
+        if self._vocabulary:
+            warn_if_cut(texts, self._length)
+        elif new := [text for text in texts if text not in self._arrays]:
+            if not encoder:
+                raise InputError(f"data.text_encoder is not set, so {new[0]!r:.60} cannot be encoded")
+            with Worker(use_gpu=use_gpu) as worker:
+                model = TextEncoder(encoder)
+                self._arrays |= {text: store_text(text, cache_root() / "texts", model, worker) for text in new}
+
+    def __getitem__(self, text: str) -> np.ndarray:
+        """[L] or [L, text_dim]."""
+        if self._vocabulary:
+            return encode_words(text, self._length, self._vocabulary)
+        return self._padded(open_array(self._arrays[text], f"the text {text!r:.60}"), text)
+
+    def _padded(self, tokens: Float[np.ndarray, "tokens text_dim"], text: str) -> Float[np.ndarray, "L text_dim"]:
+        """With zeros, which Wan attends to like any token."""
+        if len(tokens) > self._length and not self._has_cut:
+            self._has_cut = True
+            _logger.warning("only the first %d tokens count (model.text_length), as in %.60r", self._length, text)
+        return np.pad(tokens[: self._length], [(0, max(self._length - len(tokens), 0)), (0, 0)])

@@ -1,0 +1,43 @@
+"""Names things by their content, so that a stored result is redone exactly when its inputs change."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from sparsereel.files import cache_root, replacing
+
+_LENGTH = 32
+_SMALLEST_REMEMBERED = 1 << 18  # bytes. A smaller file is read as fast as a note about it
+
+
+def digest(*values: Any) -> str:
+    """Of JSON values."""
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:_LENGTH]
+
+
+def files_digest(files: Iterable[Path]) -> str:
+    """It does not depend on where the files are. A large one is read again only once it has been touched."""
+    return digest(*map(_file_digest, files))
+
+
+def _file_digest(file: Path) -> str:
+    status = file.stat()
+    if status.st_size < _SMALLEST_REMEMBERED:
+        return _read(file)
+    key = digest(str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    note = cache_root() / "digests" / key[:2] / key
+    with contextlib.suppress(OSError):
+        if len(known := note.read_text()) == _LENGTH:
+            return known
+    found = _read(file)
+    with contextlib.suppress(OSError), replacing(note) as partial:  # a cache that cannot be written only costs time
+        partial.write_text(found)
+    return found
+
+
+def _read(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()[:_LENGTH]

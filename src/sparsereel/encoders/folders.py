@@ -1,0 +1,79 @@
+"""Finds a VAE or a text encoder, and tells what it gives without loading it."""
+
+import functools
+from pathlib import Path
+from typing import Any, Self
+
+from sparsereel import hub
+from sparsereel.digests import files_digest
+from sparsereel.errors import InputError
+from sparsereel.files import read_json
+
+TEXT_CLASSES = {"t5": "T5EncoderModel", "umt5": "UMT5EncoderModel"}
+_TOKENIZER_FILES = ("tokenizer.json", "spiece.model", "tokenizer_config.json", "special_tokens_map.json")
+
+
+class _Encoder:
+    """`source` is a pipeline or the model by itself, as a folder or a Hub name."""
+
+    key: str  # in the config's `data`, and the name of its folder in a pipeline
+    stem: str  # of its weights
+
+    def __init__(self, source: str) -> None:
+        self.source, self.root = source, hub.locate(source)
+        self.folder = self.root / self.key if (self.root / self.key).is_dir() else self.root
+        config = self.folder / "config.json"
+        self.settings: dict[str, Any] = read_json(config) if config.is_file() else {}
+
+    @functools.cached_property
+    def files(self) -> list[Path]:
+        """Those of the model. Any that are on the Hub are downloaded now."""
+        indices = self.folder.glob(f"{self.stem}.safetensors.index.json")
+        return [self.folder / "config.json", *indices, *hub.weight_files(self.source, self.folder, self.stem)]
+
+    def fetched(self) -> Self:
+        if missing := [file for file in self.files if not file.is_file()]:
+            raise InputError(f"{missing[0]} is missing")
+        return self
+
+    def _not_here(self, what: str) -> InputError:
+        pickled = self.root.is_dir() and any(file.suffix.lower() in hub.PICKLES for file in self.root.iterdir())
+        return InputError(
+            f"{self.source} has no {what}{', only pickles, which are never opened' if pickled else ''}. "
+            f"Set data.{self.key} to a diffusers folder or Hub name, such as {hub.DIFFUSERS_FOLDERS}"
+        )
+
+
+class Vae(_Encoder):
+    key, stem = "vae", "diffusion_pytorch_model"
+
+    def __init__(self, source: str) -> None:
+        super().__init__(source)
+        if self.settings.get("_class_name") != "AutoencoderKLWan":
+            raise self._not_here("Wan VAE in diffusers' form")
+        side = self.settings.get("scale_factor_spatial", 8)
+        self.stride: tuple[int, int, int] = self.settings.get("scale_factor_temporal", 4), side, side
+        self.channels: int = self.settings["z_dim"]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return files_digest(self.fetched().files)
+
+
+class TextEncoder(_Encoder):
+    key, stem = "text_encoder", "model"
+
+    def __init__(self, source: str) -> None:
+        super().__init__(source)
+        if self.settings.get("model_type") not in TEXT_CLASSES:
+            raise self._not_here("T5 or umT5 encoder in transformers' form")
+        self.class_name, self.width = TEXT_CLASSES[self.settings["model_type"]], self.settings["d_model"]
+        places = (self.folder.resolve().with_name("tokenizer"),) if self.folder.name == self.key else ()
+        found = ([file for name in _TOKENIZER_FILES if (file := p / name).is_file()] for p in (self.folder, *places))
+        self.tokenizer_files: list[Path] = next(filter(None, found), [])
+        if not self.tokenizer_files:
+            raise self._not_here("tokenizer")
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return files_digest([*self.fetched().files, *self.tokenizer_files])

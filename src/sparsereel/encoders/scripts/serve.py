@@ -1,0 +1,117 @@
+"""Runs the encoders for `Worker`. A message either way is a line of JSON, and then the bytes of any array."""
+
+import gc
+import json
+import logging
+import os
+import signal
+import sys
+from typing import Any
+
+# Libraries print, so the replies take standard output for themselves. Ctrl-C is for the parent to handle.
+REPLIES = os.fdopen(os.dup(1), "wb")
+os.dup2(2, 1)
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+import diffusers  # noqa: E402
+import numpy as np  # noqa: E402
+import torch  # noqa: E402
+import transformers  # noqa: E402
+from diffusers.pipelines.wan.pipeline_wan import prompt_clean  # noqa: E402
+
+MOST_TOKENS = 512
+
+
+class Vae:
+    def __init__(self, device: str, folder: str) -> None:
+        self.model = diffusers.AutoencoderKLWan.from_pretrained(folder, use_safetensors=True).float().to(device)
+        self.mean, self.std = (torch.tensor(self.model.config[f"latents_{n}"], device=device) for n in ("mean", "std"))
+
+    def encode_video(self, frames: np.ndarray) -> torch.Tensor:
+        pixels = torch.tensor(frames, device=self.mean.device).float() / 127.5 - 1
+        latents = self.model.encode(pixels.movedim(-1, 0)[None]).latent_dist.mode()
+        return (latents[0].movedim(0, -1) - self.mean) / self.std
+
+    def decode_video(self, latents: np.ndarray) -> torch.Tensor:
+        scaled = torch.tensor(latents, device=self.mean.device) * self.std + self.mean
+        pixels = self.model.decode(scaled.movedim(-1, 0)[None]).sample[0].movedim(0, -1)
+        return ((pixels.clamp(-1, 1) + 1) * 127.5).round().to(torch.uint8)
+
+
+class TextEncoder:
+    def __init__(self, device: str, folder: str, tokenizer: str, class_name: str) -> None:
+        dtype = torch.float32 if device == "cpu" else torch.bfloat16  # Wan runs it in bfloat16, which CPUs lack
+        model, report = getattr(transformers, class_name).from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, output_loading_info=True
+        )
+        if report["missing_keys"]:  # they would be drawn at random
+            raise ValueError(f"it lacks {min(report['missing_keys'])}")
+        self.model, self.tokenizer = model.to(device), transformers.AutoTokenizer.from_pretrained(tokenizer)
+
+    def encode_text(self, text: str) -> torch.Tensor:
+        tokens = self.tokenizer(prompt_clean(text), max_length=MOST_TOKENS, truncation=True, return_tensors="pt")
+        if tokens.input_ids.shape[1] == MOST_TOKENS:
+            log(logging.WARNING, f"only the first {MOST_TOKENS} tokens count in {text!r:.60}")
+        return self.model(tokens.input_ids.to(self.model.device)).last_hidden_state[0].float()
+
+
+class Server:
+    def __init__(self) -> None:
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.loaded: Any = None
+        self.description: Any = None
+
+    def answer(self, request: dict[str, Any], array: np.ndarray) -> np.ndarray:
+        try:
+            return self.run(request, array)
+        except RuntimeError as error:
+            if self.device == "cpu" or "out of memory" not in str(error):
+                raise
+        log(logging.WARNING, "the GPU has no room left for torch, which goes on slowly on the CPU")
+        self.device, self.description = "cpu", None
+        return self.run(request, array)
+
+    def run(self, request: dict[str, Any], array: np.ndarray) -> np.ndarray:
+        is_text = request["task"] == "encode_text"
+        if request["model"] != self.description:
+            self.loaded = self.description = None
+            gc.collect()
+            torch.cuda.empty_cache()
+            log(logging.INFO, f"loading {request['model']['folder']} with torch, on {self.device}")
+            self.loaded = (TextEncoder if is_text else Vae)(self.device, **request["model"])
+            self.description = request["model"]
+        with torch.inference_mode():
+            result = getattr(self.loaded, request["task"])(request["text"] if is_text else array)
+        if not result.isfinite().all():
+            raise ValueError("its output is not finite")
+        return result.cpu().numpy()
+
+
+def send(message: dict[str, Any], payload: bytes = b"") -> None:
+    REPLIES.write(json.dumps(message).encode() + b"\n" + payload)
+    REPLIES.flush()
+
+
+def log(level: int, text: str) -> None:
+    send({"log": text, "level": level})
+
+
+def main() -> None:
+    for library in (diffusers, transformers):
+        library.utils.logging.disable_progress_bar()
+    transformers.utils.logging.set_verbosity_error()  # it would list a T5's decoder as unused
+    server = Server()
+    while line := sys.stdin.buffer.readline():
+        request = json.loads(line)
+        array = np.empty(request["shape"], request["dtype"])
+        sys.stdin.buffer.readinto(array)  # type: ignore[union-attr]
+        try:
+            result = server.answer(request, array)
+        except Exception as error:
+            send({"error": f"{type(error).__name__}: {error}"})
+        else:
+            send({"shape": result.shape, "dtype": result.dtype.name}, result.tobytes())
+
+
+if __name__ == "__main__":
+    main()

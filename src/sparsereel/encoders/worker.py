@@ -1,0 +1,71 @@
+"""Talks to the process that runs the encoders. When it ends, torch holds none of the GPU."""
+
+import contextlib
+import json
+import logging
+import os
+import subprocess
+from typing import Any, Self
+
+import numpy as np
+
+from pallas_kernels.shapes import Float, Int
+from sparsereel.encoders.folders import TextEncoder, Vae
+from sparsereel.encoders.interpreter import script_command
+from sparsereel.errors import InputError
+
+_logger = logging.getLogger(__name__)
+
+
+class Worker:
+    """It starts at the first call, and holds one model at a time."""
+
+    def __init__(self, *, use_gpu: bool = True) -> None:
+        self._environment = os.environ | ({} if use_gpu else {"CUDA_VISIBLE_DEVICES": ""})
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            process.communicate()
+
+    def encode_video(self, vae: Vae, frames: Int[np.ndarray, "T Y X 3"]) -> Float[np.ndarray, "t y x C"]:
+        """The mode of the latents, normalised as the transformer takes them."""
+        return self._call({"task": "encode_video", "model": {"folder": str(vae.files[0].parent)}}, frames)
+
+    def decode_video(self, vae: Vae, latents: Float[np.ndarray, "t y x C"]) -> Int[np.ndarray, "T Y X 3"]:
+        return self._call({"task": "decode_video", "model": {"folder": str(vae.files[0].parent)}}, latents)
+
+    def encode_text(self, encoder: TextEncoder, text: str) -> Float[np.ndarray, "L text_dim"]:
+        """At its own length, of at most 512 tokens."""
+        folder, tokenizer = (str(files[0].parent) for files in (encoder.files, encoder.tokenizer_files))
+        model = {"folder": folder, "tokenizer": tokenizer, "class_name": encoder.class_name}
+        return self._call({"task": "encode_text", "model": model, "text": text}, np.zeros(0, np.uint8))
+
+    def _call(self, request: dict[str, Any], array: np.ndarray) -> np.ndarray:
+        if self._process is None:
+            pipe = subprocess.PIPE
+            self._process = subprocess.Popen(script_command("serve"), stdin=pipe, stdout=pipe, env=self._environment)
+        process, requests, replies = self._process, self._process.stdin, self._process.stdout
+        assert requests and replies
+        with contextlib.suppress(BrokenPipeError):
+            requests.write(json.dumps(request | {"shape": array.shape, "dtype": array.dtype.name}).encode() + b"\n")
+            requests.write(array.tobytes())
+            requests.flush()
+        while line := replies.readline():
+            reply = json.loads(line)
+            if "log" in reply:
+                _logger.log(reply["level"], "%s", reply["log"])
+                continue
+            if "error" in reply:
+                raise InputError(f"{request['model']['folder']} failed under torch: {reply['error']}")
+            result = np.empty(reply["shape"], reply["dtype"])
+            if replies.readinto(result) == result.nbytes:  # type: ignore[attr-defined]
+                return result
+        status = process.wait()
+        cause = ", as when the system runs out of memory" if status == -9 else ""
+        raise InputError(f"the process that runs {request['model']['folder']} ended with status {status}{cause}")

@@ -1,0 +1,89 @@
+"""Finds a published model's files, in a folder or on the Hugging Face Hub. Only safetensors are ever read."""
+
+import glob
+import re
+from pathlib import Path
+
+import huggingface_hub
+
+from sparsereel.errors import InputError
+from sparsereel.files import read_json
+
+PICKLES = (".pth", ".pt", ".bin", ".ckpt", ".pkl")
+DIFFUSERS_FOLDERS = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers or Wan-AI/Wan2.1-T2V-14B-Diffusers"
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_INDEX = ".safetensors.index.json"
+_SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
+
+
+def is_hub_name(source: str) -> bool:
+    """A path that exists wins."""
+    path = Path(source)
+    is_file_name = path.suffix.lower() in (*PICKLES, ".safetensors", ".json", ".gguf")
+    return bool(_HUB_NAME.fullmatch(source)) and not is_file_name and not path.exists()
+
+
+def anchored(source: str) -> str:
+    """In a form that means the same from any working directory."""
+    return source if not source or is_hub_name(source) else str(Path(source).expanduser().absolute())
+
+
+def locate(source: str) -> Path:
+    """The file or folder. Of a model on the Hub, only the settings and the vocabulary are downloaded."""
+    if is_hub_name(source):
+        return _download(source, ["*.json", "*spiece.model"])
+    if not (path := Path(source).expanduser()).exists():
+        raise InputError(f"there is no file or folder {path}")
+    if path.is_file() and path.suffix.lower() in PICKLES:
+        raise pickle_refusal(path)
+    return path
+
+
+def weight_files(source: str, place: Path, stem: str) -> list[Path]:
+    """The safetensors of the model at `place`, which `locate(source)` is or holds. `stem` is their usual name."""
+    if place.is_file():
+        return _listed_in(place) if place.name.endswith(_INDEX) else _with_other_shards(place)
+    index = place / f"{stem}{_INDEX}"
+    files = _listed_in(index) if index.is_file() else [place / f"{stem}.safetensors"]
+    if is_hub_name(source):
+        root = next(folder for folder in (place, *place.parents) if folder.parent.name == "snapshots")
+        _download(source, [glob.escape(file.relative_to(root).as_posix()) for file in files])
+    if index.is_file() or files[0].is_file():
+        return files
+    others = sorted(place.glob("[!.]*.safetensors"))
+    if others and others == (shards := _with_other_shards(others[0])):
+        return shards
+    if others:
+        raise InputError(f"{place} holds several models, so name one: {', '.join(file.name for file in others[:6])}")
+    if pickles := sorted(file for file in place.iterdir() if file.suffix.lower() in PICKLES):
+        raise pickle_refusal(pickles[0])
+    raise InputError(f"{source} has no {files[0].name} in {place}")
+
+
+def pickle_refusal(file: Path) -> InputError:
+    return InputError(
+        f"{file} is a pickle, which can run any code, so it is never opened. "
+        f"Name the model's diffusers folder instead, such as {DIFFUSERS_FOLDERS}"
+    )
+
+
+def _listed_in(index: Path) -> list[Path]:
+    listed = read_json(index)
+    if not isinstance(listed, dict) or not isinstance(listed.get("weight_map"), dict) or not listed["weight_map"]:
+        raise InputError(f"{index} has no weight_map")
+    return [index.with_name(Path(name).name) for name in sorted(set(listed["weight_map"].values()))]
+
+
+def _with_other_shards(file: Path) -> list[Path]:
+    if match := _SHARD.fullmatch(file.name):
+        return sorted(file.parent.glob(f"{glob.escape(match[1])}-*-of-{match[2]}.safetensors"))
+    return [file]
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise InputError(f"{name} is no file or folder here, and the Hub did not give it: {reason}") from error

@@ -1,0 +1,82 @@
+"""LoRA: a low-rank update beside each of a block's linear layers, and the weights that it trains and freezes."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx, traverse_util
+
+from pallas_kernels.shapes import Array, Float
+from sparsereel.errors import require_at_least
+
+type Tree = Any
+
+DOWN, UP = "lora_down", "lora_up"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoraConfig:
+    rank: int = 0  # 0 trains every weight
+    alpha: float = 0.0  # 0 takes the rank
+
+    def __post_init__(self) -> None:
+        require_at_least(0, "lora", self, "rank", "alpha")
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha and self.rank else 1.0
+
+
+NO_LORA = LoraConfig()
+
+
+class AdaptedLinear(nnx.Linear):
+    """The update is never merged in training: bfloat16 would round a small one away."""
+
+    def __init__(self, inputs: int, outputs: int, lora: LoraConfig, *, rngs: nnx.Rngs, **options: Any) -> None:
+        super().__init__(inputs, outputs, rngs=rngs, **options)
+        bound = 1 / math.sqrt(inputs)
+        self.lora_down = nnx.Param(jax.random.uniform(rngs.params(), (inputs, lora.rank), minval=-bound, maxval=bound))
+        self.lora_up = nnx.Param(jnp.zeros((lora.rank, outputs)))
+        self.lora_scale = lora.scale
+
+    def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:  # type: ignore[override]
+        y = super().__call__(x)
+        down, up = self.lora_down[...].astype(y.dtype), (self.lora_scale * self.lora_up[...]).astype(y.dtype)
+        return y + jnp.matmul(
+            jnp.matmul(x.astype(y.dtype), down, precision=self.precision), up, precision=self.precision
+        )
+
+
+def is_adapted(block: Tree) -> bool:
+    return DOWN in block["feed_forward"]["up"]
+
+
+def is_trained(path: tuple[str, ...]) -> bool:
+    """Under LoRA. A block's local parts are new to a base model, so they train in full."""
+    return path[-1] in (DOWN, UP) or path[0] == "local"
+
+
+def split_frozen(part: Tree) -> tuple[Tree, Tree]:
+    """What LoRA trains, and what it freezes."""
+    flat = traverse_util.flatten_dict(part)
+    trained = {path: leaf for path, leaf in flat.items() if is_trained(path)}
+    frozen = {path: leaf for path, leaf in flat.items() if path not in trained}
+    return traverse_util.unflatten_dict(trained), traverse_util.unflatten_dict(frozen)
+
+
+def joined(first: Tree, second: Tree) -> Tree:
+    """The weights of both. Where both have one, the second's."""
+    return traverse_util.unflatten_dict(traverse_util.flatten_dict(first) | traverse_util.flatten_dict(second))
+
+
+def merged(part: Tree, lora: LoraConfig) -> Tree:
+    """NumPy weights, with each update added to its matrix in float32."""
+    if not isinstance(part, dict):
+        return part
+    if DOWN not in part:
+        return {name: merged(inner, lora) for name, inner in part.items()}
+    return {"kernel": part["kernel"].astype(np.float32) + lora.scale * (part[DOWN] @ part[UP]), "bias": part["bias"]}

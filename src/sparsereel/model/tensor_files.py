@@ -1,0 +1,56 @@
+"""Reads tensors from safetensors files, one at a time. The library's own NumPy reader lacks the 8-bit floats."""
+
+import json
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from sparsereel.errors import InputError
+
+FLOAT_TYPES = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+}
+
+
+class StoredTensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    type: str
+    file: Path
+    offset: int
+
+    def read(self) -> np.ndarray:
+        """In float32."""
+        values = np.fromfile(self.file, FLOAT_TYPES[self.type], math.prod(self.shape), offset=self.offset)
+        return values.reshape(self.shape).astype(np.float32, copy=False)
+
+
+def list_tensors(files: list[Path]) -> list[StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for tensor in (tensor for file in files for tensor in _list_file(file)):
+        if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+            raise InputError(f"{tensor.name} is in both {first.file} and {tensor.file}")
+    return list(tensors.values())
+
+
+def _list_file(file: Path) -> list[StoredTensor]:
+    try:
+        with safetensors.safe_open(file, framework="numpy"), file.open("rb") as content:  # the first checks the header
+            length = int.from_bytes(content.read(8), "little")
+            header = json.loads(content.read(length))
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{file} cannot be read as safetensors: {error}") from error
+    header.pop("__metadata__", None)
+    return [
+        StoredTensor(name, tuple(entry["shape"]), entry["dtype"], file, 8 + length + entry["data_offsets"][0])
+        for name, entry in sorted(header.items())
+    ]

@@ -1,0 +1,65 @@
+"""Writes weights for other tools: a transformer folder for diffusers, or a LoRA for diffusers and ComfyUI."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from flax import traverse_util
+
+from sparsereel.files import replacing, write_json
+from sparsereel.model import wan_names
+from sparsereel.model.config import ModelConfig
+from sparsereel.model.lora import DOWN, UP, LoraConfig
+from sparsereel.model.parts import Tree, part_names
+from sparsereel.model.wan import WEIGHTS_STEM
+from sparsereel.model.wan_architecture import to_diffusers_config
+
+SHARD_BYTES = 5e9  # a shard ends once it has this many, which bounds the memory that an export takes
+_METADATA = {"format": "pt"}
+
+
+def write_transformer(folder: Path, config: ModelConfig, parts: Iterable[Tree]) -> None:
+    """Into a new folder."""
+    write_json(folder / "config.json", to_diffusers_config(config))
+    shards: list[list[str]] = []
+    tensors: dict[str, np.ndarray] = {}
+    total = 0
+    for name, part in zip(part_names(config), parts, strict=True):
+        for path, weight in traverse_util.flatten_dict(part, sep=".").items():
+            stored = wan_names.to_stored_layout(f"{name}.{path}", weight, config)
+            tensors[wan_names.rename(f"{name}.{path}", wan_names.DIFFUSERS)] = stored
+        if (size := sum(tensor.nbytes for tensor in tensors.values())) >= SHARD_BYTES or name == "head":
+            _save(folder / str(len(shards)), tensors)
+            shards.append(list(tensors))
+            tensors, total = {}, total + size
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        place = f"-{number + 1:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        file = (folder / str(number)).rename(folder / f"{WEIGHTS_STEM}{place}.safetensors")
+        weight_map |= dict.fromkeys(names, file.name)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        write_json(folder / f"{WEIGHTS_STEM}.safetensors.index.json", index)
+
+
+def write_lora(file: Path, config: ModelConfig, lora: LoraConfig, parts: Iterable[Tree], dtype: np.dtype) -> None:
+    """In diffusion-pipe's dialect. The scale is folded into B, since loaders differ on where they look for alpha."""
+    tensors = {}
+    for name, part in zip(part_names(config), parts, strict=True):
+        for (*layer, factor), weight in traverse_util.flatten_dict(part).items():
+            letter, scale = {DOWN: ("A", 1), UP: ("B", lora.scale)}[factor]
+            key = wan_names.rename(".".join([name, *layer, f"lora_{letter}.weight"]), wan_names.ORIGINAL)
+            tensors[f"diffusion_model.{key}"] = np.ascontiguousarray(scale * weight.T, dtype)
+    _save(file, tensors)
+
+
+def _save(file: Path, tensors: dict[str, np.ndarray]) -> None:
+    with replacing(file) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # the library makes a file that only its owner can read
+        try:
+            safetensors.numpy.save_file(tensors, partial, _METADATA)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"{file} cannot be written: {error}") from error
+        partial.chmod(mode)

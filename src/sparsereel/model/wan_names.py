@@ -1,0 +1,66 @@
+"""Wan's names for our weights, in diffusers' naming and in the original one, and the layouts that it stores them in."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from sparsereel.model.config import ModelConfig
+
+type Renames = Sequence[tuple[str, str]]  # applied in order, to a path such as blocks.0.self_attention.query.kernel
+
+_LEAVES = ((r"\.(kernel|scale)$", ".weight"), (r"\.(q|k)(uery|ey)_norm\.", r".norm_\1."), (r"^stem\.", ""))
+DIFFUSERS: Renames = (
+    *_LEAVES,
+    (r"^(time|text)_embedding\.up", r"condition_embedder.\1_embedder.linear_1"),
+    (r"^(time|text)_embedding\.down", r"condition_embedder.\1_embedder.linear_2"),
+    (r"^time_modulation", "condition_embedder.time_proj"),
+    (r"head\.out", "proj_out"),
+    (r"(head\.)?modulation", "scale_shift_table"),
+    (r"self_attention", "attn1"),
+    (r"cross_attention", "attn2"),
+    (r"cross_norm", "norm2"),
+    (r"\.(q|k|v)(uery|ey|alue)\.", r".to_\1."),
+    (r"\.out\.", ".to_out.0."),
+    (r"feed_forward\.up", "ffn.net.0.proj"),
+    (r"feed_forward\.down", "ffn.net.2"),
+)
+ORIGINAL: Renames = (
+    *_LEAVES,
+    (r"^time_modulation", "time_projection.1"),
+    (r"head\.out", "head.head"),
+    (r"(self|cross)_attention", r"\1_attn"),
+    (r"cross_norm", "norm3"),
+    (r"\.(q|k|v|o)(uery|ey|alue|ut)\.", r".\1."),
+    (r"feed_forward", "ffn"),
+    (r"\.up\.", ".0."),
+    (r"\.down\.", ".2."),
+)
+
+_PATCHES = "stem.patch_embedding.kernel"
+
+
+def rename(path: str, naming: Renames) -> str:
+    for pattern, replacement in naming:
+        path = re.sub(pattern, replacement, path)
+    return path
+
+
+def stored_shape(path: str, ours: tuple[int, ...], config: ModelConfig) -> tuple[int, ...]:
+    if path == _PATCHES:
+        return config.width, config.channels, *config.patch
+    return (1, *ours) if path.endswith(".modulation") else ours[::-1]
+
+
+def to_our_layout(path: str, tensor: np.ndarray) -> np.ndarray:
+    if path == _PATCHES:  # the convolution has channels first, and our patches have them last
+        return tensor.transpose(2, 3, 4, 1, 0).reshape(-1, len(tensor))
+    return tensor[0] if path.endswith(".modulation") else tensor.T
+
+
+def to_stored_layout(path: str, weight: np.ndarray, config: ModelConfig) -> np.ndarray:
+    if path == _PATCHES:
+        weight = weight.reshape(*config.patch, config.channels, -1).transpose(4, 3, 0, 1, 2)
+    else:
+        weight = weight[None] if path.endswith(".modulation") else weight.T
+    return np.ascontiguousarray(weight)

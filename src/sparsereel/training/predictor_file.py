@@ -1,0 +1,61 @@
+"""The file that carries a run's predictors, and the densities that its profiler measured, to another run."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from sparsereel.errors import InputError
+from sparsereel.files import replacing
+from sparsereel.model.parts import Tree
+from sparsereel.sparsity.predictor import PaperPredictor, Predictor, RotaryPredictor
+from sparsereel.sparsity.stages import SparsityState
+from sparsereel.training.config import RunConfig
+from sparsereel.training.network import Network
+
+FORMAT_VERSION = 1
+_FORMAT = "sparsereel-predictor"
+
+
+def write_predictors(path: Path, config: RunConfig, predictors: list[Tree], sparsity: SparsityState) -> None:
+    arrays = {name: np.stack([layer[name] for layer in predictors]) for name in RotaryPredictor._fields}
+    arrays |= {name: np.array(value, order="C") for name, value in sparsity._asdict().items()}
+    metadata = {"format": _FORMAT, "version": str(FORMAT_VERSION), "settings": json.dumps(_settings(config))}
+    with replacing(path) as partial:
+        partial.write_bytes(safetensors.numpy.save(arrays, metadata))
+
+
+def read_predictors(network: Network) -> tuple[list[Predictor], SparsityState]:
+    """Those of `predictor.init_from`, with budgets for this network's video."""
+    config, path = network.config, Path(network.config.predictor.init_from).expanduser()
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            if (metadata := file.metadata() or {}).get("format") != _FORMAT:
+                raise InputError(f"predictor.init_from: {path} is not a predictor file, such as `export` writes")
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"predictor.init_from: {path} cannot be read as safetensors: {error}") from error
+    if int(metadata["version"]) > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {metadata['version']}, which needs a newer sparsereel")
+    stored = json.loads(metadata["settings"])
+    for key, value in _settings(config).items():
+        if stored[key] != value:
+            raise InputError(f"predictor.init_from: {path} is for {key}={stored[key]}, not {value}")
+    kind = PaperPredictor if config.predictor.kind == "paper" else RotaryPredictor
+    predictors: list[Predictor] = list(map(kind, arrays.pop("query"), arrays.pop("key")))
+    stage, profiles = int(arrays.pop("stage")), int(arrays.pop("profiles"))
+    return predictors, network.stages.resized(SparsityState(stage, profiles, **arrays))
+
+
+def _settings(config: RunConfig) -> dict[str, Any]:
+    return {
+        **{f"model.{name}": getattr(config.model, name) for name in ("layers", "heads", "head_dim")},
+        "the DSV layers of attention.kind": config.predicted_layers,
+        "predictor.kind": config.predictor.kind,
+        "predictor.rank": config.predictor.rank,
+        "sparsity.granule": config.sparsity.granule,
+        "sparsity.mass": config.sparsity.mass,
+    }

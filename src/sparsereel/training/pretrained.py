@@ -1,0 +1,53 @@
+"""`model.pretrained`: the checkpoint settles the architecture, and must be the one that a LoRA was trained on."""
+
+import dataclasses
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from sparsereel import hub
+from sparsereel.errors import InputError
+from sparsereel.model.wan import WanCheckpoint
+from sparsereel.model.wan_architecture import FIXED_KEYS, TEXT_LENGTH
+from sparsereel.training.config import RunConfig, convert_section
+
+_logger = logging.getLogger(__name__)
+_WANS_HEAD_DIM = 128
+
+
+def with_pretrained(config: RunConfig) -> RunConfig:
+    return settled(dataclasses.asdict(config))
+
+
+def settled(values: Mapping[str, Any], explicit: Collection[str] = ()) -> RunConfig:
+    """The config of these settings, with the checkpoint's architecture. An `explicit` key must agree with that."""
+    model, data = convert_section(values, "model"), convert_section(values, "data")
+    changes: dict[str, Any] = {}
+    if model.pretrained:
+        checkpoint = WanCheckpoint(model.pretrained, model.head_dim)
+        changes = {key: getattr(checkpoint.model, key) for key in FIXED_KEYS}
+        for key, value in changes.items():
+            if f"model.{key}" in explicit and getattr(model, key) != value:
+                raise InputError(f"model.{key} is {value} in {model.pretrained}, and cannot be {getattr(model, key)}")
+        if model.vocabulary and "model.text_length" not in explicit:  # the length was a count of words
+            changes["text_length"] = TEXT_LENGTH
+        if not checkpoint.knows_head_dim and model.head_dim != _WANS_HEAD_DIM and model.vocabulary:
+            _logger.warning(
+                "%s has no config, so model.head_dim=%d stands. Wan's is 128", model.pretrained, model.head_dim
+            )
+    model = dataclasses.replace(model, pretrained=hub.anchored(model.pretrained), **changes)
+    data = dataclasses.replace(data, vae=hub.anchored(data.vae), text_encoder=hub.anchored(data.text_encoder))
+    return RunConfig.from_dict({**values, "model": dataclasses.asdict(model), "data": dataclasses.asdict(data)})
+
+
+def open_pretrained(config: RunConfig, digest: str = "") -> WanCheckpoint:
+    """With a `digest`, it must be the base that a run's checkpoints left out."""
+    if not config.model.pretrained:
+        raise InputError("model.pretrained is not set: name a Wan checkpoint")
+    checkpoint = WanCheckpoint(config.model.pretrained, config.model.head_dim)
+    if digest and checkpoint.digest() != digest:
+        raise InputError(
+            f"the files of {config.model.pretrained} are not those that this LoRA was trained on. "
+            "If they have moved, name their new place with model.pretrained"
+        )
+    return checkpoint

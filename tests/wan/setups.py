@@ -1,0 +1,114 @@
+"""A pipeline folder around the stored transformer, stand-ins for its encoders, and clips of mixed shapes."""
+
+import json
+import shutil
+import zlib
+
+import jax
+import numpy as np
+import pytest
+
+from sparsereel.data import write_video
+from sparsereel.encoders import interpreter
+from sparsereel.encoders.worker import Worker
+from sparsereel.experiments.command_line import load_config
+from sparsereel.model import lora
+from sparsereel.model.parts import weight_shapes
+from tests import FIXTURES
+from tests.data.footage import write_image
+from tests.training.setups import flags
+
+WAN = FIXTURES / "wan"
+WEIGHTS = WAN / "transformer" / "diffusion_pytorch_model.safetensors"
+CASE = {name: np.moveaxis(x, 1, -1) if x.ndim == 5 else x for name, x in np.load(WAN / "case.npz").items()}
+# Three tiles of tokens, and one size.
+SETTINGS = {
+    "steps": 4,
+    "data__frames": 9,
+    "data__height": 144,
+    "data__width": 224,
+    "data__aspect_ratios": (),
+    "data__frame_buckets": (),
+    "model__text_length": 12,
+    "model__dtype": "float32",
+    "lora__rank": 4,
+    "lora__alpha": 16,
+    "predictor__warmup_steps": 2,
+    "predictor__tiles": 2,
+    "predictor__queries": 8,
+    "sparsity__density": 0.6,
+    "optimizer__learning_rate": 3e-3,
+    "optimizer__warmup_steps": 0,
+    "sampler__steps": 2,
+    "checkpoint__every": 1,
+    "checkpoint__keep": 9,
+    "validation__batches": 1,
+    "validation__sample_every": 0,
+}
+
+
+def wan_config(root, **changes):
+    places = {"model__pretrained": root / "pipeline", "data__videos": root / "clips"}
+    return load_config("wan_lora", flags(**SETTINGS | places | changes))
+
+
+def write_pipeline(folder):
+    shutil.copytree(WAN / "transformer", folder / "transformer")
+    files = {
+        "vae/config.json": json.dumps({"_class_name": "AutoencoderKLWan", "z_dim": 16}),
+        "vae/diffusion_pytorch_model.safetensors": "1",
+        "text_encoder/config.json": json.dumps({"model_type": "umt5", "d_model": 24}),
+        "text_encoder/model.safetensors": "1",
+        "tokenizer/spiece.model": "1",
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def stand_in_for_torch():
+    """A generator for a fixture. It yields the list of the requests that have been made."""
+    mixing, requests = np.random.default_rng(0).standard_normal((3, 16), np.float32), []
+
+    def call(worker, request, array):
+        requests.append(request.get("text", request["task"]))
+        if request["task"] == "encode_text":
+            words = [*request["text"].split(), "</s>"]
+            return np.stack([np.random.default_rng(zlib.crc32(w.encode())).standard_normal(24, "f") for w in words])
+        if request["task"] == "encode_video":
+            return (array[::4, ::8, ::8] / np.float32(127.5) - 1) @ mixing
+        pixels = np.clip(128 + 16 * array @ mixing.T, 0, 255).astype(np.uint8)
+        return pixels.repeat(4, 0)[3:].repeat(8, 1).repeat(8, 2)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Worker, "_call", call)
+        patch.setattr(interpreter, "_missing", lambda python, packages: [])
+        yield requests
+
+
+def write_moving_clip(path, frames, height, width, seed=0):
+    scene = np.random.default_rng([zlib.crc32(path.stem.encode()), seed]).integers(256, size=(8, 8, 3), dtype=np.uint8)
+    scene = scene.repeat(height // 8, 0).repeat(width // 8, 1)
+    pixels = np.stack([np.roll(scene, 2 * frame, axis=1) for frame in range(frames)])
+    write_image(path, pixels[0]) if path.suffix == ".png" else write_video(path, pixels, fps=16)
+    path.with_suffix(".txt").write_text(f"the {path.stem} clip")
+
+
+def write_mixed_clips(folder):
+    sizes = {"wide.mp4": (12, 48, 72), "long.mp4": (20, 48, 72), "tall.mp4": (9, 72, 48), "brief.mp4": (6, 48, 72)}
+    for name, size in (sizes | {"still.png": (1, 48, 72), "blink.mp4": (3, 48, 72)}).items():
+        write_moving_clip(folder / name, *size)
+    return folder
+
+
+def random_adapters(model, settings):
+    """Of each part."""
+    rng, shapes = np.random.default_rng(0), [lora.split_frozen(p)[0] for p in weight_shapes(model, None, settings)]
+    return jax.tree.map(lambda leaf: rng.uniform(-0.1, 0.1, leaf.shape).astype(np.float32), shapes)
+
+
+def in_original_naming(tensors, prefix=""):
+    """By the table that diffusers' own converter gave."""
+    original = dict(np.load(WAN / "diffusers.npz")["names"])
+    return {prefix + original[name]: tensor for name, tensor in tensors.items()}
