@@ -56,14 +56,16 @@ def test_missing_extra_and_misshapen_tensors_are_named(tmp_path):
     del tensors["blocks.1.norm2.bias"]
     save_file(tensors, tmp_path / "wan.safetensors")
     with pytest.raises(
-        InputError, match=r"blocks.1.norm2.bias is missing; surprise is unknown; proj_out.bias is \(3,\)"
+        InputError, match=r"blocks.1.norm2.bias is missing; proj_out.bias is \(3,\).*; surprise is unknown"
     ):
         load_wan(tmp_path / "wan.safetensors", dtype=jnp.float32, head_dim=32)
 
 
-@pytest.mark.parametrize("name", ["nowhere", "case.npz"])
-def test_a_path_with_no_weights_is_named(name):
-    with pytest.raises(InputError, match=f"{name} cannot be read as safetensors"):
+@pytest.mark.parametrize(
+    ("name", "fault"), [("nowhere", "no file or folder .*nowhere"), ("case.npz", "npz cannot be read")]
+)
+def test_a_path_with_no_weights_is_named(name, fault):
+    with pytest.raises(InputError, match=fault):
         load_wan(WAN / name, dtype=jnp.float32)
 
 

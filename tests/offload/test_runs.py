@@ -10,7 +10,7 @@ from orbax.checkpoint._src.serialization import serialization
 
 from sparsereel.analysis import read_metrics
 from sparsereel.offload.host import is_on_host
-from sparsereel.training import loop, sample, train
+from sparsereel.training import buckets, sample, train
 from sparsereel.training.checkpoints import Checkpoints
 from sparsereel.training.network import Network
 from sparsereel.training.state import abstract_state
@@ -81,7 +81,7 @@ def test_a_checkpoint_moves_between_float32_and_compact(runs, tmp_path, caplog):
 
 
 def test_a_slow_save_holds_the_state_of_its_own_step(tmp_path, monkeypatch):
-    write, step, copies, writes = serialization.async_serialize_from_host, loop.train_step, {}, []
+    write, step, copies, writes = serialization.async_serialize_from_host, buckets.train_step, {}, []
 
     async def slow_write(*arguments, **options):
         await asyncio.sleep(0.5)
@@ -94,7 +94,7 @@ def test_a_slow_save_holds_the_state_of_its_own_step(tmp_path, monkeypatch):
         return state, metrics
 
     monkeypatch.setattr(serialization, "async_serialize_from_host", slow_write)
-    monkeypatch.setattr(loop, "train_step", copying_step)
+    monkeypatch.setattr(buckets, "train_step", copying_step)
     train(config("stream", steps=5), tmp_path)
     assert set(writes) == {2, 4, 5}  # or the next step's state would lie beside the one being written
     for number in (2, 5):

@@ -8,12 +8,14 @@ import jax
 import numpy as np
 import pytest
 
+from sparsereel.analysis import read_metrics
 from sparsereel.data import write_video
 from sparsereel.encoders import interpreter
 from sparsereel.encoders.worker import Worker
 from sparsereel.experiments.command_line import load_config
 from sparsereel.model import lora
 from sparsereel.model.parts import weight_shapes
+from sparsereel.training.workdir import Workdir
 from tests import FIXTURES
 from tests.data.footage import write_image
 from tests.training.setups import flags
@@ -112,3 +114,12 @@ def in_original_naming(tensors, prefix=""):
     """By the table that diffusers' own converter gave."""
     original = dict(np.load(WAN / "diffusers.npz")["names"])
     return {prefix + original[name]: tensor for name, tensor in tensors.items()}
+
+
+def weights_of(workdir):
+    with Workdir(workdir).open_weights() as saved:
+        return list(saved.parts(averaged=False))
+
+
+def results(workdir):
+    return [{key: value for key, value in row.items() if "second" not in key} for row in read_metrics(workdir)]
