@@ -8,12 +8,13 @@
   break_even  the density at which sparse attention stops paying, by length
   parallel    the bytes that each scheme of context parallelism sends, on recorded selections
   compiled    a training step's memory and overlap, compiled for H100s that need not be there
+  prepare     the time and memory of preparing, by the number of clips
 
 `sparsereel bench NAME --help` lists a benchmark's flags.
 """
 
 from sparsereel.errors import unknown_name
-from sparsereel.experiments.benchmarks import break_even, compiled, deformable, offload, selection, step
+from sparsereel.experiments.benchmarks import break_even, compiled, deformable, offload, preparation, selection, step
 from sparsereel.experiments.benchmarks.attention import command as attention
 from sparsereel.experiments.benchmarks.parallel import command as parallel
 
@@ -26,6 +27,7 @@ _BENCHMARKS = {
     "break_even": break_even.main,
     "parallel": parallel.main,
     "compiled": compiled.main,
+    "prepare": preparation.main,
 }
 
 

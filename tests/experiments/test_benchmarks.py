@@ -108,3 +108,10 @@ def test_by_default_every_arm_runs_that_can(monkeypatch, capsys, capability, gra
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == "jax_triton")
     assert command._choose_arms(command._parse([]), [32768], [128, 1])[32768, granule] == ["dense", *sparse]
     assert capsys.readouterr().out.count("flex cannot run: torch is not installed") == 1
+
+
+@pytest.mark.slow
+def test_the_preparation_benchmark_runs_each_count(tmp_path):
+    cli.main(["bench", "prepare", "--config=smoke", "--clips=3,1", f"--out={tmp_path}/a.json"])
+    runs = json.loads((tmp_path / "a.json").read_text())["runs"]
+    assert [run["clips"] for run in runs] == [1, 3] and all(run["peak_gb"] > 0 for run in runs)

@@ -26,6 +26,11 @@ def test_every_package_is_listed_for_the_wheel():
     assert found == set(setup["packages"])
 
 
+def test_the_wan_extra_is_its_requirements_file():
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["wan"]
+    assert extra == (ROOT / "requirements-wan.txt").read_text().split()
+
+
 def test_the_manual_lists_exactly_the_config_keys():
     documented = re.findall(r"^\| `([\w.]+)` \| `", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
     assert sorted(documented) == sorted(flatten(dataclasses.asdict(RunConfig())))

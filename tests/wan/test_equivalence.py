@@ -1,6 +1,7 @@
 """LoRA and buckets give the same under every mesh and offload mode, and LoRA's gradients are the whole model's."""
 
 import json
+import re
 import shutil
 
 import jax
@@ -93,6 +94,28 @@ def test_early_clipping_measures_its_first_norm_after_the_warm_up(root, plain, t
     for rule in ("early", "exact"):
         train(wan_config(root, optimizer__clip_rule=rule, **settings), tmp_path / rule)
     assert_close(weights_of(tmp_path / "early"), weights_of(tmp_path / "exact"), 1e-6)
+
+
+def test_a_full_budget_is_reported_to_have_no_error(root, plain, tmp_path):
+    train(wan_config(root, data__batch_size=2, steps=2, sparsity__density=1), tmp_path)
+    full, sparse = (json.loads((run / "warmup.json").read_text()) for run in (tmp_path, plain))
+    assert max(full["output_error"], *(row["error"] for row in full["layers"])) < 1e-5 < sparse["output_error"]
+
+
+def test_a_frozen_matrixs_gradient_is_never_computed(root):
+    def products(rank):
+        network = Network(config := wan_config(root, attention__kind="dense", lora__rank=rank))
+        parameters = abstract_state(network).parameters()
+        batch = Batch(np.zeros((1, *config.latent_size, 16), "f"), np.zeros((1, 12, 24), "f"))
+        inputs, _ = programs.noisy_inputs(network.site.model, batch, fixed_noise(1, 3))
+        x, conditioning = programs.stem.eval_shape(network.site, parameters.weights.stem, inputs, None)
+        inputs = programs.BlockInputs(parameters.weights.blocks[0], x, conditioning, network.layout(None).rotary)
+        plan, routing = network.layer(parameters, 0)
+        _, activations, _ = programs.block_forward.eval_shape(plan, inputs, routing, np.float32(0))
+        text = programs.block_backward.lower(inputs, activations, x, conditioning).as_text()
+        return len(re.findall(r"dot_general.*-> tensor<(64x64|64x96|96x64)xf32>", text))
+
+    assert (products(rank=0), products(rank=4)) == (10, 0)
 
 
 def test_the_plan_counts_a_loras_state_and_its_base(root):
