@@ -1,5 +1,6 @@
 """Finds a published model's files, in a folder or on the Hugging Face Hub. Only safetensors are ever read."""
 
+import functools
 import glob
 import re
 from pathlib import Path
@@ -32,7 +33,7 @@ def anchored(source: str) -> str:
 def locate(source: str) -> Path:
     """The file or folder. Of a model on the Hub, only the settings and the vocabulary are downloaded."""
     if is_hub_name(source):
-        return _download(source, ["*.json", "*spiece.model"])
+        return _download(source, "*.json", "*spiece.model")
     if not (path := Path(source).expanduser()).exists():
         raise InputError(f"there is no file or folder {path}")
     if path.is_file() and path.suffix.lower() in PICKLES:
@@ -48,7 +49,7 @@ def weight_files(source: str, place: Path, stem: str) -> list[Path]:
     files = _listed_in(index) if index.is_file() else [place / f"{stem}.safetensors"]
     if is_hub_name(source):
         root = next(folder for folder in (place, *place.parents) if folder.parent.name == "snapshots")
-        _download(source, [glob.escape(file.relative_to(root).as_posix()) for file in files])
+        _download(source, *(glob.escape(file.relative_to(root).as_posix()) for file in files))
     if index.is_file() or files[0].is_file():
         return files
     others = sorted(place.glob("[!.]*.safetensors"))
@@ -81,9 +82,10 @@ def _with_other_shards(file: Path) -> list[Path]:
     return [file]
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+@functools.cache
+def _download(name: str, *patterns: str) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise InputError(f"{name} is no file or folder here, and the Hub did not give it: {reason}") from error

@@ -58,6 +58,18 @@ def test_a_merged_and_sharded_folder_gives_the_same(tmp_path, monkeypatch):
     np.testing.assert_allclose(output_of(load_wan(tmp_path, dtype="float32")), THEIRS["lora_output"], rtol=0, atol=1e-4)
 
 
+def test_a_small_update_survives_a_merge_in_float32_and_not_in_bfloat16():
+    layer = adapted_parts()[1]["feed_forward"]["up"]
+    update = LORA.scale * layer[lora.DOWN] @ layer[lora.UP]
+    shrink = 1e-3 * np.linalg.norm(layer["kernel"]) / np.linalg.norm(update)
+    merged = lora.merged(layer | {lora.UP: shrink * layer[lora.UP]}, LORA)["kernel"]
+    exact, rounded = (
+        np.linalg.norm(x - layer["kernel"] - shrink * update) / np.linalg.norm(shrink * update)
+        for x in (merged, merged.astype(jnp.bfloat16).astype(np.float32))
+    )
+    assert exact < 1e-4 and rounded == pytest.approx(1.7, abs=0.1)  # as the guide says
+
+
 def test_an_unchanged_model_is_written_as_diffusers_wrote_it(tmp_path):
     wan_export.write_transformer(tmp_path, CHECKPOINT.model, CHECKPOINT.read_parts())
     np.testing.assert_equal(load_file(tmp_path / WEIGHTS.name), load_file(WEIGHTS))
