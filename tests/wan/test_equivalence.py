@@ -74,12 +74,14 @@ def test_an_adapters_gradients_follow_from_those_of_the_merged_matrix(root):
 def test_a_lora_run_is_the_same_on_any_mesh_and_offload(root, plain, tmp_path, settings):
     for steps in (3, 4):
         train(config := wan_config(root, data__batch_size=2, steps=steps, **settings), tmp_path)
+    config = config.changed({"sampler.dense_steps": 1})
     for name in ("loss", "grad_norm"):
         found, wanted = ([row[name] for row in read_metrics(run)] for run in (tmp_path, plain))
         assert found == pytest.approx(wanted, rel=1e-4)
     found, wanted = (json.loads((run / "warmup.json").read_text()) for run in (tmp_path, plain))
     np.testing.assert_allclose(jax.tree.leaves(found), jax.tree.leaves(wanted), rtol=1e-3)
-    assert abs(sample(plain, "a kite", config=config).astype(int) - sample(plain, "a kite")).max() <= 1
+    alone = wan_config(root, data__batch_size=2, sampler__dense_steps=1)
+    assert abs(sample(plain, "a kite", config=config).astype(int) - sample(plain, "a kite", config=alone)).max() <= 1
 
     network = Network(config)
     for state in (Workdir(tmp_path / "new").starting_state(network, ""), abstract_state(network)):
@@ -131,7 +133,8 @@ def test_each_bucket_compiles_once_and_sets_its_own_budgets(root, mixed, tmp_pat
     )
     jax.clear_caches()
     train(config, tmp_path)
-    assert programs.block_forward._cache_size() == programs.block_backward._cache_size() == 4
+    # Of the four buckets, the wide and the tall one have as many tokens, and so share their programs.
+    assert programs.block_forward._cache_size() == programs.block_backward._cache_size() == 3
     dataset = open_dataset(config)
     for row in read_metrics(tmp_path):
         frames = dataset.training_size(config.seed, row["step"]).frames

@@ -4,13 +4,15 @@ import math
 from pathlib import Path
 
 from sparsereel import hub
-from sparsereel.data.batches import Dataset
+from sparsereel.data.batches import Batch, Dataset
 from sparsereel.data.preparation import encoding_of, load_clips
 from sparsereel.data.prepared import Encoding, is_prepared
 from sparsereel.encoders.folders import TextEncoder, Vae
 from sparsereel.errors import InputError
 from sparsereel.model import ModelConfig
+from sparsereel.parallel.mesh import BY_SAMPLE
 from sparsereel.training.config import RunConfig
+from sparsereel.training.network import Network
 
 
 def open_dataset(config: RunConfig) -> Dataset:
@@ -35,6 +37,14 @@ def open_commonest_size(config: RunConfig) -> tuple[RunConfig, Dataset]:
     size = max(dataset.buckets, key=lambda size: math.prod(size) * len(dataset.buckets[size]))
     dataset.keep_only(size)
     return config.changed(size.settings), dataset
+
+
+def load_batch(network: Network, dataset: Dataset, step: int, rows: range | None = None) -> Batch:
+    """Some rows of a step's batch, or all, on the devices. It reads only those that this process's devices hold."""
+    rows = rows or range(network.config.data.batch_size)
+    own = rows[network.mesh.local_rows(len(rows), BY_SAMPLE)]
+    batch = dataset.training_batch(network.config.seed, step, slice(own.start, own.stop))
+    return network.mesh.from_local_rows(batch, len(rows), BY_SAMPLE)
 
 
 def check_encoders(config: RunConfig) -> None:

@@ -138,8 +138,7 @@ def to_frames(video: Float[np.ndarray, "t y x C"], vae: Vae | None, worker: Work
 
 def _velocities(network: Network, parameters: Parameters, noise: Array, text: np.ndarray) -> Generator[Velocity]:
     """One for each step."""
-    sparsity, dense_steps = parameters.sparsity, network.config.sampler.dense_steps
-    if sparsity is not None and dense_steps:
-        dense = parameters._replace(sparsity=sparsity._replace(sparse=np.zeros_like(sparsity.sparse)))
-        yield from itertools.repeat(network.velocity(planned_for_sampling(network, dense, noise, text)), dense_steps)
+    if dense_steps := network.config.sampler.dense_steps:
+        dense = planned_for_sampling(network, parameters.all_dense(), noise, text)
+        yield from itertools.repeat(network.velocity(dense), dense_steps)
     yield from itertools.repeat(network.velocity(planned_for_sampling(network, parameters, noise, text)))

@@ -2,35 +2,30 @@
 
 import contextlib
 import functools
-import itertools
 import logging
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from sparsereel.data.batches import Batch, Dataset
+from sparsereel.data.batches import Dataset
 from sparsereel.data.prefetch import prefetch
-from sparsereel.diffusion.flow import Noise, fixed_noise
 from sparsereel.errors import InputError, require_finite
 from sparsereel.files import write_json
-from sparsereel.parallel.mesh import BY_SAMPLE
 from sparsereel.parallel.processes import is_leader, leader_first
 from sparsereel.planning.flops import training_flops
 from sparsereel.sparsity.stages import SparsityState
-from sparsereel.training import warmup
 from sparsereel.training.buckets import Networks
 from sparsereel.training.config import RunConfig
-from sparsereel.training.datasets import open_dataset
+from sparsereel.training.datasets import load_batch, open_dataset
+from sparsereel.training.error_report import error_report, log_report
 from sparsereel.training.fit import claim_memory
 from sparsereel.training.metrics import MetricsLog
-from sparsereel.training.network import Network, Parameters
+from sparsereel.training.network import Network
 from sparsereel.training.optimizer import largest_magnitude
 from sparsereel.training.pretrained import open_pretrained, with_pretrained
-from sparsereel.training.programs import Inputs, noisy_inputs
 from sparsereel.training.state import TrainState
 from sparsereel.training.step import Metrics
 from sparsereel.training.validation import Samples, validation_loss
@@ -66,7 +61,7 @@ def train(config: RunConfig, workdir: str | Path) -> None:
         samples,
         run.open_checkpoints(config, writing=True) as checkpoints,
         MetricsLog(run.metrics_file, run.tensorboard, state.step) if is_leader() else contextlib.nullcontext() as log,
-        contextlib.closing(prefetch(functools.partial(_load_batch, network, dataset), steps)) as batches,
+        contextlib.closing(prefetch(functools.partial(load_batch, network, dataset), steps)) as batches,
         logging_redirect_tqdm(),
         tqdm(
             total=config.steps,
@@ -86,8 +81,8 @@ def train(config: RunConfig, workdir: str | Path) -> None:
             metrics |= _speed(networks.of_step(step), metrics, time.perf_counter() - started) | {"data_seconds": waited}
 
             if step == config.warmup_steps:
-                report = warmup.error_report(_report_cases(networks, state, dataset))
-                warmup.log_report(report)
+                report = error_report(networks, state, dataset)
+                log_report(report)
                 if is_leader():
                     write_json(run.warmup_report, report)
 
@@ -116,29 +111,6 @@ def _check_start(config: RunConfig) -> None:
     elif not config.model.init_from and (config.lora.rank or config.warmup_steps):
         key = "lora.rank" if config.lora.rank else "predictor.warmup_steps"
         raise InputError(f"{key} freezes the model, so it needs a trained one: set model.pretrained or model.init_from")
-
-
-def _report_cases(
-    networks: Networks, state: TrainState, dataset: Dataset
-) -> Iterator[tuple[Network, Parameters, Inputs]]:
-    """A micro-batch from each of the next few steps, at noise levels that span training's."""
-    config = networks.home.config
-    steps = itertools.islice(filter(networks.is_typical, itertools.count(state.step + 1)), config.validation.batches)
-    noise, size = (
-        fixed_noise(config.validation.batches * config.micro_batch_size, config.flow.shift),
-        config.micro_batch_size,
-    )
-    for number, step in enumerate(steps):
-        network, own = networks.of_step(step), Noise(*(field[number * size :][:size] for field in noise))
-        batch = _load_batch(network, dataset, step, size)
-        yield network, networks.parameters(state, network), noisy_inputs(network.site.model, batch, own)[0]
-
-
-def _load_batch(network: Network, dataset: Dataset, step: int, samples: int = 0) -> Batch:
-    """The step's first `samples`, or all. It reads only those that this process's devices hold."""
-    mesh, samples = network.mesh, samples or network.config.data.batch_size
-    own = dataset.training_batch(network.config.seed, step, mesh.local_rows(samples, BY_SAMPLE))
-    return mesh.from_local_rows(own, samples, BY_SAMPLE)
 
 
 def _is_due(config: RunConfig, every: int, step: int, *, at_start: bool = False) -> bool:

@@ -47,6 +47,11 @@ class Parameters(NamedTuple):
     sparsity: SparsityState | None
     plan: ParallelPlan | None = None
 
+    def all_dense(self) -> "Parameters":
+        """With DSV's layers reading every key."""
+        sparsity = self.sparsity
+        return self._replace(sparsity=sparsity and sparsity._replace(sparse=np.zeros_like(sparsity.sparse)))
+
 
 # Gives a block's output, its report, and anything to keep for a backward pass.
 type RunBlock = Callable[[LayerPlan, BlockInputs, Routing], tuple[Array, Report, Tree]]

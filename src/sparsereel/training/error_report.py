@@ -1,0 +1,86 @@
+"""What going sparse costs: the relative error of each layer's attention, and of the output, against dense."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from pallas_kernels.shapes import Array, Float
+from sparsereel.data.batches import Dataset
+from sparsereel.diffusion.flow import Noise, fixed_noise
+from sparsereel.training import programs
+from sparsereel.training.buckets import Networks
+from sparsereel.training.datasets import load_batch
+from sparsereel.training.network import Network, Parameters
+from sparsereel.training.programs import BlockInputs, Inputs, LayerPlan, Report, Routing
+from sparsereel.training.state import TrainState
+
+_logger = logging.getLogger(__name__)
+
+
+def error_report(networks: Networks, state: TrainState, dataset: Dataset) -> dict[str, Any]:
+    layers, output, densities = [], [], []
+    for network, inputs in _micro_batches(networks, state.step, dataset):
+        parameters = network.with_roomy_plan(networks.parameters(state, network))
+        errors, dense = _dense_pass(network, parameters, inputs)
+        sparse = np.asarray(network.velocity(parameters)(*inputs))
+        layers.append(errors)
+        output.append([np.square(sparse - dense).sum(), np.square(dense).sum()])
+        densities.append(network.layer_density(parameters.sparsity))
+    errors, density = _relative(layers), np.mean(densities, axis=0)
+    return {
+        "output_error": float(_relative(output)),
+        "layers": [
+            {"layer": layer, "density": float(density[layer]), "error": float(errors[layer])}
+            for layer in networks.home.predicted_layers
+        ],
+    }
+
+
+def log_report(report: dict[str, Any]) -> None:
+    rows = (f"{row['layer']:5}{row['density']:9.3f}{row['error']:8.3f}" for row in report["layers"])
+    _logger.info(
+        "the warm-up is over. Relative error of attention, against dense:\nlayer  density   error\n%s\n"
+        "and of the model's output: %.3f",
+        "\n".join(rows),
+        report["output_error"],
+    )
+
+
+def _micro_batches(networks: Networks, steps_done: int, dataset: Dataset) -> Iterator[tuple[Network, Inputs]]:
+    """Of the next few steps, at noise levels that span training's."""
+    config = networks.home.config
+    batches, batch_size, size = config.validation.batches, config.data.batch_size, config.micro_batch_size
+    steps = itertools.islice(filter(networks.is_typical, itertools.count(steps_done + 1)), batches)
+    noise = fixed_noise(batches * batch_size, config.flow.shift)
+    for number, (step, first) in enumerate(itertools.product(steps, range(0, batch_size, size))):
+        network, own = networks.of_step(step), Noise(*(field[number * size :][:size] for field in noise))
+        batch = load_batch(network, dataset, step, range(first, first + size))
+        yield network, programs.noisy_inputs(network.site.model, batch, own)[0]
+
+
+def _dense_pass(
+    network: Network, parameters: Parameters, inputs: Inputs
+) -> tuple[Float[np.ndarray, "layers 2"], Float[np.ndarray, "B N P"]]:
+    """Each layer's `block_error` on the dense model's inputs, and that model's output."""
+    sparse, numbers = network.densities(parameters.sparsity)[0], itertools.count()
+    errors = np.tile([0.0, 1.0], (len(sparse), 1))
+
+    def run_block(plan: LayerPlan, inputs: BlockInputs, routing: Routing) -> tuple[Array, Report, None]:
+        if sparse[layer := next(numbers)]:
+            own_plan, own_routing = network.layer(parameters, layer)
+            errors[layer] = jax.device_get(programs.block_error(own_plan, inputs, own_routing))
+        y, report = programs.block(plan, inputs, routing)
+        return y, report, None
+
+    dense = network.with_roomy_plan(parameters.all_dense())  # which places the tiles as every roomy plan does
+    outputs, *_ = network.forward(dense, inputs, run_block)
+    return errors, np.asarray(network.mesh.replicate(network.finish(dense, outputs)))
+
+
+def _relative(squares: Any) -> np.ndarray:
+    error, norm = np.moveaxis(np.sum(squares, axis=0), -1, 0)
+    return np.sqrt(error / np.maximum(norm, np.finfo(np.float32).tiny))
