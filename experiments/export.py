@@ -1,7 +1,8 @@
 """sparsereel export --workdir=DIR --out=PATH --format=diffusers|lora
 
 Writes a run's newest weights as a diffusers folder, with any LoRA merged, or as one LoRA file that diffusers and
-ComfyUI read. Any predictor goes into a file beside them.
+ComfyUI read. Any predictor goes into a file beside them. If the run's pretrained model or encoders have moved, name
+them with --config.model.pretrained, --config.data.vae and --config.data.text_encoder.
 """
 
 from absl import flags
@@ -18,8 +19,9 @@ def main(arguments: list[str]) -> None:
     flags.DEFINE_string("format", None, "diffusers or lora.", options)
     flags.DEFINE_string("dtype", "float32", "Of the blocks' matrices, or bfloat16.", options)
     overrides = command_line.parse(options, arguments, __doc__)
-    if others := command_line.overridden_keys(overrides) - {"model.pretrained"}:
+    if others := command_line.overridden_keys(overrides) - {"model.pretrained", "data.vae", "data.text_encoder"}:
         raise InputError(f"export takes the run as it is, so --config.{min(others)} would have no effect")
-    moved = command_line.override(RunConfig(), overrides).model.pretrained
-    export(options.workdir, options.out, format=options.format, dtype=options.dtype, pretrained=moved)
+    given = command_line.override(RunConfig(), overrides)
+    moved = {"pretrained": given.model.pretrained, "vae": given.data.vae, "text_encoder": given.data.text_encoder}
+    export(options.workdir, options.out, format=options.format, dtype=options.dtype, **moved)
     print(f"wrote {options.out}")

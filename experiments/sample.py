@@ -15,7 +15,7 @@ from sparsereel.data.video_writer import check_video_path, write_video
 from sparsereel.encoders.worker import Worker
 from sparsereel.errors import InputError
 from sparsereel.experiments import command_line, model_flags
-from sparsereel.parallel.processes import is_leader
+from sparsereel.parallel.processes import is_leader, meet
 from sparsereel.training import RunConfig
 from sparsereel.training.generation import sample_videos, to_frames, vae_of
 
@@ -44,6 +44,7 @@ def main(arguments: list[str]) -> None:
             if is_leader():
                 write_video(file, to_frames(video, vae_of(own), worker), fps=own.data.fps)
                 print(f"wrote {file}", flush=True)
+            meet()
 
 
 def _numbered(out: Path, count: int) -> list[Path]:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -28,6 +29,21 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Yields a temporary folder, whose contents move into `folder` if the block succeeds."""
+    is_new = not folder.exists()
+    (partial := folder / f"{PARTIAL_PREFIX}{uuid.uuid4().hex}").mkdir(parents=True)  # inside: it may be a mount point
+    try:
+        yield partial
+        for entry in list(partial.iterdir()):
+            entry.replace(folder / entry.name)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
 
 
 def read_json(path: Path) -> Any:

@@ -41,6 +41,14 @@ def locate(source: str) -> Path:
     return path
 
 
+def already_here(source: str) -> Path | None:
+    """The file or folder, or as much of a model on the Hub as has been downloaded."""
+    if is_hub_name(source):
+        cached = (huggingface_hub.try_to_load_from_cache(source, name) for name in ("model_index.json", "config.json"))
+        return next((Path(file).parent for file in cached if isinstance(file, str)), None)
+    return path if source and (path := Path(source).expanduser()).exists() else None
+
+
 def weight_files(source: str, place: Path, stem: str) -> list[Path]:
     """The safetensors of the model at `place`, which `locate(source)` is or holds. `stem` is their usual name."""
     if place.is_file():

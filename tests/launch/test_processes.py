@@ -91,6 +91,12 @@ def test_the_mesh_must_take_every_process(tmp_path):
     assert "Traceback" not in result.stderr
 
 
+def as_two_processes(program, *arguments):
+    shared = os.environ | ON_CPU | {joining.COORDINATOR: f"127.0.0.1:{local._free_port()}", joining.PROCESSES: "2"}
+    command, shared = [sys.executable, "-c", program, *arguments], shared | {"JAX_NUM_CPU_DEVICES": "1"}
+    return [subprocess.Popen(command, env=shared | {joining.RANK: rank}, stdout=subprocess.PIPE) for rank in "01"]
+
+
 LATE_LEADER = """
 import time
 from sparsereel.launch import joining
@@ -104,10 +110,32 @@ print(processes.decided_by_leader(lambda: ["ready", processes.is_leader()]))
 
 @pytest.mark.slow
 def test_the_others_wait_for_a_slow_leader():
-    shared = os.environ | ON_CPU | {joining.COORDINATOR: f"127.0.0.1:{local._free_port()}", joining.PROCESSES: "2"}
-    command = [sys.executable, "-c", LATE_LEADER]
-    both = [subprocess.Popen(command, env=shared | {joining.RANK: rank}, stdout=subprocess.PIPE) for rank in "01"]
+    both = as_two_processes(LATE_LEADER)
     assert all(b"['ready', True]" in process.communicate(timeout=240)[0] for process in both)
+
+
+SLOW_VIDEOS = """
+import functools, time, jax
+from sparsereel.experiments import cli
+from sparsereel.data import video_writer
+import sparsereel.data
+jax.distributed.initialize = functools.partial(jax.distributed.initialize, shutdown_timeout_seconds=5)
+write = video_writer.write_video
+video_writer.write_video = sparsereel.data.write_video = lambda *a, **k: time.sleep(15) or write(*a, **k)
+cli.main()
+"""
+
+
+@pytest.mark.slow
+def test_the_others_stay_until_the_leader_has_written_its_videos(tmp_path):
+    settings = SETTINGS | {"steps": 1, "mesh__context": 2, "validation__sample_every": 1, "validation__prompts": ("a",)}
+    for command in (
+        ["train", "--config=smoke", *flags(**settings)],
+        ["sample", "--prompt=a", f"--out={tmp_path}/a.mp4"],
+    ):
+        both = as_two_processes(SLOW_VIDEOS, *command, f"--workdir={tmp_path}")
+        assert [process.wait(240) for process in both] == [0, 0]
+    assert len(list(tmp_path.rglob("*.mp4"))) == 2
 
 
 def executable(path, text):

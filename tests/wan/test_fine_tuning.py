@@ -151,6 +151,33 @@ def test_a_new_run_carries_a_lora_on_or_merges_it(root, run, tmp_path):
     np.testing.assert_equal(jax.device_get(started(lora__rank=0).parameters().weights.flat()), merged)
     with pytest.raises(InputError, match=r"has lora.rank=4 and lora.alpha=16.0. Keep those"):
         started(lora__rank=8)
+    unnamed = wan_config(root, model__init_from=run).changed({"model.pretrained": ""})
+    with pytest.raises(InputError, match=r"is a LoRA on .*pipeline, so name that in model.pretrained"):
+        Workdir(tmp_path).starting_state(Network(unnamed), "")
+
+
+def test_an_export_takes_a_linked_folder_and_moved_encoders(root, run, tmp_path):
+    (tmp_path / "disk").mkdir(), (tmp_path / "out").symlink_to(tmp_path / "disk")
+    moved = shutil.copytree(root / "pipeline", tmp_path / "moved")
+    (moved / "tokenizer" / "spiece.model").write_text("moved")
+    cli.main(
+        ["export", f"--workdir={run}", f"--out={tmp_path}/out", "--format=diffusers", *flags(data__text_encoder=moved)]
+    )
+    assert (tmp_path / "disk" / "tokenizer" / "spiece.model").read_text() == "moved"
+    assert not list((tmp_path / "disk").glob(".*"))
+
+
+def test_a_run_that_is_only_warming_up_says_so(root, run, tmp_path, caplog):
+    export(run, tmp_path / "a.safetensors", format="lora")
+    assert "only the predictor has trained" not in caplog.text
+    train(wan_config(root, steps=1), tmp_path / "run")
+    export(tmp_path / "run", tmp_path / "a.safetensors", format="lora")
+    assert "only the predictor has trained" in caplog.text and "1 steps: predictor.warmup_steps is 2" in caplog.text
+
+
+def test_a_run_refuses_another_predictor(root, run):
+    with pytest.raises(InputError, match="samples with its own predictors"):
+        sample(run, "a kite", config=wan_config(root, predictor__init_from="other.safetensors"))
 
 
 @slow

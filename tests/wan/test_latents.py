@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 
+import huggingface_hub
 import numpy as np
 import pytest
 
@@ -15,6 +16,7 @@ from sparsereel.data import DataConfig, prepare, read_clip, stores
 from sparsereel.data.batches import Dataset
 from sparsereel.data.buckets import Buckets
 from sparsereel.data.preparation import load_clips
+from sparsereel.data.texts import Texts
 from sparsereel.encoders.worker import Worker
 from sparsereel.errors import InputError
 from sparsereel.training.datasets import open_dataset
@@ -114,7 +116,6 @@ def test_exactly_what_changed_is_redone(config, tmp_path, requests, monkeypatch)
 
 
 def test_a_large_file_is_read_again_only_once_it_is_touched(tmp_path, monkeypatch):
-
     (file := tmp_path / "large").write_bytes(bytes(1 << 20))
     first, status = digests.files_digest([file]), file.stat()
     with monkeypatch.context() as patch:
@@ -181,6 +182,27 @@ def test_a_prepared_folder_refuses_other_settings_and_encoders(config, tmp_path)
     (tmp_path / "pipeline" / "text_encoder" / "config.json").write_text('{"model_type": "t5", "d_model": 512}')
     with pytest.raises(InputError, match=r"takes encoded text of width 24, .* give encoded text of width 512"):
         open_dataset(wan_config(tmp_path))
+
+
+def test_an_encoder_from_the_hub_is_compared_once_it_has_been_downloaded(config, tmp_path, monkeypatch):
+    prepared(config, tmp_path, frame_buckets=(), aspect_ratios=())
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    wanted = wan_config(tmp_path, data__videos=tmp_path / "out", data__height=32, data__width=48, data__vae="lab/wan")
+    assert open_dataset(wanted).training_clips
+    snapshot = write_pipeline((cached := tmp_path / "hub" / "models--lab--wan") / "snapshots" / "abc")
+    (cached / "refs").mkdir(), (cached / "refs" / "main").write_text("abc"), (snapshot / "model_index.json").touch()
+    (weights := snapshot / "vae" / "diffusion_pytorch_model.safetensors").unlink()
+    assert open_dataset(wanted).training_clips
+    weights.write_text("2")
+    with pytest.raises(InputError, match=r"prepared with another data.vae than lab/wan"):
+        open_dataset(wanted)
+
+
+def test_a_text_that_a_gpu_may_have_encoded_is_not_taken_for_a_float32_one(config, requests):
+    for use_gpu in (True, True, False, False):
+        Texts(12, 0).add(["encoded on both"], config.text_encoder, use_gpu=use_gpu)
+    assert requests == ["encoded on both"] * 2
 
 
 @pytest.mark.parametrize(

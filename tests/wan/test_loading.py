@@ -103,8 +103,17 @@ def test_a_lora_two_experts_and_several_models_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"several models, so name one: a.safetensors, b.safetensors"):
         read(tmp_path)
     (tmp_path / "transformer_2").mkdir()
-    with pytest.raises(InputError, match="holds two experts"):
-        read(tmp_path)
+    (tmp_path / "transformer").mkdir()
+    for named in ("", "transformer", "transformer_2"):
+        with pytest.raises(InputError, match="holds two experts"):
+            read(tmp_path / named)
+
+
+def test_encoders_are_found_beside_a_transformer_and_behind_a_link(root, tmp_path):
+    pipeline = shutil.copytree(root / "pipeline", tmp_path / "pipeline")
+    (pipeline / "text_encoder").symlink_to((pipeline / "text_encoder").rename(tmp_path / "shared_t5"))
+    for kind in (Vae, TextEncoder):
+        assert kind(str(pipeline / "transformer")).digest == kind(str(root / "pipeline")).digest
 
 
 class Trap:

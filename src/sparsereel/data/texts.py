@@ -35,9 +35,10 @@ class Texts:
         elif new := [text for text in texts if text not in self._arrays]:
             if not encoder:
                 raise InputError(f"data.text_encoder is not set, so {new[0]!r:.60} cannot be encoded")
+            folder = cache_root() / ("texts" if use_gpu else "float32-texts")  # a GPU encodes in bfloat16
             with Worker(use_gpu=use_gpu) as worker:
                 model = TextEncoder(encoder)
-                self._arrays |= {text: store_text(text, cache_root() / "texts", model, worker) for text in new}
+                self._arrays |= {text: store_text(text, folder, model, worker) for text in new}
 
     def __getitem__(self, text: str) -> np.ndarray:
         """[L] or [L, text_dim]."""

@@ -14,14 +14,15 @@ _TOKENIZER_FILES = ("tokenizer.json", "spiece.model", "tokenizer_config.json", "
 
 
 class _Encoder:
-    """`source` is a pipeline or the model by itself, as a folder or a Hub name."""
+    """`source` is a pipeline, its transformer, or the model by itself, as a folder or a Hub name."""
 
     key: str  # in the config's `data`, and the name of its folder in a pipeline
     stem: str  # of its weights
 
     def __init__(self, source: str) -> None:
         self.source, self.root = source, hub.locate(source)
-        self.folder = self.root / self.key if (self.root / self.key).is_dir() else self.root
+        pipeline = self.root.parent if self.root.name == "transformer" else self.root
+        self.folder = pipeline / self.key if (pipeline / self.key).is_dir() else self.root
         config = self.folder / "config.json"
         self.settings: dict[str, Any] = read_json(config) if config.is_file() else {}
 
@@ -68,7 +69,8 @@ class TextEncoder(_Encoder):
         if self.settings.get("model_type") not in TEXT_CLASSES:
             raise self._not_here("T5 or umT5 encoder in transformers' form")
         self.class_name, self.width = TEXT_CLASSES[self.settings["model_type"]], self.settings["d_model"]
-        places = (self.folder.resolve().with_name("tokenizer"),) if self.folder.name == self.key else ()
+        spellings = self.folder.absolute(), self.folder.resolve()  # either may be the one that is in the pipeline
+        places = [folder.with_name("tokenizer") for folder in spellings if folder.name == self.key]
         found = ([file for name in _TOKENIZER_FILES if (file := p / name).is_file()] for p in (self.folder, *places))
         self.tokenizer_files: list[Path] = next(filter(None, found), [])
         if not self.tokenizer_files:

@@ -24,6 +24,7 @@ from sparsereel.model.tensor_files import FLOAT_TYPES, StoredTensor, list_tensor
 WEIGHTS_STEM = "diffusion_pytorch_model"
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.")
 _SECOND_EXPERTS = ("transformer_2", "low_noise_model")
+_EXPERTS = ("transformer", "high_noise_model", *_SECOND_EXPERTS)
 
 
 def load_wan(path: str | Path, *, dtype: DTypeLike, head_dim: int = 128) -> DiT:
@@ -44,8 +45,9 @@ class WanCheckpoint:
 
     def __init__(self, source: str, head_dim: int) -> None:
         self.source, self._head_dim, place = source, head_dim, hub.locate(source)
-        if experts := [name for name in _SECOND_EXPERTS if (place / name).is_dir()]:
-            raise InputError(f"{source} holds two experts (it has {experts[0]}), and that is not supported")
+        whole = place.parent if place.name in _EXPERTS else place
+        if experts := [name for name in _SECOND_EXPERTS if (whole / name).is_dir()]:
+            raise InputError(f"{whole} holds two experts (it has {experts[0]}), and that is not supported")
         self._place = place / "transformer" if (place / "transformer").is_dir() else place
         # A config beside a file of another name is likely to be another model's.
         config = self._place / "config.json" if place.is_dir() else place.with_name("config.json")

@@ -24,10 +24,10 @@ def is_leader() -> bool:
 def leader_first() -> Iterator[None]:
     """The others enter the block once the leader has left it."""
     if not is_leader():
-        _meet()
+        meet()
     yield
     if is_leader():
-        _meet()
+        meet()
 
 
 def decided_by_leader(decide: Callable[[], Any]) -> Any:
@@ -35,12 +35,12 @@ def decided_by_leader(decide: Callable[[], Any]) -> Any:
     if jax.process_count() == 1:
         return decide()
     message = np.frombuffer(json.dumps(decide() if is_leader() else None).encode(), np.uint8)
-    _meet()
+    meet()
     size = int(multihost_utils.broadcast_one_to_all(np.int32(message.size)))
     padded = np.resize(message, 1 << size.bit_length())  # a new size is a new compilation
     return json.loads(multihost_utils.broadcast_one_to_all(padded)[:size].tobytes())
 
 
-def _meet() -> None:
-    """Through the coordinator: a collective on the devices gives up on a late process, on CPUs after 30 seconds."""
+def meet() -> None:
+    """Waits for the others. A collective gives up on a late one, on CPUs after 30 seconds, and so does an exit."""
     multihost.get_barrier_sync_fn()(key=f"sparsereel_{next(_meetings)}", timeout_ms=_PATIENCE_MS)

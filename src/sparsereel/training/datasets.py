@@ -1,5 +1,6 @@
 """A run's clips, checked against what its model takes."""
 
+import contextlib
 import math
 from pathlib import Path
 
@@ -24,9 +25,7 @@ def open_dataset(config: RunConfig) -> Dataset:
     prepared = load_clips(data)
     _check_encoding(model, prepared.encoding, f"{data.videos} holds")
     for kind in (Vae, TextEncoder):
-        # One on the Hub would have to be downloaded, and one that is absent may be on another machine.
-        source = getattr(config.data, kind.key) or _own(config, kind.key)
-        if source and Path(source).expanduser().exists() and kind(source).digest != prepared.digests.get(kind.key):
+        if _digest_if_here(kind, source := getattr(data, kind.key)) not in (None, prepared.digests.get(kind.key)):
             raise InputError(f"{data.videos} was prepared with another data.{kind.key} than {source}: prepare it again")
     return Dataset(prepared, data, model.text_length, model.vocabulary)
 
@@ -51,10 +50,12 @@ def check_encoders(config: RunConfig) -> None:
     _check_encoding(config.model, encoding_of(config.encoded_data), "the config's encoders give")
 
 
-def _own(config: RunConfig, key: str) -> str:
-    """The pretrained model's encoder, if it is here and has one."""
-    source = config.model.pretrained
-    return source if source and not hub.is_hub_name(source) and (Path(source).expanduser() / key).is_dir() else ""
+def _digest_if_here(kind: type[Vae | TextEncoder], source: str) -> str | None:
+    """Prepared clips train without their encoders, which may be on another machine, and are not downloaded for this."""
+    with contextlib.suppress(InputError):
+        if place := hub.already_here(source):
+            return kind(str(place)).digest
+    return None
 
 
 def _check_encoding(model: ModelConfig, found: Encoding, lead: str) -> None:

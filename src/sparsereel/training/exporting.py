@@ -1,9 +1,8 @@
 """Hands a run's newest weights to other tools. It uses no device."""
 
+import dataclasses
 import logging
 import math
-import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import numpy as np
 from sparsereel.encoders.folders import TextEncoder, Vae
 from sparsereel.encoders.pipeline import write_pipeline
 from sparsereel.errors import InputError, unknown_name
-from sparsereel.files import PARTIAL_PREFIX
+from sparsereel.files import PARTIAL_PREFIX, filling
 from sparsereel.model import lora
 from sparsereel.model.parts import Tree
 from sparsereel.model.wan_export import write_lora, write_transformer
@@ -29,16 +28,29 @@ _FORMATS, _DTYPES = ("diffusers", "lora"), ("float32", "bfloat16")
 _PREDICTOR = "predictor.safetensors"
 
 
-def export(workdir: str | Path, out: str | Path, *, format: str, dtype: str = "float32", pretrained: str = "") -> None:
+def export(
+    workdir: str | Path,
+    out: str | Path,
+    *,
+    format: str,
+    dtype: str = "float32",
+    pretrained: str = "",
+    vae: str = "",
+    text_encoder: str = "",
+) -> None:
     """Writes a `diffusers` folder, with any LoRA merged, or one `lora` file. Any predictor gets a file of its own.
 
-    The weights are their moving average, if one was kept. `pretrained` is where the run's own has moved to.
+    The weights are their moving average, if one was kept. The last three name the run's own, if they have moved.
     """
     for what, name, known in (("format", format, _FORMATS), ("dtype", dtype, _DTYPES)):
         if name not in known:
             raise unknown_name(what, name, known)
     with Workdir(workdir).open_weights(pretrained) as saved:
         _check_is_wan(saved)
+        if saved.step <= saved.config.warmup_steps:
+            _logger.warning("step %d is within predictor.warmup_steps, so only the predictor has trained", saved.step)
+        moved = {key: place for key, place in (("data.vae", vae), ("data.text_encoder", text_encoder)) if place}
+        saved = dataclasses.replace(saved, config=saved.config.changed(moved))
         write = _export_lora if format == "lora" else _export_folder
         write(saved, Path(out).expanduser().absolute(), jnp.dtype(dtype))
 
@@ -66,18 +78,14 @@ def _export_lora(saved: SavedWeights, out: Path, dtype: np.dtype) -> None:
 
 
 def _export_folder(saved: SavedWeights, out: Path, dtype: np.dtype) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or any(not file.name.startswith(PARTIAL_PREFIX) for file in out.iterdir())):
         raise InputError(f"{out} exists: export into a new or empty folder")
     config, encoders = saved.config, _encoders(saved.config)
-    (partial := out.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}")).mkdir(parents=True)
-    try:
+    with filling(out) as partial:
         write_transformer(partial / "transformer", config.model, _merged_parts(saved, dtype))
         if encoders:
             write_pipeline(partial, *encoders, config.flow.shift)
         _write_predictors(saved, partial / _PREDICTOR, shown=out / _PREDICTOR)
-        partial.replace(out)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _encoders(config: RunConfig) -> tuple[Vae, TextEncoder] | None:

@@ -100,9 +100,10 @@ def train(config: RunConfig, workdir: str | Path) -> None:
                 samples.write(network, state.parameters(averaged=True), step)
             _report(bar, sparsity_before, state.sparsity, metrics)
     if state.sparsity is not None and not state.sparsity.sparse.any():
-        _logger.warning(
-            "no layer is sparse after %d steps: %s", state.step, network.stages.why_dense(state.sparsity, state.step)
-        )
+        why = network.stages.why_dense(state.sparsity, state.step)
+        if state.step < config.warmup_steps:
+            why = f"predictor.warmup_steps is {config.warmup_steps}"
+        _logger.warning("no layer is sparse after %d steps: %s", state.step, why)
 
 
 def _check_start(config: RunConfig) -> None:

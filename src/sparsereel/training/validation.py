@@ -13,7 +13,7 @@ from sparsereel.diffusion.flow import Noise, fixed_noise
 from sparsereel.encoders.worker import Worker
 from sparsereel.errors import InputError
 from sparsereel.parallel.mesh import BY_SAMPLE
-from sparsereel.parallel.processes import is_leader
+from sparsereel.parallel.processes import is_leader, meet
 from sparsereel.training.buckets import Networks
 from sparsereel.training.config import RunConfig
 from sparsereel.training.generation import generate, random_noise, to_frames, vae_of
@@ -65,6 +65,7 @@ class Samples:
             self._pool.shutdown(wait=kind is None, cancel_futures=kind is not None)
         if kind is None:
             self._raise_failures()
+            meet()
 
     def write(self, network: Network, parameters: Parameters, step: int) -> None:
         self._raise_failures()

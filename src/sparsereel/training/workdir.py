@@ -120,6 +120,8 @@ class Workdir:
         refusal = f"{self.path} was trained with {trained.attention.kind} attention, so"
         if wanted.predicted_layers not in ([], trained.predicted_layers):
             raise InputError(f"{refusal} it has no predictors for attention.kind={wanted.attention.kind}")
+        if wanted.predictor.init_from not in ("", trained.predictor.init_from):
+            raise InputError(f"{self.path} samples with its own predictors, so predictor.init_from would do nothing")
         if wanted.local_parts != trained.local_parts:
             raise InputError(
                 f"{refusal} attention.kind={wanted.attention.kind} would add or drop offsets or convolutions. "
@@ -171,6 +173,11 @@ def _fresh_state(network: Network) -> TrainState:
     config = network.config
     if config.model.init_from:
         with Workdir(config.model.init_from).open_weights(config.model.pretrained) as saved:
+            if config.lora.rank and saved.base_digest and not config.model.pretrained:
+                raise InputError(
+                    f"model.init_from: {saved.run} is a LoRA on {saved.config.model.pretrained}, "
+                    "so name that in model.pretrained too"
+                )
             _logger.info("starting from the weights of %s at step %d", saved.run, saved.step)
             return initial_state(network, saved.parts_for(config), saved.base_digest if config.model.pretrained else "")
     if config.model.pretrained:

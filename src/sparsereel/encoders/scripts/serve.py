@@ -20,6 +20,7 @@ import transformers  # noqa: E402
 from diffusers.pipelines.wan.pipeline_wan import prompt_clean  # noqa: E402
 
 MOST_TOKENS = 512
+SIGNS_OF_NO_ROOM = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "STATUS_NOT_INITIALIZED")
 
 
 class Vae:
@@ -65,8 +66,10 @@ class Server:
         try:
             return self.run(request, array)
         except RuntimeError as error:
-            if self.device == "cpu" or "out of memory" not in str(error):
+            if self.device == "cpu" or not any(sign in str(error) for sign in SIGNS_OF_NO_ROOM):
                 raise
+        finally:
+            torch.cuda.empty_cache()  # JAX may need the room before the next request
         log(logging.WARNING, "the GPU has no room left for torch, which goes on slowly on the CPU")
         self.device, self.description = "cpu", None
         return self.run(request, array)
