@@ -9,12 +9,22 @@
   parallel    the bytes that each scheme of context parallelism sends, on recorded selections
   compiled    a training step's memory and overlap, compiled for H100s that need not be there
   prepare     the time and memory of preparing, by the number of clips
+  endurance   the step time and host memory over a long run
 
 `sparsereel bench NAME --help` lists a benchmark's flags.
 """
 
 from sparsereel.errors import unknown_name
-from sparsereel.experiments.benchmarks import break_even, compiled, deformable, offload, preparation, selection, step
+from sparsereel.experiments.benchmarks import (
+    break_even,
+    compiled,
+    deformable,
+    endurance,
+    offload,
+    preparation,
+    selection,
+    step,
+)
 from sparsereel.experiments.benchmarks.attention import command as attention
 from sparsereel.experiments.benchmarks.parallel import command as parallel
 
@@ -28,6 +38,7 @@ _BENCHMARKS = {
     "parallel": parallel.main,
     "compiled": compiled.main,
     "prepare": preparation.main,
+    "endurance": endurance.main,
 }
 
 

@@ -7,7 +7,7 @@ import traceback
 
 from absl import flags
 
-from sparsereel.errors import DivergedError, InputError, unknown_name
+from sparsereel.errors import DivergedError, InputError, Stopped, unknown_name
 from sparsereel.launch import joining
 from sparsereel.launch.environment import configure_xla
 
@@ -47,10 +47,14 @@ def main(arguments: list[str] | None = None) -> None:
             joining.join(member)
         _show_our_logs(logging.ERROR if member and member.rank else logging.INFO)
         importlib.import_module(f"{__package__}.{command}").main(rest)
-    except (InputError, BackendError, DivergedError, flags.Error, OSError) as error:
+    except (InputError, BackendError, DivergedError, flags.Error, MemoryError, OSError) as error:
         if member:
             joining.abandon(member, str(error))
         sys.exit(f"sparsereel: {error}")
+    except Stopped as stop:  # every process raises it at the same step, so they can leave together
+        if not (member and member.rank):
+            print(f"sparsereel: {stop}", file=sys.stderr)
+        sys.exit(128 + stop.signal)
     except KeyboardInterrupt:
         if member:
             joining.abandon(member, "interrupted", 130)

@@ -36,8 +36,8 @@ def main(arguments: list[str]) -> None:
     if options.nodes is None:
         _refuse_flags(options, "--nodes", "gpus_per_node", "sbatch", "dry_run")
         require_at_least(1, "", options, "processes", "devices_per_process")
-        if failure := local.run_processes(command, options.processes, options.devices_per_process):
-            sys.exit(f"sparsereel: {failure}")
+        if status := local.run_processes(command, options.processes, options.devices_per_process):
+            sys.exit(status)
         return
     _refuse_flags(options, "--processes", "devices_per_process")
     require_at_least(1, "", options, "nodes", "gpus_per_node")

@@ -10,16 +10,36 @@ class InputError(ValueError):
 
 
 class DivergedError(ArithmeticError):
-    """Training gave a loss, gradient or weight that is not finite."""
+    """Training gave weights that are not finite, or too many steps in a row whose loss or gradients are not."""
+
+
+class WriteError(OSError):
+    """A file could not be written. The message has its path and the cause."""
+
+
+class OutOfMemoryError(MemoryError):
+    """The message has the plan's figures, and the settings to try."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A run had SIGTERM or Ctrl-C, and has saved its last step."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
+def diverged(what: str) -> DivergedError:
+    return DivergedError(
+        f"{what}. The checkpoints are as they were. Train in a new work directory, with a lower "
+        "optimizer.learning_rate or more optimizer.warmup_steps; model.init_from starts it from saved weights."
+    )
 
 
 def require_finite(step: int, **figures: float) -> None:
     if not all(map(math.isfinite, figures.values())):
         found = " and ".join(f"{name.replace('_', ' ')} {value}" for name, value in figures.items())
-        raise DivergedError(
-            f"step {step} gave {found}, and was not saved. Train in a new work directory, with a lower "
-            "optimizer.learning_rate or more optimizer.warmup_steps; model.init_from starts it from saved weights."
-        )
+        raise diverged(f"step {step} gave {found}")
 
 
 def require_at_least(minimum: float, section: str, config: object, *names: str) -> None:

@@ -1,6 +1,7 @@
 """Where cached files go, and how files are replaced without a reader ever seeing half of one."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -9,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sparsereel.errors import InputError
+from sparsereel.errors import InputError, WriteError
 
 PARTIAL_PREFIX = ".partial-"
 
@@ -20,13 +21,40 @@ def cache_root() -> Path:
 
 
 @contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A full disk's own error names no file."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except OSError as error:
+        if error.filename and PARTIAL_PREFIX not in str(error.filename):
+            raise
+        raise WriteError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def flush_to_disk(path: Path) -> None:
+    """Makes a file, or a folder's list of names, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot, for folders
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path, which becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{path.suffix}")
     try:
-        yield partial
-        partial.replace(path)
+        with writing(path):
+            yield partial
+            flush_to_disk(partial)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -37,7 +65,8 @@ def filling(folder: Path) -> Iterator[Path]:
     is_new = not folder.exists()
     (partial := folder / f"{PARTIAL_PREFIX}{uuid.uuid4().hex}").mkdir(parents=True)  # inside: it may be a mount point
     try:
-        yield partial
+        with writing(folder):
+            yield partial
         for entry in list(partial.iterdir()):
             entry.replace(folder / entry.name)
     finally:

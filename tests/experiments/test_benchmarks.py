@@ -115,3 +115,11 @@ def test_the_preparation_benchmark_runs_each_count(tmp_path):
     cli.main(["bench", "prepare", "--config=smoke", "--clips=3,1", f"--out={tmp_path}/a.json"])
     runs = json.loads((tmp_path / "a.json").read_text())["runs"]
     assert [run["clips"] for run in runs] == [1, 3] and all(run["peak_gb"] > 0 for run in runs)
+
+
+@pytest.mark.slow
+def test_endurance_follows_a_run(tmp_path):
+    cli.main(["bench", "endurance", "--config.steps=25", "--config.model.layers=1", f"--out={tmp_path}/a.json"])
+    parts = json.loads((tmp_path / "a.json").read_text())["medians"]
+    assert [part["last_step"] for part in parts] == [*range(3, 25, 3), 25]
+    assert all(part["step_ms"] > 0 and part["memory_gb"] > 0.1 for part in parts)

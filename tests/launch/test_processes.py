@@ -17,6 +17,7 @@ from sparsereel.data.preparation import load_clips
 from sparsereel.experiments import cli
 from sparsereel.launch import joining, local, slurm
 from sparsereel.training import train
+from sparsereel.training.checkpoint_folder import newest_whole_step
 from tests.training.setups import flags, smoke
 
 SETTINGS = {"model__layers": 1, "sparsity__switch_step": 1, "checkpoint__every": 2, "validation__sample_every": 0}
@@ -31,6 +32,13 @@ def training(workdir, devices=1, **settings):
 
 def run(command):
     return subprocess.run(command, env=os.environ | ON_CPU, capture_output=True, text=True, timeout=240, check=False)
+
+
+def children_once_training(launcher, workdir):
+    metrics = workdir / "metrics.jsonl"
+    while launcher.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+        time.sleep(0.2)
+    return list(map(int, Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()))
 
 
 def figures(workdir):
@@ -73,16 +81,32 @@ def test_when_one_dies_the_others_exit_with_a_message(tmp_path, victim):
     command = training(tmp_path, steps=10**6, mesh__context=2, parallel__strategy="sequence", checkpoint__every=0)
     with subprocess.Popen(command, env=os.environ | ON_CPU, stderr=subprocess.PIPE, text=True) as launcher:
         try:
-            metrics = tmp_path / "metrics.jsonl"
-            while launcher.poll() is None and not (metrics.exists() and metrics.stat().st_size):
-                time.sleep(0.2)
-            children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
-            os.kill(int(children[1]) if victim == "a process" else launcher.pid, signal.SIGKILL)
+            children = children_once_training(launcher, tmp_path)
+            os.kill(children[1] if victim == "a process" else launcher.pid, signal.SIGKILL)
             _, errors = launcher.communicate(timeout=60)  # the pipe closes only when every process has gone
         finally:
             launcher.kill()
     assert launcher.returncode and "sparsereel, process 0: stopping, since" in errors
     assert victim == "the launcher" or "process 1 was killed by SIGKILL, so the others were stopped" in errors
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the processes in /proc")
+@pytest.mark.parametrize(("target", "number"), [("launcher", 15), ("process 1", 15), ("group", 2)])
+def test_a_signal_to_any_process_stops_all_at_one_saved_step(tmp_path, target, number):
+    command = training(tmp_path, steps=10**6, mesh__context=2, parallel__strategy="sequence", checkpoint__every=10**6)
+    with subprocess.Popen(
+        command, env=os.environ | ON_CPU, stderr=subprocess.PIPE, text=True, process_group=0
+    ) as launcher:
+        try:
+            children = children_once_training(launcher, tmp_path)
+            os.kill({"launcher": launcher.pid, "process 1": children[1], "group": -launcher.pid}[target], number)
+            _, errors = launcher.communicate(timeout=120)
+        finally:
+            launcher.kill()
+    step = read_metrics(tmp_path)[-1]["step"]
+    assert launcher.returncode == 128 + number and errors.count(f"with step {step} of 1000000 saved") == 1, errors
+    assert newest_whole_step(tmp_path / "checkpoints") == step and "Traceback" not in errors
 
 
 def test_the_mesh_must_take_every_process(tmp_path):
@@ -160,6 +184,29 @@ def test_the_slurm_script_gives_each_task_its_rank_and_the_command_as_typed(tmp_
         assert arguments == ["-m", "sparsereel", *command]
         monkeypatch.setattr(joining.os, "environ", environment)
         assert joining.membership() == ("n1:20007", 2, rank)
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "state", "requeued"),
+    [
+        ("train", 143, "RUNNING", True),
+        ("train", 143, "COMPLETING", False),
+        ("train", 1, "RUNNING", False),
+        ("sample", 143, "RUNNING", False),
+    ],
+)
+def test_only_a_run_that_has_saved_and_is_not_cancelled_is_requeued(tmp_path, command, status, state, requeued):
+    for name, text in {"scontrol": 'echo "$@" >&2', "srun": f"exit {status}", "squeue": f"echo {state}"}.items():
+        executable(tmp_path / name, text)
+    job = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "SLURM_JOB_NODELIST": "n",
+        "SLURM_JOB_ID": "7",
+        "SLURM_NTASKS": "1",
+    }
+    script = slurm.batch_script([command], 1, 1)
+    result = subprocess.run(["bash"], input=script, env=job, capture_output=True, text=True, check=False)
+    assert result.returncode == status and ("requeue 7" in result.stderr) == requeued
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from orbax.checkpoint._src.serialization import serialization
 from sparsereel.analysis import read_metrics
 from sparsereel.offload.host import is_on_host
 from sparsereel.training import buckets, sample, train
-from sparsereel.training.checkpoints import Checkpoints
+from sparsereel.training.checkpoints import Checkpoint
 from sparsereel.training.network import Network
 from sparsereel.training.state import abstract_state
 from sparsereel.training.workdir import Workdir
@@ -28,8 +28,8 @@ def config(mode, **changes):
 
 
 def saved(workdir, step, **changes):
-    with Checkpoints(workdir / "checkpoints") as checkpoints:
-        return jax.device_get(checkpoints.restore(step, abstract_state(Network(config("none", **changes)))))
+    like = abstract_state(Network(config("none", **changes)))
+    return jax.device_get(Checkpoint(workdir / "checkpoints", step).restore(like))
 
 
 def results(workdir):

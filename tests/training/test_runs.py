@@ -1,6 +1,5 @@
 """Whole runs: what they leave behind, how they resume, and sampling from them."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -17,7 +16,8 @@ from sparsereel.experiments import cli
 from sparsereel.experiments.benchmarks.attention.lists import make_lists, record_scores
 from sparsereel.experiments.configs import BUNDLED_CLIPS
 from sparsereel.training import buckets, sample, train
-from sparsereel.training.checkpoints import Checkpoints, latest_step
+from sparsereel.training.checkpoint_folder import saved_steps
+from sparsereel.training.checkpoints import Checkpoint
 from sparsereel.training.network import Network
 from sparsereel.training.state import abstract_state
 from sparsereel.training.step import train_step
@@ -46,8 +46,7 @@ def config(**changes):
 
 
 def saved_state(workdir, step):
-    with Checkpoints(workdir / "checkpoints") as checkpoints:
-        return checkpoints.restore(step, abstract_state(Network(config())))
+    return Checkpoint(workdir / "checkpoints", step).restore(abstract_state(Network(config())))
 
 
 def results(workdir):
@@ -79,7 +78,7 @@ def test_a_run_passes_through_both_stages_and_logs_them(finished):
     assert list(plot_curves(finished).axes[1].lines[1].get_ydata()) == [1, 1, 1, 0.5, 0.5, 0.5]
 
 
-@pytest.mark.parametrize(("step", "in_a_new_process"), [(2, True), (4, False)])
+@pytest.mark.parametrize(("step", "in_a_new_process"), [pytest.param(2, True, marks=pytest.mark.slow), (4, False)])
 def test_a_resumed_run_equals_the_unbroken_one(finished, copy, step, in_a_new_process):
     for later in range(step + 2, 7, 2):
         shutil.rmtree(copy / "checkpoints" / str(later))
@@ -143,7 +142,7 @@ def test_an_update_that_overflows_is_not_saved(tmp_path, monkeypatch, every, fou
     monkeypatch.setattr(buckets, "train_step", overflow_at_step_two)
     with pytest.raises(DivergedError, match=f"step 2 gave {found}"):
         train(smoke(checkpoint__every=1, validation__every=every), tmp_path)
-    assert latest_step(tmp_path / "checkpoints") == 1
+    assert saved_steps(tmp_path / "checkpoints") == [1]
 
 
 @pytest.mark.slow
@@ -167,18 +166,6 @@ def test_init_from_takes_the_weights_alone(finished, tmp_path):
         Workdir(tmp_path).starting_state(
             Network(config(model__init_from=finished, model__heads=6, model__head_dim=8)), ""
         )
-
-
-def test_a_missing_leaf_and_a_newer_format_are_named(copy):
-    like = abstract_state(Network(config()))
-    with Checkpoints(copy / "checkpoints", keep=9) as checkpoints:
-        checkpoints.save(saved_state(copy, 6)._replace(step=7, sparsity=None), "")
-    with Checkpoints(copy / "checkpoints") as checkpoints, pytest.raises(InputError, match="lacks sparsity-stage"):
-        checkpoints.restore(7, like)
-    metadata = copy / "checkpoints" / "6" / "_CHECKPOINT_METADATA"
-    metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"custom_metadata": {"format_version": 99}}))
-    with pytest.raises(InputError, match="version 99, which needs a newer sparsereel"):
-        saved_state(copy, 6)
 
 
 def test_sampling_follows_prompt_seed_guidance_and_predictor(finished):

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 from sparsereel.diffusion.flow import fixed_noise
-from sparsereel.errors import DivergedError, InputError
+from sparsereel.errors import InputError
 from sparsereel.geometry.token_order import from_tokens
 from sparsereel.model import DiT
 from sparsereel.model.parts import Parts
@@ -202,14 +202,6 @@ def test_the_learning_rate_warms_up_and_decays():
     config = OptimizerConfig(learning_rate=1.0, warmup_steps=10, decay_steps=110)
     rates = [optimizer.learning_rate(config, jnp.int32(done)) for done in (0, 9, 60, 110, 999)]
     np.testing.assert_allclose(rates, [0.1, 1, 0.525, 0.05, 0.05], rtol=1e-5)
-
-
-def test_a_non_finite_step_stops_the_run():
-    network = Network(smoke())
-    state = shaken_state(network)
-    state.model.head.weights["out"]["bias"] *= np.nan
-    with pytest.raises(DivergedError, match="step 1 gave loss nan"):
-        train_step(network, state, random_batch(network.config))
 
 
 def test_model_flops_count_attention_as_twelve_n_squared_widths():

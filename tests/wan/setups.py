@@ -117,8 +117,7 @@ def in_original_naming(tensors, prefix=""):
 
 
 def weights_of(workdir):
-    with Workdir(workdir).open_weights() as saved:
-        return list(saved.parts(averaged=False))
+    return list(Workdir(workdir).saved_weights().parts(averaged=False))
 
 
 def results(workdir):

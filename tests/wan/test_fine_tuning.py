@@ -46,11 +46,11 @@ def test_the_warm_up_trains_the_predictors_alone_and_ends_sparse(root, run, tmp_
     assert [row["density"] for row in rows] == pytest.approx([1, 1, 2 / 3, 2 / 3])
     saved = []
     for step in (1, 2):
-        with Workdir(until(run, step, tmp_path / str(step))).open_weights() as weights:
-            saved.append(weights.predictors())
-            np.testing.assert_equal(
-                [lora.merged(p, weights.config.lora) for p in weights.parts(averaged=False)], base_of(root)
-            )
+        weights = Workdir(until(run, step, tmp_path / str(step))).saved_weights()
+        saved.append(weights.predictors())
+        np.testing.assert_equal(
+            [lora.merged(p, weights.config.lora) for p in weights.parts(averaged=False)], base_of(root)
+        )
     (early, before), (late, after) = saved
     assert (early[0]["key"] != late[0]["key"]).any() and not before.sparse.any() and after.sparse.all()
     report = json.loads((run / "warmup.json").read_text())
@@ -62,7 +62,7 @@ def test_only_the_adapters_train_and_only_they_are_saved(root, run):
     adapters, frozen = zip(*map(lora.split_frozen, weights_of(run)), strict=True)
     np.testing.assert_equal(list(frozen), base_of(root))
     assert len(jax.tree.leaves(adapters)) == 40 and all(leaf.any() for leaf in jax.tree.leaves(adapters))
-    names = [path.name for path in (run / "checkpoints" / "4" / "default").iterdir()]
+    names = [path.name for path in (run / "checkpoints" / "4").iterdir()]
     assert any("lora_up" in name for name in names) and not any("kernel" in name for name in names)
 
 

@@ -48,8 +48,9 @@ class Worker:
 
     def _call(self, request: dict[str, Any], array: np.ndarray) -> np.ndarray:
         if self._process is None:
-            pipe = subprocess.PIPE
-            self._process = subprocess.Popen(script_command("serve"), stdin=pipe, stdout=pipe, env=self._environment)
+            command, pipe = script_command("serve"), subprocess.PIPE
+            # A group of its own keeps Ctrl-C from it. It ends with its input.
+            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=self._environment, process_group=0)
         process, requests, replies = self._process, self._process.stdin, self._process.stdout
         assert requests and replies
         with contextlib.suppress(BrokenPipeError):

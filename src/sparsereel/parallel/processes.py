@@ -41,6 +41,10 @@ def decided_by_leader(decide: Callable[[], Any]) -> Any:
     return json.loads(multihost_utils.broadcast_one_to_all(padded)[:size].tobytes())
 
 
+def largest_of_all(number: int) -> int:
+    return number if jax.process_count() == 1 else int(multihost_utils.process_allgather(np.int32(number)).max())
+
+
 def meet() -> None:
     """Waits for the others. A collective gives up on a late one, on CPUs after 30 seconds, and so does an exit."""
     multihost.get_barrier_sync_fn()(key=f"sparsereel_{next(_meetings)}", timeout_ms=_PATIENCE_MS)

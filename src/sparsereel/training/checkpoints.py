@@ -1,9 +1,8 @@
-"""Asynchronous Orbax checkpoints of a TrainState, as one flat table of named arrays."""
+"""One checkpoint: a TrainState as a flat table of named arrays, which Orbax stores."""
 
 import logging
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,112 +11,85 @@ from flax import traverse_util
 
 from sparsereel.errors import InputError
 from sparsereel.model.parts import Tree
-from sparsereel.offload.host import is_on_host
 from sparsereel.parallel.plan import ParallelPlan
+from sparsereel.parallel.processes import decided_by_leader
+from sparsereel.training.checkpoint_folder import newest_whole_step, read_metadata
 from sparsereel.training.state import TrainState
 
-FORMAT_VERSION = 1
 _SEPARATOR = "-"
-_EXPECTED_WARNINGS = ("Skipping merge of OCDBT checkpoints", "Given directory is read only")
+# Orbax warns at every save of what is asked of it here, and logs a traceback for a failure that it also raises.
+_EXPECTED_LOGS = ("Skipping merge of OCDBT checkpoints", "Handler Commit operations", "run() raised an exception")
 
 
-class Checkpoints:
-    """The checkpoints in one folder. Leaving the `with` block waits for a save in flight."""
+class Checkpoint:
+    def __init__(self, folder: Path, step: int, *, buffer_gb: int | None = None) -> None:
+        """`buffer_gb` limits how much is being read at once."""
+        self.path, self.step = folder.absolute() / str(step), step
+        self.metadata = read_metadata(self.path)
+        self._reader = ocp.Checkpointer(orbax_handler(buffer_gb))
 
-    def __init__(self, folder: Path, *, keep: int | None = None, buffer_gb: int | None = None) -> None:
-        """Without `keep` the folder is only read. `buffer_gb` limits how much is being read or written at once."""
-        self.folder = folder.absolute()
-        if keep is None:
-            options = ocp.CheckpointManagerOptions(read_only=True, create=False, save_interval_steps=0)
-        else:
-            options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-        logging.getLogger("absl").addFilter(_is_news)
-        # OCDBT, the default, cannot read back what it wrote under a path with brackets, such as runs/lr[3].
-        handler = ocp.PyTreeCheckpointHandler(
-            use_ocdbt=False, save_concurrent_gb=buffer_gb, restore_concurrent_gb=buffer_gb
-        )
-        self._manager = ocp.CheckpointManager(self.folder, options=options, item_handlers=handler)
+    @classmethod
+    def newest(cls, folder: Path, *, with_moments: bool = False, buffer_gb: int | None = None) -> "Checkpoint":
+        """The newest that is whole. The optimizers' moments are most of it, and only training reads them."""
+        unread = None if with_moments else f"{_SEPARATOR}moments{_SEPARATOR}"
+        return cls(folder, decided_by_leader(lambda: newest_whole_step(folder, unread)), buffer_gb=buffer_gb)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        self._manager.close()
-
-    def save(self, state: TrainState, data_fingerprint: str) -> None:
-        """Returns once the state is copied to the host, and writes the files in the background.
-
-        A state that lives on the host is written from where it lies, and this returns when that is done.
-        """
-        metadata = {
-            "format_version": FORMAT_VERSION,
-            "data": data_fingerprint,
-            "base": (digest := state.base.digest if state.base else ""),
-            "plan": state.plan and state.plan.to_json(),
-            "bucket_plans": {size: plan.to_json() for size, plan in (state.bucket_plans or {}).items()},
-        }
-        arrays = _by_name(state._replace(working=None, base=None if digest else state.base))
-        self._manager.save(state.step, args=ocp.args.PyTreeSave(arrays), custom_metadata=metadata, force=True)
-        if any(map(is_on_host, arrays.values())):
-            self._manager.wait_until_finished()
-
-    def metadata(self, step: int) -> dict[str, Any]:
-        metadata = self._manager.metadata(step).custom_metadata
-        if metadata["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{self.folder} has format version {metadata['format_version']}, which needs a newer sparsereel"
-            )
-        return metadata
-
-    def restore(self, step: int, like: TrainState) -> TrainState:
+    def restore(self, like: TrainState) -> TrainState:
         """Reads the leaves that `like` has, so parts set to None cost nothing. A base that was left out is None.
 
         A `jax.ShapeDtypeStruct` there is read into its sharding and type, and a NumPy array or a number onto the host.
         """
-        metadata = self.metadata(step)
-        like = like._replace(base=None if metadata["base"] else like.base)
-        wanted, stored = _by_name(like), self._manager.item_metadata(step).tree
-        for name, leaf in wanted.items():
-            if name not in stored:
-                raise InputError(f"the checkpoint {self.folder / str(step)} lacks {name}")
-            if (shape := tuple(getattr(stored[name], "shape", None) or ())) != np.shape(leaf):
-                raise InputError(
-                    f"{name} in {self.folder / str(step)} has shape {shape}, and this config needs {np.shape(leaf)}"
-                )
-        placement = {name: _placement(leaf) for name, leaf in wanted.items()}
-        found = self._manager.restore(
-            step, args=ocp.args.PyTreeRestore(wanted, restore_args=placement, partial_restore=True)
-        )
+        like = like._replace(base=None if self.metadata["base"] else like.base)
+        self._check_holds(wanted := _by_name(like))
+        found = self._load(wanted, {name: _placement(leaf) for name, leaf in wanted.items()})
         state = jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
-        plan, others = metadata["plan"], {s: ParallelPlan.from_json(p) for s, p in metadata["bucket_plans"].items()}
-        return state._replace(plan=plan and ParallelPlan.from_json(plan), bucket_plans=others or None)
-
-    def read(self, step: int, path: list[str]) -> Tree:
-        """All that is stored below this path of the state, as nested NumPy arrays."""
-        prefix, stored = _SEPARATOR.join([*path, ""]), self._manager.item_metadata(step).tree
-        if not (names := [name for name in stored if name.startswith(prefix)]):
-            return {}
-        placement = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
-        found = self._manager.restore(
-            step, args=ocp.args.PyTreeRestore(dict.fromkeys(names, 0), restore_args=placement, partial_restore=True)
+        plan, others = self.metadata["plan"], self.metadata["bucket_plans"]
+        return state._replace(
+            plan=plan and ParallelPlan.from_json(plan),
+            bucket_plans={size: ParallelPlan.from_json(other) for size, other in others.items()} or None,
         )
+
+    def read(self, path: list[str]) -> Tree:
+        """All that is stored below this path of the state, as nested NumPy arrays."""
+        prefix = _SEPARATOR.join([*path, ""])
+        if not (names := [name for name in self.metadata["shapes"] if name.startswith(prefix)]):
+            return {}
+        found = self._load(dict.fromkeys(names, 0), dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray)))
         return traverse_util.unflatten_dict({name.removeprefix(prefix): found[name] for name in names}, sep=_SEPARATOR)
 
+    def _check_holds(self, wanted: dict[str, Any]) -> None:
+        for name, leaf in wanted.items():
+            if name not in self.metadata["shapes"]:
+                raise InputError(f"the checkpoint {self.path} lacks {name}")
+            if (shape := tuple(self.metadata["shapes"][name])) != np.shape(leaf):
+                raise InputError(f"{name} in {self.path} has shape {shape}, and this config needs {np.shape(leaf)}")
 
-def latest_step(folder: Path) -> int | None:
-    """The newest complete checkpoint. Orbax gives a folder its bare number only once the save has finished."""
-    return max((int(path.name) for path in folder.glob("*") if path.name.isdecimal()), default=None)
+    def _load(self, wanted: dict[str, Any], placement: dict[str, ocp.RestoreArgs]) -> dict[str, Any]:
+        arguments = ocp.args.PyTreeRestore(wanted, restore_args=placement, partial_restore=True)
+        return self._reader.restore(self.path, args=arguments)
 
 
-def require_latest_step(folder: Path) -> int:
-    if (step := latest_step(folder)) is None:
-        raise InputError(f"{folder.parent} has no checkpoint: train it first, with checkpoint.every above 0")
-    return step
+def stored_form(state: TrainState, data_fingerprint: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its arrays by name, and the metadata that `Checkpoint` needs."""
+    digest = state.base.digest if state.base else ""
+    arrays = _by_name(state._replace(working=None, base=None if digest else state.base))
+    return arrays, {
+        "data": data_fingerprint,
+        "base": digest,
+        "plan": state.plan and state.plan.to_json(),
+        "bucket_plans": {size: plan.to_json() for size, plan in (state.bucket_plans or {}).items()},
+        "shapes": {name: np.shape(leaf) for name, leaf in arrays.items()},
+    }
+
+
+def orbax_handler(buffer_gb: int | None) -> ocp.PyTreeCheckpointHandler:
+    logging.getLogger("absl").addFilter(_is_news)
+    # OCDBT, the default, cannot read back what it wrote under a path with brackets, such as runs/lr[3].
+    return ocp.PyTreeCheckpointHandler(use_ocdbt=False, save_concurrent_gb=buffer_gb, restore_concurrent_gb=buffer_gb)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Orbax warns, at every save or read, of two things that are asked of it here."""
-    return not any(text in str(record.msg) for text in _EXPECTED_WARNINGS)
+    return not any(text in str(record.msg) for text in _EXPECTED_LOGS)
 
 
 def _by_name(tree: Tree) -> dict[str, Any]:

@@ -89,6 +89,7 @@ class RunConfig:
     steps: int = 10_000
     seed: int = 0
     log_every: int = 1
+    max_skipped_steps: int = 4
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
@@ -107,6 +108,7 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         require_at_least(1, "", self, "steps", "log_every")
+        require_at_least(0, "", self, "max_skipped_steps")
         require_between(0, 2**32, "", self, "seed", ends="[)")
         if self.data.batch_size % self.optimizer.accumulation:
             raise InputError(

@@ -45,14 +45,14 @@ def export(
     for what, name, known in (("format", format, _FORMATS), ("dtype", dtype, _DTYPES)):
         if name not in known:
             raise unknown_name(what, name, known)
-    with Workdir(workdir).open_weights(pretrained) as saved:
-        _check_is_wan(saved)
-        if saved.step <= saved.config.warmup_steps:
-            _logger.warning("step %d is within predictor.warmup_steps, so only the predictor has trained", saved.step)
-        moved = {key: place for key, place in (("data.vae", vae), ("data.text_encoder", text_encoder)) if place}
-        saved = dataclasses.replace(saved, config=saved.config.changed(moved))
-        write = _export_lora if format == "lora" else _export_folder
-        write(saved, Path(out).expanduser().absolute(), jnp.dtype(dtype))
+    saved = Workdir(workdir).saved_weights(pretrained)
+    _check_is_wan(saved)
+    if saved.step <= saved.config.warmup_steps:
+        _logger.warning("step %d is within predictor.warmup_steps, so only the predictor has trained", saved.step)
+    moved = {key: place for key, place in (("data.vae", vae), ("data.text_encoder", text_encoder)) if place}
+    saved = dataclasses.replace(saved, config=saved.config.changed(moved))
+    write = _export_lora if format == "lora" else _export_folder
+    write(saved, Path(out).expanduser().absolute(), jnp.dtype(dtype))
 
 
 def _check_is_wan(saved: SavedWeights) -> None:

@@ -47,6 +47,11 @@ def refusal(config: RunConfig, machine: Machine, *, training: bool = True) -> st
     """Why the run does not fit and what would make it, or None if it does."""
     if not (shortfalls := machine.shortfalls(needs(config, training=training))):
         return None
+    return f"this run needs {'; and '.join(shortfalls)}. {advice(config, machine, training=training)}"
+
+
+def advice(config: RunConfig, machine: Machine, *, training: bool, outcome: str = "fit") -> str:
+    """The settings under which the run would fit this machine."""
     unlaunched = machine._replace(pool_limit_gib=None)
     fitting = (
         changes
@@ -54,28 +59,31 @@ def refusal(config: RunConfig, machine: Machine, *, training: bool = True) -> st
         if not unlaunched.shortfalls(needs(config.changed(dict(changes)), training=training))
     )
     if (changes := next(fitting, None)) is None:
-        advice = "No setting of offload or the optimizer makes it fit: use more machines, or a smaller model or video"
-    elif changes:
-        advice = "It would fit with " + " ".join(f"--config.{key}={value}" for key, value in changes)
-    else:
-        advice = f"It would fit with {_tight_limit(needs(config, training=training))}"
-    return f"this run needs {'; and '.join(shortfalls)}. {advice}"
+        otherwise = "use more machines, or a smaller model or video"
+        return f"No setting of offload or the optimizer makes it {outcome}: {otherwise}"
+    flags = " ".join(f"--config.{key}={value}" for key, value in changes)
+    return f"It would {outcome} with {flags or _tight_limit(needs(config, training=training))}"
+
+
+def this_machine(network: Network) -> Machine:
+    device = network.mesh.devices.local_devices[0]
+    host_bytes = 1e9 * network.config.cluster.host_memory_gb or host.host_memory(shared=jax.process_count() > 1)
+    device_bytes = None if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit") or math.inf
+    return Machine(device_bytes, host_bytes, host.current_limit())
 
 
 def claim_memory(network: Network, *, training: bool = True) -> None:
     """Refuses a run that cannot fit on this machine, and pins the pool of one that can."""
     config, devices = network.config, network.mesh.devices.local_devices
-    wanted, on_gpu = needs(config, training=training), devices[0].platform != "cpu"
+    wanted, machine, limit = needs(config, training=training), this_machine(network), host.current_limit()
     if training and config.offload.updates_on_cpu:
         cpu_device()
-    host_bytes = 1e9 * config.cluster.host_memory_gb or host.host_memory(shared=jax.process_count() > 1)
-    device_bytes = (devices[0].memory_stats() or {}).get("bytes_limit") or math.inf if on_gpu else None
-    machine = Machine(device_bytes, host_bytes, limit := host.current_limit())
+    device_bytes = machine.device_bytes
     if reason := refusal(config, machine, training=training):
         if machine._replace(device_bytes=device_bytes and device_bytes * _MODEL_ERROR).shortfalls(wanted):
             raise InputError(reason)
         _logger.warning("trying anyway, since the memory model is not exact: %s", reason)
-    if on_gpu and wanted.pool:
+    if device_bytes and wanted.pool:
         if wanted.pool > limit * host.GIB:
             raise InputError(
                 f"this run needs {wanted.pool / 1e9:,.1f} GB of pinned host memory for each GPU, and XLA allows "

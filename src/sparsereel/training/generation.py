@@ -19,6 +19,7 @@ from sparsereel.geometry.token_order import from_tokens
 from sparsereel.parallel.processes import is_leader, leader_first
 from sparsereel.training.config import RunConfig
 from sparsereel.training.datasets import check_encoders
+from sparsereel.training.exhaustion import explaining_exhaustion
 from sparsereel.training.fit import claim_memory
 from sparsereel.training.network import Network, Parameters
 from sparsereel.training.predictor_file import read_predictors
@@ -60,10 +61,13 @@ def sample_videos(workdir: str | Path | None, prompts: Sequence[tuple[str, RunCo
         wanted = [text for prompt, own in prompts for text in (prompt, own.sampler.negative_prompt)]
         texts.add(wanted, config.encoded_data.text_encoder)
     claim_memory(first, training=False)
-    parameters = read()
+    with explaining_exhaustion(first, training=False):
+        parameters = read()
     for (prompt, own), network in zip(prompts, networks, strict=True):
-        fitted = parameters if own.grid == config.grid else network.resized(parameters)
-        yield generate(network, fitted, texts, prompt, random_noise(network, own.seed), progress=is_leader())
+        with explaining_exhaustion(network, training=False):
+            fitted = parameters if own.grid == config.grid else network.resized(parameters)
+            video = generate(network, fitted, texts, prompt, random_noise(network, own.seed), progress=is_leader())
+        yield video
 
 
 def for_pretrained(config: RunConfig) -> RunConfig:

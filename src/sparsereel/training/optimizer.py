@@ -42,6 +42,12 @@ def norm(tree: Tree) -> Float[Array, ""]:
     return optax.tree.norm(widen(tree))
 
 
+@jax.jit
+def vouched(total_norm: Float[Array, ""], others: Tree) -> Float[Array, ""]:
+    """The norm if the step's other results are finite, or else NaN. On the device, so that Python need not wait."""
+    return jnp.where(jnp.isfinite(norm(others)), total_norm, jnp.nan)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def start_weights(config: OptimizerConfig, weights: Tree) -> Trained:
     weights = narrow(weights, config.matrix_dtype)
@@ -61,8 +67,12 @@ def largest_magnitude(parts: list[Trained], offload: OffloadConfig) -> float:
 
 
 def _update(config: OptimizerConfig, part: Trained, gradients: Tree, total_norm: Array, salt: Salt) -> Trained:
-    """`total_norm` is that of all parts' gradients together, by which these are clipped."""
+    """`total_norm` is that of all parts' gradients together, by which these are clipped.
+
+    Nothing changes if it is not finite. Under the early rule it is the last step's, so these are checked too.
+    """
     (weights, moments, average), gradients = widen((part, gradients))
+    sound = jnp.isfinite(total_norm + norm(gradients) if config.updates_early else total_norm)
     if config.clip_norm:
         gradients = optax.tree.scale(config.clip_norm / jnp.maximum(total_norm, config.clip_norm), gradients)
     updates, moments = _adamw(config).update(gradients, moments, weights)
@@ -71,7 +81,7 @@ def _update(config: OptimizerConfig, part: Trained, gradients: Tree, total_norm:
         # A short memory at first, or the average would carry the random start for thousands of steps.
         count = moments[0].count
         average = optax.incremental_update(weights, average, 1 - jnp.minimum(config.ema, (1 + count) / (10 + count)))
-    return round_like(Trained(weights, moments, average), part, salt)
+    return optax.tree.where(sound, round_like(Trained(weights, moments, average), part, salt), part)
 
 
 update_weights = jax.jit(_update, static_argnums=0, donate_argnums=1)
@@ -79,14 +89,17 @@ update_copy = jax.jit(_update, static_argnums=0)  # for memory that is not JAX's
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def update_predictors(predictors: list[Trained], gradients: list[Predictor], rate: float) -> list[Trained]:
-    """All in one program: each is so small that the GPU would wait for Python."""
+def update_predictors(
+    predictors: list[Trained], gradients: list[Predictor], rate: float, vouched_norm: Array | float = 0.0
+) -> list[Trained]:
+    """All in one program: each is so small that the GPU would wait for Python. None changes if the norm is NaN."""
 
     def update(predictor: Trained, gradient: Predictor) -> Trained:
         direction, moments = optax.scale_by_adam().update(gradient, predictor.moments)
         return Trained(optax.tree.add_scale(predictor.weights, -rate, direction), moments, None)
 
-    return [update(*pair) for pair in zip(predictors, gradients, strict=True)]
+    updated = [update(*pair) for pair in zip(predictors, gradients, strict=True)]
+    return optax.tree.where(jnp.isfinite(vouched_norm), updated, predictors)
 
 
 def _adamw(config: OptimizerConfig) -> optax.GradientTransformation:

@@ -229,10 +229,9 @@ def head_backward(
     placement: Placement,
     target: Float[Array, "B N P"],
 ) -> tuple[Float[Array, ""], tuple[Tree, Float[Array, "B N W"], Conditioning]]:
-    """The loss, and its gradients."""
-    loss, (d_weights, d_x, d_conditioning) = jax.value_and_grad(
-        lambda inputs: flow_loss(head(site, *inputs, placement), target)
-    )(inputs)
+    """The loss and its gradients. If it is not finite then none of them is, so that no layer is updated early."""
+    loss, pullback = jax.vjp(lambda *inputs: flow_loss(head(site, *inputs, placement), target), *inputs)
+    d_weights, d_x, d_conditioning = pullback(jnp.where(jnp.isfinite(loss), jnp.ones_like(loss), jnp.nan))
     return loss, ({} if site.lora.rank else narrow(d_weights, site.model.dtype), d_x, d_conditioning)
 
 

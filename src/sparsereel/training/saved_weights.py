@@ -11,7 +11,7 @@ from sparsereel.errors import InputError
 from sparsereel.model import lora
 from sparsereel.model.parts import Tree, part_names, weight_shapes
 from sparsereel.sparsity.stages import SparsityState
-from sparsereel.training.checkpoints import Checkpoints, require_latest_step
+from sparsereel.training.checkpoints import Checkpoint
 from sparsereel.training.config import RunConfig
 from sparsereel.training.pretrained import open_pretrained
 
@@ -20,22 +20,21 @@ _logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class SavedWeights:
-    checkpoints: Checkpoints
+    checkpoint: Checkpoint
     config: RunConfig  # the run's own
-    step: int
 
-    @classmethod
-    def newest(cls, checkpoints: Checkpoints, config: RunConfig) -> "SavedWeights":
-        return cls(checkpoints, config, require_latest_step(checkpoints.folder))
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step
 
     @property
     def run(self) -> Path:
-        return self.checkpoints.folder.parent
+        return self.checkpoint.path.parents[1]
 
     @property
     def base_digest(self) -> str:
         """Of `model.pretrained`, if that is what a LoRA adapts."""
-        return self.checkpoints.metadata(self.step)["base"]
+        return self.checkpoint.metadata["base"]
 
     def trained_parts(self, *, averaged: bool) -> Iterator[Tree]:
         field = "average" if averaged and self.config.optimizer.ema else "weights"
@@ -86,4 +85,4 @@ class SavedWeights:
         return traverse_util.unflatten_dict({path: found[path].astype("float32") for path in wanted if path in found})
 
     def _read(self, path: str) -> Tree:
-        return self.checkpoints.read(self.step, path.split("."))
+        return self.checkpoint.read(path.split("."))

@@ -35,7 +35,9 @@ class TrainState(NamedTuple):
     predictors: list[Trained] | None  # None without DSV layers, like `sparsity`
     sparsity: SparsityState | None
     plan: ParallelPlan | None = None  # None without context parallelism, and before its first step
-    gradient_norm: float = 0.0  # the last step's
+    gradient_norm: float = 0.0  # that of the last step that had a finite one
+    skipped: int = 0  # steps whose loss or gradients were not finite
+    skipped_in_a_row: int = 0
     working: Parts[Tree] | None = None  # under offload.mode=optimizer, the weights that the devices compute with
     base: Base | None = None
     bucket_plans: dict[str, ParallelPlan] | None = None  # for videos of other sizes than the config's

@@ -1,6 +1,8 @@
 """One optimizer step: gradients over the micro-batches, both updates, and DSV's bookkeeping."""
 
 import functools
+import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 from pallas_kernels.shapes import Array, Float
 from sparsereel.data.batches import Batch
 from sparsereel.diffusion.flow import Noise, random_noise
-from sparsereel.errors import require_finite
+from sparsereel.errors import diverged
 from sparsereel.model.parts import Parts, Tree
 from sparsereel.randomness import Stream, generator
 from sparsereel.sparsity.predictor import Lesson
@@ -25,6 +27,8 @@ from sparsereel.training.warmup import teach_predictors
 
 type Metrics = dict[str, Any]
 
+_logger = logging.getLogger(__name__)
+
 
 def train_step(
     network: Network, state: TrainState, batch: Batch, profiled_steps: range | None = None
@@ -32,6 +36,7 @@ def train_step(
     """Consumes `state`, whose arrays are overwritten or deleted. Returns when the device has finished.
 
     It profiles if a profile is due at any of `profiled_steps`, which by default is this step alone.
+    A step whose loss or gradients are not finite is counted in `state.skipped`, and teaches nothing.
     """
     config, stages, step = network.config, network.stages, state.step + 1
     warming_up = step <= config.warmup_steps
@@ -42,23 +47,25 @@ def train_step(
         for due in ([step] if profiled_steps is None else profiled_steps)
     )
     if warming_up:
-        result, norm = (
-            _mean_pass(network, state, batch, functools.partial(teach_predictors, network), profile),
-            np.float32(0),
-        )
+        result = _mean_pass(network, state, batch, functools.partial(teach_predictors, network), profile)
+        norm = vouched = _vouched(result, np.float32(0))
     else:
-        result, norm, update = _update_model(network, state, batch, profile)
+        result, norm, vouched, update = _update_model(network, state, batch, profile)
         state = state._replace(
             model=Parts.of(update.parts), working=Parts.of(update.working) if update.working else None
         )
     predictors, sparsity, lessons = state.predictors, state.sparsity, result.lessons
     if predictors is not None and sparsity is not None:
         rate = config.predictor.learning_rate if sparsity.stage == 1 else config.predictor.sparse_learning_rate
-        predictors = optimizer.update_predictors(predictors, [lesson.gradients for lesson in lessons], rate)
+        predictors = optimizer.update_predictors(predictors, [lesson.gradients for lesson in lessons], rate, vouched)
 
-    loss, grad_norm, scores, profiles = jax.device_get((result.loss, norm, _lesson_scores(lessons), result.profiles))
-    require_finite(step, loss=loss, gradient_norm=grad_norm)
-    metrics: Metrics = {"step": step, "loss": float(loss), "grad_norm": float(grad_norm)}
+    figures, scores, profiles = jax.device_get(((result.loss, norm, vouched), _lesson_scores(lessons), result.profiles))
+    loss, grad_norm, vouched_norm = map(float, figures)
+    if math.isfinite(vouched_norm):
+        state = state._replace(gradient_norm=grad_norm, skipped_in_a_row=0)
+    else:
+        state, profiles = _skipped(state, config.max_skipped_steps, loss, grad_norm), []
+    metrics: Metrics = {"step": step, "loss": loss, "grad_norm": grad_norm, "skipped_steps": state.skipped}
     density = network.layer_density(sparsity)
     metrics |= {"density": float(density.mean()), "layer_density": _rounded(density)}
     if sparsity is not None:
@@ -71,21 +78,38 @@ def train_step(
                 sparsity._replace(stage=2)
             )  # now, so that this step's checkpoint samples sparsely
     state = state._replace(step=step, predictors=predictors, sparsity=sparsity, plan=result.plan)
-    return jax.block_until_ready(state._replace(gradient_norm=metrics["grad_norm"])), metrics
+    return jax.block_until_ready(state), metrics
 
 
-def _update_model(network: Network, state: TrainState, batch: Batch, profile: bool) -> tuple[Pass, Any, Update]:
+def _skipped(state: TrainState, most: int, loss: float, norm: float) -> TrainState:
+    step, in_a_row = state.step + 1, state.skipped_in_a_row + 1
+    found = f"loss {loss:.4g} and gradient norm {norm:.4g}"
+    if math.isfinite(loss + norm):
+        found = "the predictor a loss or gradient that is not finite"
+    if in_a_row > most:
+        raise diverged(f"step {step} gave {found}. That makes {in_a_row} in a row, and max_skipped_steps is {most}")
+    _logger.warning("step %d gave %s, and is skipped", step, found)
+    return state._replace(skipped=state.skipped + 1, skipped_in_a_row=in_a_row)
+
+
+def _vouched(result: Pass, norm: Any) -> Float[Array, ""]:
+    return optimizer.vouched(norm, (result.loss, [(lesson.loss, lesson.gradients) for lesson in result.lessons]))
+
+
+def _update_model(network: Network, state: TrainState, batch: Batch, profile: bool) -> tuple[Pass, Any, Any, Update]:
+    """The pass, its gradients' norm, that norm as `optimizer.vouched` gives it, and the new model."""
     config = network.config
     if not config.optimizer.updates_early:
         result, norm = batch_gradients(network, state, batch, held := Hold(config), profile=profile)
-        (update := Update(config, state, norm)).apply(held)
-        return result, norm, update
+        (update := Update(config, state, vouched := _vouched(result, norm))).apply(held)
+        return result, norm, vouched, update
     last_norm = state.gradient_norm
     # With no update before this one, a pass of its own measures the norm.
-    if config.optimizer.clip_norm and state.step == config.warmup_steps:
+    if config.optimizer.clip_norm and state.step - state.skipped_in_a_row <= config.warmup_steps:
         last_norm = float(batch_gradients(network, state, batch, Discard())[1])
     update = Update(config, state, np.float32(last_norm))
-    return *batch_gradients(network, state, batch, update, profile=profile), update
+    result, norm = batch_gradients(network, state, batch, update, profile=profile)
+    return result, norm, _vouched(result, norm), update
 
 
 def batch_gradients(

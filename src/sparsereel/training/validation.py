@@ -13,7 +13,7 @@ from sparsereel.diffusion.flow import Noise, fixed_noise
 from sparsereel.encoders.worker import Worker
 from sparsereel.errors import InputError
 from sparsereel.parallel.mesh import BY_SAMPLE
-from sparsereel.parallel.processes import is_leader, meet
+from sparsereel.parallel.processes import decided_by_leader, is_leader, meet
 from sparsereel.training.buckets import Networks
 from sparsereel.training.config import RunConfig
 from sparsereel.training.generation import generate, random_noise, to_frames, vae_of
@@ -72,10 +72,16 @@ class Samples:
         for index, prompt in enumerate(self._prompts):
             video = generate(network, parameters, self._texts, prompt, random_noise(network, seed=index))
             if is_leader():
-                self._pending.append(self._pool.submit(self._save, video, f"step_{step:07}_{index}.mp4"))
+                self._pending.append(self._pool.submit(self._save, video, self._path(step, index)))
 
-    def _save(self, video: np.ndarray, name: str) -> None:
-        write_video(self._folder / name, to_frames(video, self._vae, self._worker), fps=self._fps)
+    def are_written(self, step: int) -> bool:
+        return decided_by_leader(lambda: all(self._path(step, n).exists() for n in range(len(self._prompts))))
+
+    def _path(self, step: int, index: int) -> Path:
+        return self._folder / f"step_{step:07}_{index}.mp4"
+
+    def _save(self, video: np.ndarray, path: Path) -> None:
+        write_video(path, to_frames(video, self._vae, self._worker), fps=self._fps)
 
     def _raise_failures(self) -> None:
         while self._pending and self._pending[0].done():

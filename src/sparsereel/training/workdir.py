@@ -13,8 +13,12 @@ from sparsereel.files import read_json, write_json
 from sparsereel.model.parts import Parts
 from sparsereel.parallel import MeshConfig
 from sparsereel.parallel.mesh import fits
-from sparsereel.training.checkpoints import Checkpoints, latest_step, require_latest_step
+from sparsereel.parallel.processes import is_leader
+from sparsereel.training.checkpoint_folder import require_checkpoint, saved_steps
+from sparsereel.training.checkpoint_writer import CheckpointWriter
+from sparsereel.training.checkpoints import Checkpoint
 from sparsereel.training.config import RunConfig, flatten
+from sparsereel.training.lock import locked
 from sparsereel.training.network import Network, Parameters
 from sparsereel.training.optimizer import Trained
 from sparsereel.training.pretrained import open_pretrained
@@ -28,6 +32,7 @@ _logger = logging.getLogger(__name__)
 _FREE_ON_RESUME = (
     "steps",
     "log_every",
+    "max_skipped_steps",
     "checkpoint.",
     "validation.",
     "sampler.",
@@ -80,14 +85,20 @@ class Workdir:
     def write_config(self, config: RunConfig) -> None:
         write_json(self.config_file, dataclasses.asdict(config))
 
-    def open_checkpoints(self, config: RunConfig, *, writing: bool = False) -> Checkpoints:
-        buffer_gb = checkpoint_buffer_gb(config) if config.offload.active else None
-        return Checkpoints(self.checkpoints, keep=config.checkpoint.keep if writing else None, buffer_gb=buffer_gb)
+    def checkpoint_writer(self, config: RunConfig, steps_done: int) -> CheckpointWriter:
+        return CheckpointWriter(self.checkpoints, steps_done, keep=config.checkpoint.keep, buffer_gb=_buffer_gb(config))
 
-    def check_can_train(self, config: RunConfig) -> None:
+    @contextlib.contextmanager
+    def claimed(self, config: RunConfig) -> Iterator[None]:
+        """For training with this config, which no other run can then do here."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"the work directory {self.path} is a file")
-        if latest_step(self.checkpoints) is not None:
+        with locked(self.path) if is_leader() else contextlib.nullcontext():
+            self._check_can_train(config)
+            yield
+
+    def _check_can_train(self, config: RunConfig) -> None:
+        if saved_steps(self.checkpoints):
             advice = "Use a new work directory; model.init_from starts it from these weights."
             self._check_changes(config, _FREE_ON_RESUME, "resume", advice)
         elif self.config_file.exists():
@@ -99,20 +110,24 @@ class Workdir:
                 ) from error
 
     def starting_state(self, network: Network, data_fingerprint: str) -> TrainState:
-        """The newest checkpoint, or else a fresh state."""
-        if (step := latest_step(self.checkpoints)) is None:
+        """The newest whole checkpoint, or a fresh state if none was ever saved."""
+        config = network.config
+        if not saved_steps(self.checkpoints):
             return _fresh_state(network)
-        with self.open_checkpoints(network.config) as checkpoints:
-            if checkpoints.metadata(step)["data"] != data_fingerprint:
-                raise InputError(
-                    f"cannot resume {self.path}: the clips, captions or encoders of {network.config.data.videos} are "
-                    "not those it was trained on. "
-                    "Use a new work directory; model.init_from starts it from these weights."
-                )
-            _logger.info("resuming %s from step %d", self.path, step)
-            if (self.read_config().optimizer.state, network.config.optimizer.state) == ("float32", "compact"):
-                _logger.warning("optimizer.state=compact rounds this checkpoint's float32 matrices to bfloat16")
-            return with_working_copy(network.config, _restore(checkpoints, step, network, abstract_state(network)))
+        checkpoint = Checkpoint.newest(self.checkpoints, with_moments=True, buffer_gb=_buffer_gb(config))
+        if checkpoint.metadata["data"] != data_fingerprint:
+            raise InputError(
+                f"cannot resume {self.path}: the clips, captions or encoders of {config.data.videos} are "
+                "not those it was trained on. "
+                "Use a new work directory; model.init_from starts it from these weights."
+            )
+        changes = ", ".join(self._changes(config).values())
+        _logger.info(
+            "resuming %s from step %d%s", self.path, checkpoint.step, changes and f", with a changed {changes}"
+        )
+        if (self.read_config().optimizer.state, config.optimizer.state) == ("float32", "compact"):
+            _logger.warning("optimizer.state=compact rounds this checkpoint's float32 matrices to bfloat16")
+        return with_working_copy(config, _restore(checkpoint, network, abstract_state(network)))
 
     def check_can_sample(self, wanted: RunConfig) -> None:
         self._check_changes(wanted, _FREE_ON_SAMPLING, "sample", "These keys are fixed by training.")
@@ -127,7 +142,7 @@ class Workdir:
                 f"{refusal} attention.kind={wanted.attention.kind} would add or drop offsets or convolutions. "
                 "model.init_from adapts its weights, in a new run"
             )
-        require_latest_step(self.checkpoints)
+        require_checkpoint(self.checkpoints)
 
     def read_parameters(self, network: Network) -> Parameters:
         """What sampling needs from the newest checkpoint: no optimizer state, and the averaged weights if any."""
@@ -137,49 +152,49 @@ class Workdir:
         same = (wanted.grid, wanted.sparsity) == (trained.grid, trained.sparsity)
         return parameters if same else network.resized(parameters)
 
-    @contextlib.contextmanager
-    def open_weights(self, pretrained: str = "") -> Iterator[SavedWeights]:
+    def saved_weights(self, pretrained: str = "") -> SavedWeights:
         """`pretrained` is where the run's own has moved to."""
-        config = self.read_config()
-        require_latest_step(self.checkpoints)
-        with Checkpoints(self.checkpoints) as checkpoints:
-            yield SavedWeights.newest(
-                checkpoints, config.changed({"model.pretrained": pretrained} if pretrained else {})
-            )
+        config = self.read_config().changed({"model.pretrained": pretrained} if pretrained else {})
+        return SavedWeights(Checkpoint.newest(self.checkpoints), config)
 
     def _read_weights(self, network: Network) -> TrainState:
         """With no moments, and with any average in the place of the weights."""
-        step, like = require_latest_step(self.checkpoints), abstract_state(network)
+        checkpoint = Checkpoint.newest(self.checkpoints, buffer_gb=_buffer_gb(network.config))
+        step, like = checkpoint.step, abstract_state(network)
         averaged = bool(network.config.optimizer.ema)
         parts = [
             Trained(None, None, p.average) if averaged else Trained(p.weights, None, None) for p in like.model.flat()
         ]
         _logger.info("reading the %sweights of %s at step %d", "averaged " if averaged else "", self.path, step)
         predictors = like.predictors and [predictor._replace(moments=None) for predictor in like.predictors]
-        with self.open_checkpoints(network.config) as checkpoints:
-            state = _restore(checkpoints, step, network, like._replace(model=Parts.of(parts), predictors=predictors))
+        state = _restore(checkpoint, network, like._replace(model=Parts.of(parts), predictors=predictors))
         weights = [part.average if averaged else part.weights for part in state.model.flat()]
         return state._replace(model=Parts.of([Trained(part, None, None) for part in weights]))
 
     def _check_changes(self, config: RunConfig, free: tuple[str, ...], action: str, advice: str) -> None:
-        old, new = (flatten(dataclasses.asdict(c)) for c in (self.read_config(), config))
-        changed = [key for key in new if old[key] != new[key] and not key.startswith(free)]
-        if changed:
-            changes = ", ".join(f"{key} (was {old[key]}, now {new[key]})" for key in changed)
+        if changes := ", ".join(text for key, text in self._changes(config).items() if not key.startswith(free)):
             raise InputError(f"cannot {action} {self.path} with a changed {changes}. {advice}")
+
+    def _changes(self, config: RunConfig) -> dict[str, str]:
+        old, new = (flatten(dataclasses.asdict(c)) for c in (self.read_config(), config))
+        return {key: f"{key} (was {old[key]}, now {new[key]})" for key in new if old[key] != new[key]}
+
+
+def _buffer_gb(config: RunConfig) -> int | None:
+    return checkpoint_buffer_gb(config) if config.offload.active else None
 
 
 def _fresh_state(network: Network) -> TrainState:
     config = network.config
     if config.model.init_from:
-        with Workdir(config.model.init_from).open_weights(config.model.pretrained) as saved:
-            if config.lora.rank and saved.base_digest and not config.model.pretrained:
-                raise InputError(
-                    f"model.init_from: {saved.run} is a LoRA on {saved.config.model.pretrained}, "
-                    "so name that in model.pretrained too"
-                )
-            _logger.info("starting from the weights of %s at step %d", saved.run, saved.step)
-            return initial_state(network, saved.parts_for(config), saved.base_digest if config.model.pretrained else "")
+        saved = Workdir(config.model.init_from).saved_weights(config.model.pretrained)
+        if config.lora.rank and saved.base_digest and not config.model.pretrained:
+            raise InputError(
+                f"model.init_from: {saved.run} is a LoRA on {saved.config.model.pretrained}, "
+                "so name that in model.pretrained too"
+            )
+        _logger.info("starting from the weights of %s at step %d", saved.run, saved.step)
+        return initial_state(network, saved.parts_for(config), saved.base_digest if config.model.pretrained else "")
     if config.model.pretrained:
         _logger.info("starting from %s", config.model.pretrained)
         checkpoint = open_pretrained(config)
@@ -187,9 +202,9 @@ def _fresh_state(network: Network) -> TrainState:
     return initial_state(network)
 
 
-def _restore(checkpoints: Checkpoints, step: int, network: Network, like: TrainState) -> TrainState:
-    state = checkpoints.restore(step, like)
-    if digest := checkpoints.metadata(step)["base"]:
+def _restore(checkpoint: Checkpoint, network: Network, like: TrainState) -> TrainState:
+    state = checkpoint.restore(like)
+    if digest := checkpoint.metadata["base"]:
         parts = open_pretrained(network.config, digest).read_parts()
         state = state._replace(base=Base(frozen_weights(network, parts), digest))
     return state

@@ -1,0 +1,126 @@
+"""The folder of a run's checkpoints: which are whole, how one becomes visible, and which are kept.
+
+A checkpoint gets its step's bare number as its name only once all of it is on the disk, and loses it before any is
+deleted. So a process that is killed leaves nothing with such a name that is not whole.
+"""
+
+import itertools
+import logging
+import shutil
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from sparsereel.errors import InputError
+from sparsereel.files import PARTIAL_PREFIX, flush_to_disk, read_json, write_json
+
+_logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_METADATA, _CHECKSUMS = "metadata.json", "checksums.json"
+_READ_BYTES = 1 << 22
+
+
+def saved_steps(folder: Path) -> list[int]:
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    return sorted(int(name) for name in names if name.isdecimal() and name == str(int(name)))
+
+
+def require_checkpoint(folder: Path) -> None:
+    if not saved_steps(folder):
+        raise InputError(f"{folder.parent} has no checkpoint: train it first, with checkpoint.every above 0")
+
+
+def newest_whole_step(folder: Path, unread: str | None = None) -> int:
+    """It reads every file, but those with `unread` in their names."""
+    require_checkpoint(folder)
+    reports = []
+    for step in reversed(saved_steps(folder)):
+        if not (damage := _damage(folder / str(step), unread)):
+            break
+        reports.append(f"{folder / str(step)} is damaged: {damage}")
+    else:
+        raise InputError(f"{'; '.join(reports)}. There is no other checkpoint: move these away to train from the start")
+    for report in reports:
+        _logger.warning("%s. It is left there, and step %d is used", report, step)
+    return step
+
+
+def read_metadata(checkpoint: Path) -> dict[str, Any]:
+    return read_json(checkpoint / _METADATA)
+
+
+def partial_path(folder: Path, step: int) -> Path:
+    return folder / f"{PARTIAL_PREFIX}{step}"
+
+
+def remove_partials(folder: Path) -> None:
+    for path in folder.glob(f"{PARTIAL_PREFIX}*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def publish(folder: Path, step: int, metadata: dict[str, Any]) -> None:
+    """Completes the checkpoint whose arrays are at `partial_path`."""
+    partial = partial_path(folder, step)
+    write_json(partial / _METADATA, {"format_version": FORMAT_VERSION, **metadata})
+    entries = sorted(partial.rglob("*"))
+    files = [path for path in entries if path.is_file()]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(flush_to_disk, entries))
+        checksums = dict(zip((str(f.relative_to(partial)) for f in files), pool.map(_checksum, files), strict=True))
+    write_json(partial / _CHECKSUMS, checksums)
+    partial.rename(folder / str(step))
+    flush_to_disk(folder)
+
+
+def set_aside(folder: Path, step: int) -> None:
+    """Keeps a damaged checkpoint under a name that nothing reads or deletes."""
+    names = (folder / f"{step}.damaged{n or ''}" for n in itertools.count())
+    moved = (folder / str(step)).rename(next(path for path in names if not path.exists()))
+    _logger.warning("the run has reached the damaged checkpoint's step, so that is now %s", moved)
+
+
+def discard(folder: Path, step: int) -> None:
+    (folder / str(step)).rename(partial_path(folder, step))
+    remove_partials(folder)
+
+
+def _damage(checkpoint: Path, unread: str | None) -> str | None:
+    version = _table(checkpoint / _METADATA).get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(f"{checkpoint} has format version {version}, which needs a newer sparsereel")
+    if not (checksums := _table(checkpoint / _CHECKSUMS)):
+        return f"{_CHECKSUMS} is missing or cannot be read"
+
+    def fault(name: str) -> str | None:
+        try:
+            found = _checksum(checkpoint / name)
+        except PermissionError:
+            raise
+        except OSError as error:
+            return f"{name} is missing" if isinstance(error, FileNotFoundError) else f"{name}: {error.strerror}"
+        return None if found == checksums.get(name) else f"{name} is not as it was written"
+
+    names = sorted(name for name in {_METADATA, *checksums} if not (unread and unread in name))
+    with ThreadPoolExecutor() as pool:
+        faults = list(filter(None, pool.map(fault, names)))
+    return faults[0] + f" (and {len(faults) - 1} more)" * (len(faults) > 1) if faults else None
+
+
+def _table(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    try:
+        table = read_json(path)
+    except (InputError, FileNotFoundError, NotADirectoryError):
+        return {}
+    return table if isinstance(table, dict) else {}
+
+
+def _checksum(path: Path) -> list[int]:
+    """Its size and its CRC-32."""
+    size = crc = 0
+    with path.open("rb") as file:
+        while piece := file.read(_READ_BYTES):
+            size, crc = size + len(piece), zlib.crc32(piece, crc)
+    return [size, crc]

@@ -1,0 +1,68 @@
+"""What a run tells its user as it trains: its size, its speed, and whether it has gone sparse."""
+
+import logging
+
+import jax
+from tqdm.auto import tqdm
+
+from sparsereel.data.batches import Dataset
+from sparsereel.planning.flops import training_flops
+from sparsereel.sparsity.stages import SparsityState
+from sparsereel.training.buckets import Networks
+from sparsereel.training.network import Network
+from sparsereel.training.state import TrainState
+from sparsereel.training.step import Metrics
+
+_logger = logging.getLogger(__name__)
+
+
+def speed(network: Network, metrics: Metrics, seconds: float) -> Metrics:
+    config, samples = network.config, network.config.data.batch_size
+    if metrics["step"] <= config.warmup_steps:
+        flops = training_flops(config.model, network.tokens, metrics["density"]) / 3  # the forward pass alone
+    else:
+        flops = training_flops(config.model, network.tokens, metrics["density"], frozen=bool(config.lora.rank))
+    return {
+        "step_seconds": seconds,
+        "tokens_per_second": samples * network.tokens / seconds,
+        "model_flops_per_second": samples * flops / seconds,
+    }
+
+
+def report_start(networks: Networks, state: TrainState, dataset: Dataset) -> None:
+    network, sizes = networks.largest, len(dataset.buckets)
+    _logger.info(
+        "training %.1fM weights at %s tokens a clip, on %d clips with %d held out",
+        sum(leaf.size for leaf in jax.tree.leaves([part.weights for part in state.model.flat()])) / 1e6,
+        network.tokens if sizes == 1 else f"{sizes} sizes of up to {network.tokens}",
+        len(dataset.training_clips),
+        len(dataset.held_out_clips),
+    )
+    if state.sparsity is not None and network.stages.never_gains:
+        _logger.warning("every layer will stay dense: %s", network.stages.why_dense(state.sparsity, state.step))
+
+
+def report_step(bar: tqdm, before: SparsityState | None, after: SparsityState | None, metrics: Metrics) -> None:
+    if "validation_loss" in metrics:
+        _logger.info("step %d: validation loss %.4f", metrics["step"], metrics["validation_loss"])
+    if before and after and before.stage != after.stage:
+        sparse = after.sparse
+        _logger.info(
+            "stage 2 started at step %d, with %d of %d layers sparse", metrics["step"], sparse.sum(), sparse.size
+        )
+    speed = (
+        f"{tqdm.format_sizeof(metrics['tokens_per_second'])} tokens/s, "
+        f"{tqdm.format_sizeof(metrics['model_flops_per_second'])}FLOP/s"
+    )
+    bar.set_postfix_str(f"loss {metrics['loss']:.4f}, density {metrics['density']:.2f}, {speed}", refresh=False)
+    bar.update()
+
+
+def report_end(network: Network, state: TrainState) -> None:
+    if state.skipped:
+        _logger.warning("%d of %d steps were skipped", state.skipped, state.step)
+    if state.sparsity is not None and not state.sparsity.sparse.any():
+        why = network.stages.why_dense(state.sparsity, state.step)
+        if state.step < (warmup_steps := network.config.warmup_steps):
+            why = f"predictor.warmup_steps is {warmup_steps}"
+        _logger.warning("no layer is sparse after %d steps: %s", state.step, why)

@@ -1,0 +1,79 @@
+"""JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=2 python -m tests.formats.record
+
+Stores a prepared folder and a run of each kind in the current formats, with what the run did next. It replaces none:
+every later release must open these as they are.
+"""
+
+import contextlib
+import hashlib
+import json
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from sparsereel.analysis import read_metrics
+from sparsereel.data import prepare, prepared
+from sparsereel.training import checkpoint_folder, train
+from sparsereel.training.checkpoints import Checkpoint
+from sparsereel.training.pretrained import with_pretrained
+from tests.faults.runs import config
+from tests.wan.setups import stand_in_for_torch, wan_config, write_moving_clip, write_pipeline
+
+ARCHIVES = Path(__file__).parent
+NEXT_STEP = ("loss", "grad_norm", "density", "predictor_loss", "validation_loss")
+
+
+def digest(tree):
+    """Of the values alone, so that a migration may rename them."""
+    leaves = sorted(np.asarray(leaf, np.float64).tobytes() for leaf in jax.tree.leaves(tree))
+    return hashlib.sha256(b"".join(leaves)).hexdigest()
+
+
+def learned(run):
+    checkpoint = Checkpoint.newest(Path(run) / "checkpoints", with_moments=True)
+    return [checkpoint.read([part]) for part in ("model", "predictors", "sparsity")]
+
+
+def _pixels():
+    small = {"model__heads": 2, "model__head_dim": 8, "model__ffn_dim": 16, "model__vocabulary": 32, "steps": 4}
+    return config(**small, mesh__context=2, parallel__strategy="sequence", data__zoom=1)
+
+
+def _lora():
+    write_pipeline(Path("pipeline"))
+    return with_pretrained(wan_config(Path(), steps=3, validation__every=1))
+
+
+def _anonymous(entry):
+    return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0)
+
+
+def _record(make_config, archive):
+    for name in ("kite", "boat", "fox"):
+        write_moving_clip(Path("clips") / f"{name}.mp4", 10, 48, 72)
+    run = make_config().changed({"data.videos": "prepared", "checkpoint.keep": 1, "validation.sample_every": 0})
+    prepare("clips", "prepared", run.encoded_data)
+    train(run, "run")
+    shutil.rmtree("run/tensorboard")
+    train(run.changed({"steps": run.steps + 1}), further := shutil.copytree("run", "further"))
+    expected = {"digest": digest(learned("run")), "next": {key: read_metrics(further)[-1][key] for key in NEXT_STEP}}
+    Path("expected.json").write_text(json.dumps(expected))
+    with tarfile.open(archive, "x:xz") as file:
+        for name in ("prepared", "run", "expected.json"):
+            file.add(name, filter=_anonymous)
+
+
+if __name__ == "__main__":
+    for kind, make_config in (("pixels", _pixels), ("lora", _lora)):
+        name = f"{kind}_checkpoint{checkpoint_folder.FORMAT_VERSION}_clips{prepared.FORMAT_VERSION}.tar.xz"
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.chdir(folder),
+            contextlib.contextmanager(stand_in_for_torch)(),
+        ):
+            if not (ARCHIVES / name).exists():
+                _record(make_config, ARCHIVES / name)

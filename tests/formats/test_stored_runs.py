@@ -1,0 +1,46 @@
+"""What earlier versions wrote still opens, whole, and trains on as it did then."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import jax
+import pytest
+
+from sparsereel.analysis import read_metrics
+from sparsereel.data import prepared
+from sparsereel.training import checkpoint_folder, train
+from sparsereel.training.workdir import Workdir
+from tests.formats.record import ARCHIVES, NEXT_STEP, digest, learned
+from tests.wan.setups import write_pipeline
+
+
+def test_the_current_formats_are_stored():
+    versions = f"checkpoint{checkpoint_folder.FORMAT_VERSION}_clips{prepared.FORMAT_VERSION}"
+    assert len(list(ARCHIVES.glob(f"*_{versions}.tar.xz"))) == 2, "run record.py, as it says"
+
+
+@pytest.fixture(params=sorted(ARCHIVES.glob("*.tar.xz")), ids=lambda path: path.name)
+def expected(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with tarfile.open(request.param) as file:
+        file.extractall(filter="data")
+    write_pipeline(Path("pipeline"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_a_stored_run_opens_whole(expected):
+    assert digest(learned("run")) == expected["digest"]
+    clips = prepared.read_index(Path("prepared"), Workdir("run").read_config().data).clips
+    assert len(clips) == 3 and all(clip.open().std() > 0 and clip.caption for clip in clips)
+
+
+@pytest.mark.slow
+def test_a_stored_run_takes_the_step_that_it_took_then(expected):
+    config = Workdir("run").read_config()
+    train(
+        config.changed({"steps": config.steps + 1, "mesh.context": min(config.mesh.context, jax.device_count())}), "run"
+    )
+    rows = read_metrics("run")
+    assert [row["step"] for row in rows] == list(range(1, config.steps + 2))
+    assert {key: rows[-1][key] for key in NEXT_STEP} == pytest.approx(expected["next"], rel=1e-3)
