@@ -49,7 +49,7 @@ def _lora():
 
 
 def _anonymous(entry):
-    return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0)
+    return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
 def _record(make_config, archive):

@@ -38,6 +38,7 @@ def test_a_stored_run_opens_whole(expected):
 @pytest.mark.slow
 def test_a_stored_run_takes_the_step_that_it_took_then(expected):
     config = Workdir("run").read_config()
+    config = config.changed({"data.videos": "prepared", "model.pretrained": config.model.pretrained and "pipeline"})
     train(
         config.changed({"steps": config.steps + 1, "mesh.context": min(config.mesh.context, jax.device_count())}), "run"
     )

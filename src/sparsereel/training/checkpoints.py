@@ -1,6 +1,7 @@
 """One checkpoint: a TrainState as a flat table of named arrays, which Orbax stores."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ _EXPECTED_LOGS = ("Skipping merge of OCDBT checkpoints", "Handler Commit operati
 class Checkpoint:
     def __init__(self, folder: Path, step: int, *, buffer_gb: int | None = None) -> None:
         """`buffer_gb` limits how much is being read at once."""
+        check_place(folder)
         self.path, self.step = folder.absolute() / str(step), step
         self.metadata = read_metadata(self.path)
         self._reader = ocp.Checkpointer(orbax_handler(buffer_gb))
@@ -82,14 +84,26 @@ def stored_form(state: TrainState, data_fingerprint: str) -> tuple[dict[str, Any
     }
 
 
+def check_place(folder: Path) -> None:
+    """TensorStore takes a backslash for a slash, and would put the arrays elsewhere without a word."""
+    if re.search(r"[\\\ud800-\udfff]", path := str(folder.absolute())):
+        raise InputError(f"checkpoints cannot be kept under {path!a}: it has a backslash, or is not UTF-8")
+
+
 def orbax_handler(buffer_gb: int | None) -> ocp.PyTreeCheckpointHandler:
     logging.getLogger("absl").addFilter(_is_news)
+    logging.getLogger("asyncio").addFilter(_is_not_an_abandoned_write)
     # OCDBT, the default, cannot read back what it wrote under a path with brackets, such as runs/lr[3].
     return ocp.PyTreeCheckpointHandler(use_ocdbt=False, save_concurrent_gb=buffer_gb, restore_concurrent_gb=buffer_gb)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
     return not any(text in str(record.msg) for text in _EXPECTED_LOGS)
+
+
+def _is_not_an_abandoned_write(record: logging.LogRecord) -> bool:
+    """When one array fails, each other that fails is logged with a traceback."""
+    return not all(text in str(record.msg) for text in ("never retrieved", "/orbax/"))
 
 
 def _by_name(tree: Tree) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from sparsereel.parallel.mesh import fits
 from sparsereel.parallel.processes import is_leader
 from sparsereel.training.checkpoint_folder import require_checkpoint, saved_steps
 from sparsereel.training.checkpoint_writer import CheckpointWriter
-from sparsereel.training.checkpoints import Checkpoint
+from sparsereel.training.checkpoints import Checkpoint, check_place
 from sparsereel.training.config import RunConfig, flatten
 from sparsereel.training.lock import locked
 from sparsereel.training.network import Network, Parameters
@@ -93,6 +93,7 @@ class Workdir:
         """For training with this config, which no other run can then do here."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"the work directory {self.path} is a file")
+        check_place(self.checkpoints)
         with locked(self.path) if is_leader() else contextlib.nullcontext():
             self._check_can_train(config)
             yield
