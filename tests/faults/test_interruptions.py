@@ -21,6 +21,7 @@ from tests.faults.runs import (
     sending,
     videos,
 )
+from tests.formats.record import digest, learned
 from tests.training.setups import needs_eight_devices
 
 slow = pytest.mark.slow
@@ -113,3 +114,15 @@ def test_a_run_that_is_killed_again_and_again_ends_as_the_unbroken_one(unbroken,
     result = in_a_process(command)
     assert result.returncode == 0, result.stderr
     assert_same_run(tmp_path, unbroken)
+
+
+@slow
+def test_a_killed_run_repeats_in_bfloat16_with_a_gpus_own_kernels_if_there_is_one(tmp_path):
+    settings = {"model__dtype": "bfloat16", "model__head_dim": 64, "predictor__rank": 16, "data__height": 64}
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    killer = f"from tests.faults.killer import *; kill_at('arrays', 6, '{broken}')"
+    for workdir, preamble, status in ((whole, "", 0), (broken, killer, -signal.SIGKILL), (broken, "", 0)):
+        result = in_a_process(arguments(workdir, **settings), preamble)
+        assert result.returncode == status, result.stderr
+    assert results(broken) == results(whole) and results(whole)[-1]["density"] < 1
+    assert digest(learned(broken)) == digest(learned(whole))
