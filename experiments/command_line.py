@@ -13,6 +13,7 @@ from absl import flags
 from ml_collections import ConfigDict, config_flags
 
 from sparsereel.errors import InputError, require_between, unknown_name
+from sparsereel.files import read_json
 from sparsereel.training.config import RunConfig, flatten
 from sparsereel.training.pretrained import settled
 
@@ -22,7 +23,8 @@ _OVERRIDE = re.compile(r"--?(?:no)?config\.([^=]*)")
 
 def define_config(command_flags: flags.FlagValues, default: str | None = None) -> flags.FlagHolder:
     description = (
-        f"{', '.join(_packaged_names())}, or a Python file with get_config(). --config.KEY=VALUE overrides a field."
+        f"{', '.join(_packaged_names())}, a Python file with get_config(), or a run's config.json. "
+        "--config.KEY=VALUE overrides a field."
     )
     return flags.DEFINE_string("config", default, description, command_flags)
 
@@ -57,11 +59,17 @@ def parse(
 
 
 def load_config(name: str, overrides: list[str]) -> RunConfig:
-    """`name` is a packaged config, or a Python file."""
-    return settled(_overridden(call_file(name, "config", _PACKAGED, ConfigDict), overrides), overridden_keys(overrides))
+    """`name` is a packaged config, a Python file, or a JSON file such as a run saves."""
+    if name.endswith(".json"):
+        if not isinstance(values := read_json(Path(name).expanduser()), dict):
+            raise InputError(f"{name} must hold a JSON object, as a run's config.json does")
+        settings = ConfigDict(values)
+    else:
+        settings = call_file(name, "config", _PACKAGED, ConfigDict)
+    return settled(_overridden(settings, overrides), overridden_keys(overrides))
 
 
-def call_file[T](name: str, noun: str, packaged: Path, result_type: type[T]) -> T:
+def call_file[T](name: str, noun: str, packaged: Path, result_type: type[T], **arguments: str) -> T:
     """What `get_<noun>()` returns, in the file of this name among the `packaged` ones, or at this path."""
     names, function = _packaged_names(packaged), f"get_{noun}"
     path = packaged / f"{name}.py" if name in names else Path(name).expanduser()
@@ -70,7 +78,7 @@ def call_file[T](name: str, noun: str, packaged: Path, result_type: type[T]) -> 
     sys.path.append(folder := str(path.resolve().parent))  # last, so that a neighbour cannot hide a package
     try:
         namespace = runpy.run_path(str(path))
-        result = namespace[function]() if function in namespace else None
+        result = namespace[function](**arguments) if function in namespace else None
     except Exception as error:  # the user's own program: show where it failed, and not our frames around it
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         raise InputError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error

@@ -52,7 +52,7 @@ def _measure(config: RunConfig, tokens: int, batch: int) -> dict[str, Any]:
     model, attention, granule = config.model, config.attention, config.sparsity.granule
     granules = count_runs(tokens, granule)
     q = jax.ShapeDtypeStruct((batch, tokens, model.heads, model.head_dim), model.dtype)
-    backend = sparse_backend(attention.backend, q, config.predictor.rank, granule)
+    backend = sparse_backend(attention.backend, q, config.selection_rank, granule)
     inputs = [jax.random.normal(key, q.shape, q.dtype) for key in jax.random.split(jax.random.key(0), 4)]
     predictor = init_predictor(jax.random.key(1), model.heads, model.head_dim, config.predictor)
     budgets = np.unique(np.ceil(np.array(_DENSITIES) * granules)).astype(int)

@@ -33,6 +33,11 @@ def test_each_head_gets_its_budget_and_a_diffuse_layer_stays_dense():
     np.testing.assert_allclose(stages.layer_density(state), [0.2, 1])
 
 
+def test_without_the_dispatcher_a_diffuse_layer_is_sparse_at_its_budgets():
+    state = after(make_stages(dispatch=False), [layer(7, 33), layer(80, 60)])
+    assert (state.budgets.tolist(), state.sparse.tolist()) == ([[7, 33], [80, 60]], [True, True])
+
+
 def test_the_keys_rule_takes_budgets_from_single_keys():
     assert after(make_stages(budget_rule="keys"), [layer(8, 34), layer(80, 60)]).budgets.tolist() == [[4, 17], [40, 30]]
 

@@ -42,7 +42,7 @@ class ParallelAttention(NamedTuple):
         self, inputs: AttentionInputs, selector: Selector, plan: SparsePlan
     ) -> tuple[Float[Array, "B N H D"], Int[Array, " capacities"] | None]:
         """The output, and the demand on the split's capacities. The output is wrong if the demand exceeds them."""
-        low_rank = selector.predictor.project(lax.stop_gradient(inputs), self.shard)
+        low_rank = selector.project(inputs, self.shard)
         q_low, k_low, q, k, v = map(self.heads.spread, (*low_rank, *inputs[:3]))
         # Selection sees the keys in the model's order, so that it breaks ties as one device would.
         indices, counts = select_keys(q_low, self._whole_video(k_low), self.heads.held(selector.budgets), plan)
@@ -87,7 +87,7 @@ def tiles_read(
     inputs: AttentionInputs, selector: Selector, plan: SparsePlan, shard: Shard
 ) -> Int[Array, "B H tiles bytes"]:
     """The whole video's selections, as `Selections` holds them."""
-    q_low, k_low = selector.predictor.project(inputs, shard)
+    q_low, k_low = selector.project(inputs, shard)
     indices, counts = select_keys(q_low, shard.whole(k_low), selector.budgets, plan)
     tiles = count_runs(shard.length(k_low))
     listed = jnp.where(jnp.arange(plan.slots) < counts[..., None], indices // (TILE // plan.granule), tiles)

@@ -14,7 +14,9 @@ from pallas_kernels.sparse_attention.limits import input_obstacles
 from pallas_kernels.tiles import count_runs
 from sparsereel.sparsity.dense import saves_cudnn_forward
 from sparsereel.sparsity.inputs import AttentionInputs
-from sparsereel.sparsity.predictor import Predictor
+from sparsereel.sparsity.predictor import LowRank, Predictor
+from sparsereel.sparsity.shard import WHOLE, Shard
+from sparsereel.sparsity.yardsticks import OraclePredictor
 
 type Lists = tuple[Int[Array, "B H tiles slots"], Int[Array, "B H tiles"]]  # indices and counts
 
@@ -47,6 +49,10 @@ class Selector(NamedTuple):
     predictor: Predictor
     budgets: Int[Array, " H"]
 
+    def project(self, inputs: AttentionInputs, shard: Shard = WHOLE) -> LowRank:
+        assert not isinstance(self.predictor, OraclePredictor)  # which a config with a context mesh refuses
+        return self.predictor.project(jax.lax.stop_gradient(inputs), shard)
+
 
 def count_slots(granules: int, largest_budget: int) -> int:
     """Short lists have a slot for every granule. Long ones take one of five sizes, to spare memory and compilations."""
@@ -58,7 +64,10 @@ def count_slots(granules: int, largest_budget: int) -> int:
 
 
 def predicted_attention(inputs: AttentionInputs, selector: Selector, plan: SparsePlan) -> Float[Array, "B N H D"]:
-    lists = select_keys(*selector.predictor.project(jax.lax.stop_gradient(inputs)), selector.budgets, plan)
+    if isinstance(selector.predictor, OraclePredictor):
+        lists = _kept(*selector.predictor.select(jax.lax.stop_gradient(inputs), selector.budgets, plan.slots))
+    else:
+        lists = select_keys(*selector.project(inputs), selector.budgets, plan)
     return listed_attention(*inputs[:3], lists, plan)[0]
 
 
@@ -69,8 +78,7 @@ def select_keys(
     plan: SparsePlan,
 ) -> Lists:
     backend = _selection_backend(plan.backend)
-    indices, counts = lowrank_topk(q_low, k_low, budgets, slots=plan.slots, granule=plan.granule, backend=backend)
-    return checkpoint_name(indices, _SELECTION), checkpoint_name(counts, _SELECTION)
+    return _kept(*lowrank_topk(q_low, k_low, budgets, slots=plan.slots, granule=plan.granule, backend=backend))
 
 
 def listed_attention(
@@ -93,6 +101,10 @@ def sparse_backend(requested: str, q: jax.ShapeDtypeStruct, rank: int, granule: 
     choose_backend("lowrank_topk", _selection_backend(requested), obstacles)
     obstacles = input_obstacles(q.shape, tokens, slots, q.dtype, granule)
     return choose_backend("block_sparse_attention", requested, obstacles)
+
+
+def _kept(indices: Array, counts: Array) -> Lists:
+    return checkpoint_name(indices, _SELECTION), checkpoint_name(counts, _SELECTION)
 
 
 def _selection_backend(attention_backend: str) -> str:

@@ -54,6 +54,7 @@ class SparsityConfig:
     granule: int = TILE
     mass: float = 0.9
     budget_rule: str = "tiles"
+    dispatch: bool = True
     break_even: float = 0.0  # 0 reads the dispatcher's table
     switch_step: int = 0  # 0 switches when the predictor is accurate
     switch_recall: float = 0.95
@@ -72,6 +73,11 @@ class SparsityConfig:
         require_at_least(0, "sparsity", self, "switch_step", "min_dense_steps")
         require_at_least(1, "sparsity", self, "profile_every_dense", "profile_every_sparse")
 
+    @property
+    def dispatches(self) -> bool:
+        """If not, every layer of stage 2 is sparse."""
+        return self.dispatch and not self.density
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PredictorConfig:
@@ -85,8 +91,12 @@ class PredictorConfig:
     init_from: str = ""
 
     def __post_init__(self) -> None:
-        require_one_of(("rotary", "paper"), "predictor", self, "kind")
+        require_one_of(("rotary", "paper", "pooled", "oracle"), "predictor", self, "kind")
         require_at_least(1, "predictor", self, "rank", "tiles")
         require_at_least(0, "predictor", self, "warmup_steps")
         require_between(1, 128, "predictor", self, "queries")
         require_positive("predictor", self, "learning_rate", "sparse_learning_rate")
+
+    @property
+    def learns(self) -> bool:
+        return self.kind in ("rotary", "paper")

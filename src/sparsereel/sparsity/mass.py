@@ -41,13 +41,27 @@ def map_sampled_scores[T](
     """Stacks `measure` of each sampled tile's exact scores on this device's keys, a few tiles at a time."""
 
     def measure_tile(rows: Int[Array, " Q"]) -> T:
-        sampled = shard.pick(q, rows)
-        scores = jnp.einsum("bqhd,bkhd->bhqk", sampled, k, precision="highest", preferred_element_type=jnp.float32)
-        return measure(shard.mask(scores / math.sqrt(q.shape[-1]), PADDING_SCORE, axis=-1))
+        return measure(shard.mask(exact_scores(shard.pick(q, rows), k), PADDING_SCORE, axis=-1))
 
-    fitting = max(1, _SCORES_AT_ONCE // (queries.shape[1] * math.prod(k.shape[:3])))
-    at_once = max(n for n in range(1, len(queries) + 1) if n <= fitting and len(queries) % n == 0)
-    return lax.map(measure_tile, queries, batch_size=at_once)
+    return lax.map(measure_tile, queries, batch_size=_tiles_at_once(queries, k))
+
+
+def tile_mass(
+    q: Float[Array, "B N H D"], k: Float[Array, "B N H D"], tiles: Int[Array, " S"], granule: int
+) -> Float[Array, "S B H granules"]:
+    """`granule_mass` of all the real queries of these tiles."""
+
+    def measure_tile(rows: Int[Array, " Q"]) -> Float[Array, "B H granules"]:
+        mass = jax.nn.softmax(granule_scores(exact_scores(q.at[:, rows].get(mode="clip"), k), granule))
+        return mass.mean(axis=2, where=rows[:, None] < q.shape[1])
+
+    queries = tiles[:, None] * TILE + jnp.arange(TILE)
+    return lax.map(measure_tile, queries, batch_size=_tiles_at_once(queries, k))
+
+
+def exact_scores(q: Float[Array, "B Q H D"], k: Float[Array, "B N H D"]) -> Float[Array, "B H Q N"]:
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, precision="highest", preferred_element_type=jnp.float32)
+    return scores / math.sqrt(q.shape[-1])
 
 
 def granule_scores(scores: Float[Array, "*rows N"], granule: int) -> Float[Array, "*rows granules"]:
@@ -65,3 +79,8 @@ def mass_by_budget(
     """Entry b is the mean mass in the b + 1 granules that `ranking` puts highest."""
     _, best_first = lax.sort_key_val(-ranking, mass)
     return best_first.mean(axis=(0, 1)).cumsum(axis=-1)
+
+
+def _tiles_at_once(queries: Int[Array, "S Q"], k: Float[Array, "B N H D"]) -> int:
+    fitting = max(1, _SCORES_AT_ONCE // (queries.shape[1] * math.prod(k.shape[:3])))
+    return max(n for n in range(1, len(queries) + 1) if n <= fitting and len(queries) % n == 0)

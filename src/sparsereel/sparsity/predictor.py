@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from pallas_kernels import TILE
 from pallas_kernels.shapes import Array, Float, Int
-from pallas_kernels.tiles import split_runs
 from sparsereel.sparsity.config import PredictorConfig
 from sparsereel.sparsity.inputs import AttentionInputs
 from sparsereel.sparsity.mass import (
@@ -21,6 +20,7 @@ from sparsereel.sparsity.mass import (
     sample_queries,
 )
 from sparsereel.sparsity.shard import WHOLE, Shard
+from sparsereel.sparsity.yardsticks import OraclePredictor, PooledPredictor, run_means
 
 type LowRank = tuple[Float[Array, "B tiles H rank"], Float[Array, "B N H rank"]]  # the inputs of `lowrank_topk`
 
@@ -36,7 +36,7 @@ class RotaryPredictor(NamedTuple):
 
     def project(self, inputs: AttentionInputs, shard: Shard = WHOLE) -> LowRank:
         q, k = inputs.q, inputs.k
-        q_low = _einsum("bthd,hdr->bthr", _tile_means(q, shard), self.query) / math.sqrt(q.shape[-1])
+        q_low = _einsum("bthd,hdr->bthr", run_means(q, TILE, shard), self.query) / math.sqrt(q.shape[-1])
         return q_low.astype(q.dtype), _einsum("bnhd,hdr->bnhr", k, self.key.astype(k.dtype))
 
 
@@ -48,7 +48,7 @@ class PaperPredictor(NamedTuple):
 
     def project(self, inputs: AttentionInputs, shard: Shard = WHOLE) -> LowRank:
         x = inputs.source
-        q_low = _einsum("btw,whr->bthr", _tile_means(x, shard), self.query)
+        q_low = _einsum("btw,whr->bthr", run_means(x, TILE, shard), self.query)
         return q_low.astype(x.dtype), _einsum("bnw,whr->bnhr", x, self.key.astype(x.dtype))
 
     def score_loss(self, inputs: AttentionInputs, rows: Int[Array, " Q"], shard: Shard = WHOLE) -> Float[Array, ""]:
@@ -62,7 +62,7 @@ class PaperPredictor(NamedTuple):
         return (_COSINE_WEIGHT * (1 - cosine) + (1 - _COSINE_WEIGHT) * jnp.abs(norm / true_norm - 1)).mean()
 
 
-type Predictor = RotaryPredictor | PaperPredictor
+type Predictor = RotaryPredictor | PaperPredictor | PooledPredictor | OraclePredictor
 
 
 class Lesson(NamedTuple):
@@ -73,8 +73,10 @@ class Lesson(NamedTuple):
     mass_kept: Float[Array, ""]  # at the current budgets
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def init_predictor(key: Array, heads: int, head_dim: int, config: PredictorConfig) -> Predictor:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def init_predictor(key: Array, heads: int, head_dim: int, config: PredictorConfig, granule: int = TILE) -> Predictor:
+    if not config.learns:
+        return (PooledPredictor if config.kind == "pooled" else OraclePredictor)(granule)
     if config.kind == "paper":
         width = heads * head_dim
         return PaperPredictor(
@@ -89,6 +91,8 @@ def predicted_scores(
     predictor: Predictor, inputs: AttentionInputs, tiles: Int[Array, " S"], granule: int, shard: Shard = WHOLE
 ) -> Float[Array, "S B H granules"]:
     """What `lowrank_topk` ranks, for these query tiles."""
+    if isinstance(predictor, OraclePredictor):
+        return predictor.scores(inputs, tiles)
     q_low, k_low = predictor.project(inputs, shard)
     scores = _einsum("bshr,bnhr->bhsn", shard.pick(q_low, tiles), k_low, preferred_element_type=jnp.float32)
     scores = granule_scores(shard.mask(scores, PADDING_SCORE, axis=-1), granule)
@@ -117,11 +121,6 @@ def teach(
     (loss, scores), gradients = jax.value_and_grad(objective, has_aux=True)(predictor)
     kept = mass_by_budget(mass, scores)[jnp.arange(len(budgets)), budgets - 1].mean()
     return shard.mean(Lesson(gradients, loss, kept))
-
-
-def _tile_means(x: Float[Array, "B N *features"], shard: Shard) -> Float[Array, "B tiles *features"]:
-    sums = split_runs(shard.mask(x, 0, axis=1), TILE, axis=1).sum(axis=2, dtype=jnp.float32)
-    return sums / jnp.maximum(shard.tile_lengths(x), 1).reshape(-1, *[1] * (x.ndim - 2))
 
 
 def _row_products(a: tuple[Array, Array], b: tuple[Array, Array], shard: Shard) -> Float[Array, "B Q H"]:

@@ -72,7 +72,7 @@ class Stages:
     @property
     def never_gains(self) -> bool:
         """Whether the dispatcher would refuse even one granule a head."""
-        return not (self.config.density or self.dispatcher.gains(np.full((1, 1), 1 / self.granules)).any())
+        return self.config.dispatches and not self.dispatcher.gains(np.full((1, 1), 1 / self.granules)).any()
 
     def why_dense(self, state: SparsityState, step: int) -> str:
         """What has kept every layer dense up to this step."""
@@ -97,9 +97,9 @@ class Stages:
         return self.granules_read(state).mean(axis=1) / self.granules
 
     def _gains(self, state: SparsityState) -> Bool[np.ndarray, " layers"]:
-        return (
-            np.ones_like(state.sparse) if self.config.density else self.dispatcher.gains(state.budgets / self.granules)
-        )
+        if not self.config.dispatches:
+            return np.ones_like(state.sparse)
+        return self.dispatcher.gains(state.budgets / self.granules)
 
     def _budgets(self, key_density: np.ndarray, tile_density: np.ndarray) -> Int[np.ndarray, "layers H"]:
         density = (key_density if self.config.budget_rule == "keys" else tile_density).astype(np.float64)

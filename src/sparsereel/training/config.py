@@ -123,12 +123,14 @@ class RunConfig:
         if (kinds := len(self.attention.pattern)) > self.model.layers:
             raise InputError(f"attention.kind lists {kinds} layers, and model.layers is {self.model.layers}")
         sparsity = self.sparsity
-        if self.attention.predicts and sparsity.granule != TILE and not (sparsity.density or sparsity.break_even):
+        if self.attention.predicts and sparsity.granule != TILE and sparsity.dispatches and not sparsity.break_even:
             raise InputError(
                 f"the dispatcher's table is for sparsity.granule={TILE}. With {sparsity.granule}, set "
                 "sparsity.density, or sparsity.break_even to what `sparsereel bench break_even` measures. "
                 "If that is 0, sparse attention cannot pay here, and only sparsity.density forces it"
             )
+        if self.attention.predicts and self.predictor.kind == "oracle" and self.mesh.context > 1:
+            raise InputError("predictor.kind=oracle computes all of attention on one device: it needs mesh.context=1")
         for name, stride, side in zip(_AXES, self.model.latent_stride, self.model.patch, strict=True):
             size, unit = getattr(self.data, name), stride * side
             cause = "model.patch" if stride == 1 else "model.patch x model.latent_stride"
@@ -172,6 +174,11 @@ class RunConfig:
     def predicted_layers(self) -> list[int]:
         """DSV's. Predictors and `SparsityState` are for these layers alone, in this order."""
         return [layer for layer, kind in enumerate(self.attention.layer_kinds(self.model.layers)) if kind == "dsv"]
+
+    @property
+    def selection_rank(self) -> int:
+        """Of the vectors from which keys are selected."""
+        return self.model.head_dim if self.predictor.kind == "pooled" else self.predictor.rank
 
     @property
     def warmup_steps(self) -> int:

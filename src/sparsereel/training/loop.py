@@ -19,6 +19,7 @@ from sparsereel.parallel.processes import is_leader, leader_first
 from sparsereel.training import progress
 from sparsereel.training.buckets import Networks
 from sparsereel.training.checkpoint_writer import CheckpointWriter
+from sparsereel.training.clock import StepClock
 from sparsereel.training.config import RunConfig
 from sparsereel.training.datasets import load_batch, open_dataset
 from sparsereel.training.error_report import error_report, log_report
@@ -86,13 +87,14 @@ class _Run:
             MetricsLog(folder.metrics_file, folder.tensorboard, done)
             if is_leader()
             else contextlib.nullcontext() as log,
+            StepClock(folder.metrics_file, done) as clock,
             contextlib.closing(prefetch(load, steps)) as batches,
             logging_redirect_tqdm(),
             tqdm(total=config.steps, initial=done, **bar_style) as bar,
         ):
             for step in steps:
                 sparsity_before, overdue = self._state.sparsity, self._state.skipped_in_a_row
-                metrics = self._step(batches)
+                metrics = self._step(batches, clock)
                 checkpoints.raise_failure()
                 if log and ("validation_loss" in metrics or self._is_due(config.log_every, at_start=True)):
                     log.write(metrics)
@@ -114,13 +116,14 @@ class _Run:
                     number,
                 )
 
-    def _step(self, batches: Iterator[Batch]) -> Metrics:
+    def _step(self, batches: Iterator[Batch], clock: StepClock) -> Metrics:
         config, networks, step, started = self._config, self._networks, self._state.step + 1, time.perf_counter()
+        clock.start_step()
         batch = next(batches)
         waited = time.perf_counter() - started
         self._state, metrics = networks.step(self._state, batch)
         metrics |= progress.speed(networks.of_step(step), metrics, time.perf_counter() - started)
-        metrics["data_seconds"] = waited
+        metrics |= {"data_seconds": waited, "train_seconds": clock.end_step(step, metrics["step_seconds"])}
         if step == config.warmup_steps:
             log_report(report := error_report(networks, self._state, self._dataset))
             if is_leader():

@@ -73,7 +73,7 @@ class Network:
         q = jax.ShapeDtypeStruct((self.planner.work.samples, self.tokens, heads, model.head_dim), model.dtype)
         try:
             self.sparse_backend = sparse_backend(
-                config.attention.backend, q, config.predictor.rank, granule, config.sparsity.density or 1
+                config.attention.backend, q, config.selection_rank, granule, config.sparsity.density or 1
             )
             self.deformable_backend = deformable_backend(config.attention, q)
         except BackendError as error:

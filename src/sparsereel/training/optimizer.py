@@ -61,7 +61,7 @@ def start_predictor(predictor: Predictor) -> Trained:
 
 def largest_magnitude(parts: list[Trained], offload: OffloadConfig) -> float:
     """Of the weights. NaN counts as infinite."""
-    conveyor, filled = Conveyor(offload), (part.weights for part in parts if part.weights)
+    conveyor, filled = Conveyor(offload), (part.weights for part in parts if jax.tree.leaves(part.weights))
     found = [conveyor.track(_largest(weights)) for weights in conveyor.bring(filled)]
     return float(np.max(jax.device_get(found)))
 

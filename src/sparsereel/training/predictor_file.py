@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -11,7 +12,7 @@ import safetensors.numpy
 from sparsereel.errors import InputError
 from sparsereel.files import replacing
 from sparsereel.model.parts import Tree
-from sparsereel.sparsity.predictor import PaperPredictor, Predictor, RotaryPredictor
+from sparsereel.sparsity.predictor import PaperPredictor, Predictor, RotaryPredictor, init_predictor
 from sparsereel.sparsity.stages import SparsityState
 from sparsereel.training.config import RunConfig
 from sparsereel.training.network import Network
@@ -21,7 +22,7 @@ _FORMAT = "sparsereel-predictor"
 
 
 def write_predictors(path: Path, config: RunConfig, predictors: list[Tree], sparsity: SparsityState) -> None:
-    arrays = {name: np.stack([layer[name] for layer in predictors]) for name in RotaryPredictor._fields}
+    arrays = {name: np.stack([layer[name] for layer in predictors]) for name in predictors[0]}
     arrays |= {name: np.array(value, order="C") for name, value in sparsity._asdict().items()}
     metadata = {"format": _FORMAT, "version": str(FORMAT_VERSION), "settings": json.dumps(_settings(config))}
     with replacing(path) as partial:
@@ -44,8 +45,13 @@ def read_predictors(network: Network) -> tuple[list[Predictor], SparsityState]:
     for key, value in _settings(config).items():
         if stored[key] != value:
             raise InputError(f"predictor.init_from: {path} is for {key}={stored[key]}, not {value}")
-    kind = PaperPredictor if config.predictor.kind == "paper" else RotaryPredictor
-    predictors: list[Predictor] = list(map(kind, arrays.pop("query"), arrays.pop("key")))
+    predictors: list[Predictor]
+    if config.predictor.learns:
+        kind = PaperPredictor if config.predictor.kind == "paper" else RotaryPredictor
+        predictors = list(map(kind, arrays.pop("query"), arrays.pop("key")))
+    else:
+        settings = config.model.heads, config.model.head_dim, config.predictor, config.sparsity.granule
+        predictors = [init_predictor(jax.random.key(0), *settings)] * len(config.predicted_layers)
     stage, profiles = int(arrays.pop("stage")), int(arrays.pop("profiles"))
     return predictors, network.stages.resized(SparsityState(stage, profiles, **arrays))
 

@@ -133,7 +133,7 @@ def _workload(config: RunConfig) -> Workload:
         heads=config.model.heads,
         head_dim=config.model.head_dim,
         value_bytes=jnp.dtype(config.model.dtype).itemsize,
-        rank=config.predictor.rank,
+        rank=config.selection_rank,
         granule=config.sparsity.granule,
         keeps_output=config.remat != "inputs",
     )

@@ -52,7 +52,8 @@ class SavedWeights:
 
     def predictors(self) -> tuple[list[Tree], SparsityState]:
         layers = self._read("predictors")
-        return [layers[str(n)]["weights"] for n in range(len(layers))], SparsityState(**self._read("sparsity"))
+        weights = [layers[str(n)].get("weights", {}) for n in range(len(layers))]
+        return weights, SparsityState(**self._read("sparsity"))
 
     def parts_for(self, new: RunConfig) -> Iterator[Tree]:
         """For a new run, with only the local parts that it has a use for. A LoRA is carried on, or merged."""

@@ -149,7 +149,8 @@ def _start_predictors(config: RunConfig, key: jax.Array) -> list[Trained] | None
     if not config.attention.predicts:
         return None
     keys = jax.random.split(key, len(config.predicted_layers))
-    return [start_predictor(init_predictor(key, model.heads, model.head_dim, config.predictor)) for key in keys]
+    settings = model.heads, model.head_dim, config.predictor, config.sparsity.granule
+    return [start_predictor(init_predictor(key, *settings)) for key in keys]
 
 
 def _start_sparsity(network: Network) -> SparsityState | None:

@@ -57,6 +57,7 @@ _FREE_ON_RESUME = (
 _FREE_ON_SAMPLING: tuple[str, ...] = (*_FREE_ON_RESUME, "seed", "flow.", "model.dtype", "data.fps")
 _FREE_ON_SAMPLING += ("attention.kind", "attention.window_share", "attention.swin_window")
 _FREE_ON_SAMPLING += ("data.frames", "data.height", "data.width", "sparsity.density", "sparsity.break_even")
+_FREE_ON_SAMPLING += ("sparsity.dispatch",)
 
 
 class Workdir:
