@@ -1,3 +1,5 @@
+import ctypes
+import platform
 from fractions import Fraction
 
 import av
@@ -71,6 +73,17 @@ def test_written_video_is_tagged_h264_that_keeps_its_colours(tmp_path, height):
         read_clip(tmp_path / "bars.mp4", frames=3, height=height, width=80, fps=24)[2, 16, 8::16], colours, atol=3
     )
     assert [path.name for path in tmp_path.iterdir()] == ["bars.mp4"]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="has glibc fill the memory that is freed")
+def test_equal_frames_give_the_same_file_whatever_was_left_in_memory(tmp_path):
+    frames, files = np.random.default_rng(0).integers(256, size=(8, 32, 32, 3), dtype=np.uint8), set()
+    mallopt, perturb = ctypes.CDLL(None).mallopt, -6
+    for filling in (255, 0, 1, 0):  # 0 fills nothing, so it finds what the turn before left
+        mallopt(perturb, filling)
+        write_video(tmp_path / "same.mp4", frames, fps=16)
+        files.add((tmp_path / "same.mp4").read_bytes())
+    assert len(files) == 1
 
 
 def test_a_path_may_start_at_home(tmp_path, monkeypatch):

@@ -27,8 +27,10 @@ def write_video(path: str | Path, frames: Int[np.ndarray, "T Y X 3"], *, fps: fl
     if frames.ndim != 4 or frames.shape[-1] != 3 or frames.dtype != np.uint8 or not frames.size:
         raise InputError(f"frames must be uint8 [frames, height, width, 3], not {frames.dtype} {frames.shape}")
     _, height, width, _ = frames.shape
+    # Otherwise, on some CPUs, x264's result depends on what was left in memory, and equal frames give other videos.
+    options = {"crf": str(crf), "x264-params": "cpu-independent=1"}
     with replacing(path) as partial, av.open(str(partial), "w") as container:
-        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options={"crf": str(crf)})
+        stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=options)
         codec = stream.codec_context
         codec.height, codec.width = height, width
         codec.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"  # 4:2:0 needs even sides
