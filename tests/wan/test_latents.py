@@ -110,8 +110,8 @@ def test_exactly_what_changed_is_redone(config, tmp_path, requests, monkeypatch)
     videos, texts = redone()
     assert (videos, len(texts)) == (0, 7)
     assert redone(aspect_ratios=()) == (1, [])  # the tall clip
-    assert redone(aspect_ratios=(), frames=13) == (1, [])  # the long one. The others keep their bucket
-    assert redone(width=64)[0] == 7
+    assert redone(aspect_ratios=(), frames=13, frame_buckets=(5, 9)) == (1, [])  # the long one alone changes bucket
+    assert redone(aspect_ratios=(), width=64)[0] == 7
     assert len(list((tmp_path / "out" / "clips").glob("*.npy"))) == 14
 
 
