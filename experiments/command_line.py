@@ -23,7 +23,7 @@ _OVERRIDE = re.compile(r"--?(?:no)?config\.([^=]*)")
 
 def define_config(command_flags: flags.FlagValues, default: str | None = None) -> flags.FlagHolder:
     description = (
-        f"{', '.join(_packaged_names())}, a Python file with get_config(), or a run's config.json. "
+        f"{', '.join(packaged_names())}, a Python file with get_config(), or a run's config.json. "
         "--config.KEY=VALUE overrides a field."
     )
     return flags.DEFINE_string("config", default, description, command_flags)
@@ -71,7 +71,7 @@ def load_config(name: str, overrides: list[str]) -> RunConfig:
 
 def call_file[T](name: str, noun: str, packaged: Path, result_type: type[T], **arguments: str) -> T:
     """What `get_<noun>()` returns, in the file of this name among the `packaged` ones, or at this path."""
-    names, function = _packaged_names(packaged), f"get_{noun}"
+    names, function = packaged_names(packaged), f"get_{noun}"
     path = packaged / f"{name}.py" if name in names else Path(name).expanduser()
     if not path.is_file():
         raise InputError(f"there is no {noun} file {name!r}, and the packaged {noun}s are {', '.join(names)}")
@@ -132,7 +132,7 @@ def _complete(settings: ConfigDict, defaults: Mapping[str, Any]) -> None:
                 settings[name] = type(default)(given)
 
 
-def _packaged_names(folder: Path = _PACKAGED) -> list[str]:
+def packaged_names(folder: Path = _PACKAGED) -> list[str]:
     return sorted(path.stem for path in folder.glob("[!_]*.py"))
 
 

@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> None:
     if options.dry_run:
         print(script, end="")
     else:
-        slurm.submit(script, options.sbatch)
+        slurm.submit_stages([[script]], options.sbatch)
 
 
 def _refuse_flags(options: flags.FlagValues, needed: str, *names: str) -> None:

@@ -1,4 +1,4 @@
-"""Runs one command as several processes on this machine, and ends them all if one fails."""
+"""Runs a command on this machine: as several processes, which all end if one fails, or as one with a log."""
 
 import contextlib
 import os
@@ -9,10 +9,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from sparsereel.errors import Stopped
 from sparsereel.launch.joining import COORDINATOR, PROCESSES, RANK, WATCH_LAUNCHER
 
 _GRACE_SECONDS = 10
+_PIECE_BYTES = 1 << 14
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -38,9 +41,39 @@ def run_processes(command: Sequence[str], processes: int, devices: int) -> str |
             if status - 128 in _STOPS or (received and -status in _STOPS):
                 received.append(abs(status) % 128)
             elif status:
-                how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-                return f"process {rank} {how}, so the others were stopped"
+                return f"process {rank} {_ending(status)}, so the others were stopped"
     return 128 + received[0] if received else 0
+
+
+def run_logged(command: Sequence[str], log_file: Path) -> str:
+    """Runs `sparsereel *command`, and copies its output to the log. Returns why it failed, or nothing.
+
+    Raises `Stopped` once the command has ended, if this process was told to stop.
+    """
+    program, tail = [sys.executable, "-m", "sparsereel", *command], b""
+    children: list[subprocess.Popen[bytes]] = []
+    with (
+        _passing_on_signals(children) as received,
+        log_file.open("ab", buffering=0) as log,
+        subprocess.Popen(program, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, bufsize=0) as child,
+    ):
+        children.append(child)
+        assert child.stdout is not None
+        while piece := child.stdout.read(_PIECE_BYTES):
+            tail = (tail + piece)[-_PIECE_BYTES:]
+            sys.stderr.buffer.write(piece)
+            sys.stderr.flush()
+            with contextlib.suppress(OSError):  # on a full disk the command has more to say, and must be heard
+                log.write(piece)
+    if received:
+        raise Stopped(f"stopped by {signal.Signals(received[0]).name}. The same command goes on", received[0])
+    if child.returncode > 0 and (lines := tail.decode(errors="replace").strip().splitlines()):
+        return lines[-1].removeprefix("sparsereel: ")
+    return f"it {_ending(child.returncode)}" if child.returncode else ""
+
+
+def _ending(status: int) -> str:
+    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
 
 
 @contextlib.contextmanager

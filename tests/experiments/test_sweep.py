@@ -1,40 +1,179 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pandas as pd
 import pytest
 
 from sparsereel.analysis import read_metrics
-from sparsereel.experiments import cli
+from sparsereel.analysis.sweep_folder import SweepFolder
+from sparsereel.experiments import cli, command_line
+from sparsereel.experiments import sweep as sweep_command
+from sparsereel.experiments.sweep_runs import plan_jobs
+from sparsereel.experiments.sweeps import Sweep
+from sparsereel.launch import local
 from sparsereel.training.workdir import Workdir
+from tests.launch.test_processes import executable
+
+SHORT = {"steps": 3, "sparsity.switch_step": 2}
+ARMS = {"plain": {}, "dropout": {"data.caption_dropout": 1.0}}
+PACKAGED = command_line.packaged_names(sweep_command._PACKAGED)
 
 
-def run(folder, arms, *overrides, seeds=(0, 3)):
+def arguments(folder, arms=ARMS, **fields):
+    fields = {"config": "smoke", "arms": arms, "seeds": (0, 3), "shared": SHORT} | fields
     (file := folder / "mine.py").write_text(
-        "from sparsereel.experiments.sweeps import Sweep\n"
-        f"def get_sweep():\n    return Sweep(config='smoke', arms={arms}, seeds={seeds})\n"
+        f"from sparsereel.experiments.sweeps import Sweep\ndef get_sweep():\n    return Sweep(**{fields})\n"
     )
-    cli.main(["sweep", f"--sweep={file}", f"--workdir={folder}", *overrides])
+    return ["sweep", f"--sweep={file}", f"--workdir={folder / 'out'}"]
 
 
-def test_the_table_has_each_runs_loss(tmp_path):
-    arms = {"plain": {}, "dropout": {"data.caption_dropout": 1.0}}
-    run(tmp_path, arms, "--config.steps=2", "--config.validation.sample_every=0")
-    rows = (tmp_path / "results.md").read_text().splitlines()[2:]
-    for arm, row in zip(arms, rows, strict=True):
-        losses = [read_metrics(tmp_path / arm / f"seed_{seed}")[-1]["validation_loss"] for seed in (0, 3)]
-        assert row == f"| {arm} | {losses[0]:.5f} | {losses[1]:.5f} | {sum(losses) / 2:.5f} |"
-    config = Workdir(tmp_path / "dropout" / "seed_3").read_config()
-    assert (config.seed, config.steps, config.data.caption_dropout) == (3, 2, 1)
+@pytest.fixture
+def started(monkeypatch):
+    """Runs in this process, which has the programs compiled, and lists the runs' logs."""
+    logs = []
+
+    def run(command, log_file):
+        logs.append(f"{log_file.parent.name}/{log_file.stem}")
+        try:
+            cli.main(command)
+        except SystemExit as error:
+            return str(error)
+        return ""
+
+    monkeypatch.setattr(local, "run_logged", run)
+    return logs
+
+
+def test_arms_branch_from_the_trunk_and_only_what_is_unfinished_runs_again(tmp_path, started, capsys):
+    arms = {
+        "plain": {},
+        "broken": {"data.videos": str(tmp_path / "none")},
+        "frozen": {"optimizer.learning_rate": 1e-30},
+    }
+    fields, out = {"trunk": {"steps": 2}, "seeds": (3,)}, tmp_path / "out"
+    with pytest.raises(SystemExit, match=r"1 of 4 runs failed\n  broken, seed 3, whose log is .*none"):
+        cli.main(arguments(tmp_path, arms, **fields))
+    assert started == ["out/trunk", "plain/seed_3", "broken/seed_3", "frozen/seed_3"]
+    table = pd.read_csv(out / "results.csv", index_col="arm")
+    assert table.finished.to_dict() == {"plain": 1, "broken": 0, "frozen": 1}
+    assert table.validation_loss["frozen"] == pytest.approx(
+        read_metrics(out / "trunk")[-1]["validation_loss"], rel=1e-3
+    )
+    assert table.loss_change["frozen"] > 0 and table.sample_psnr["frozen"] > 20
+    assert "| broken | 0 of 1 |" in (out / "results.md").read_text() and (out / "samples.png").exists()
+    assert Workdir(out / "runs" / "plain" / "seed_3").read_config().seed == 3
+
+    started.clear(), capsys.readouterr()
+    arms["broken"] = {}
+    cli.main([*arguments(tmp_path, arms, **fields), "--dry_run"])
+    assert (
+        "plain, seed 3 (finished): steps=3 optimizer.learning_rate=0.001\nbroken, seed 3 (to run)"
+        in capsys.readouterr().out
+    )
+    cli.main(arguments(tmp_path, arms, **fields))
+    assert started == ["broken/seed_3"]
+
+    for changes, message in [
+        ({"shared": SHORT | {"flow.shift": 2}}, "with a changed flow.shift"),
+        ({"trunk": {"steps": 4}}, "the trunk cannot be trained further"),
+        ({"trunk": None}, "began with model.init_from"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            cli.main(arguments(tmp_path, arms, **fields | changes))
+
+
+def test_no_arm_starts_if_the_trunk_fails(tmp_path, started):
+    with pytest.raises(SystemExit, match="no arm can start without the trunk"):
+        cli.main(arguments(tmp_path, trunk={"data.videos": str(tmp_path / "none")}))
+    assert started == ["out/trunk"]
+
+
+def test_weights_on_the_command_line_take_the_trunks_place(tmp_path):
+    sweep = Sweep(config="smoke", arms=ARMS, shared=SHORT, trunk={"steps": 2})
+    jobs = plan_jobs(sweep, SweepFolder(tmp_path), ["--config.model.init_from=mine", "--config.steps=9"])
+    assert not jobs.trunk and {(config.model.init_from, config.steps) for _, config in jobs.arms} == {("mine", 9)}
+
+
+def test_a_real_process_gives_its_cause_and_its_log(tmp_path):
+    cause = local.run_logged(["trian"], tmp_path / "log")
+    assert cause == "unknown command 'trian': did you mean train?" and cause in (tmp_path / "log").read_text()
+
+
+@pytest.mark.slow
+def test_a_stopped_sweep_saves_its_run_starts_no_other_and_goes_on(tmp_path):
+    command = [sys.executable, "-m", "sparsereel", *arguments(tmp_path, seeds=(0,)), "--config.steps=30"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as sweep:
+        next(line for line in sweep.stderr if "validation loss" in line)
+        sweep.send_signal(signal.SIGTERM)
+        assert "saved" in sweep.stderr.read() and sweep.wait() == 143
+    runs = tmp_path / "out" / "runs"
+    assert len(read_metrics(runs / "plain" / "seed_0")) < 30 and not (runs / "dropout" / "seed_0").exists()
+    subprocess.run(command, check=True)
+    assert pd.read_csv(tmp_path / "out" / "runs.csv").finished.tolist() == [True, True]
+
+
+def test_slurm_gets_the_trunk_then_an_array_then_the_report(tmp_path, monkeypatch):
+    (folder := tmp_path / "it's $(a) 100%j").mkdir()
+    executable(tmp_path / "sbatch", f'cd {tmp_path}; echo "$@" >>calls; n=$(wc -l <calls); cat >job$n; echo $n')
+    for name, text in {
+        "srun": 'echo "${@: -1}"; exit 143',
+        "scontrol": 'echo "$@" >&2',
+        "squeue": "echo RUNNING",
+    }.items():
+        executable(tmp_path / name, text)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    cli.main([*arguments(folder, trunk={"steps": 2}), "--slurm", "--sbatch=--time=5"])
+    dependencies = [line.split()[1:3] for line in (tmp_path / "calls").read_text().splitlines()]
+    assert dependencies == [
+        ["--time=5"],
+        ["--time=5", "--dependency=afterok:1"],
+        ["--time=5", "--dependency=afterany:2"],
+    ]
+    assert "#SBATCH --array=0-3\n" in (tmp_path / "job2").read_text()
+    job = {"ARRAY_JOB_ID": "2", "ARRAY_TASK_ID": "3", "JOB_ID": "2", "JOB_NODELIST": "n", "NTASKS": "1"}
+    subprocess.run(["bash", tmp_path / "job2"], env=os.environ | {f"SLURM_{k}": v for k, v in job.items()}, check=False)
+    run = SweepFolder(folder / "out").run("dropout", 3)
+    assert f"--workdir={run.path}\n" in run.log_file.read_text() and "requeue 2_3\n" in run.log_file.read_text()
+    report = subprocess.run(["bash", tmp_path / "job3"], capture_output=True, text=True, check=True)
+    assert "| dropout | 0 of 2 |" in report.stdout
+
+
+@pytest.mark.parametrize("size", ["cpu", "gpu"])
+@pytest.mark.parametrize("name", PACKAGED)
+def test_a_packaged_sweeps_arms_differ_and_its_windows_have_their_density(tmp_path, name, size):
+    sweep = command_line.call_file(name, "sweep", sweep_command._PACKAGED, Sweep, size=size)
+    configs = [job.config for job in plan_jobs(sweep, SweepFolder(tmp_path), []).arms]
+    assert len(set(configs)) == len(configs) >= 6
+    for config in (config for config in configs if config.attention.kind == "window"):
+        assert config.local_plans[0].density == {"controls": 0.125, "attention": 0.25}[name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PACKAGED)
+def test_a_packaged_sweep_runs_on_a_cpu(tmp_path, started, name):
+    sweep = command_line.call_file(name, "sweep", sweep_command._PACKAGED, Sweep)
+    brief = {"steps": 2, "model.layers": 1, "validation.batches": 1, "validation.sample_every": 0}
+    shared = {**sweep.shared, **brief, "sparsity.switch_step": 2}
+    cli.main(arguments(tmp_path, sweep.arms, config=sweep.config, seeds=(1,), shared=shared))
+    assert pd.read_csv(tmp_path / "out" / "results.csv").validation_loss.notna().all()
 
 
 @pytest.mark.parametrize(
-    ("arms", "overrides", "message"),
+    ("arms", "flags", "message"),
     [
         ({}, [], "one or more arms"),
         ({"../a": {}}, [], "an arm's name"),
-        ({"a": {}, "b": {"model.layer": 2}}, [], "unknown config key 'model.layer'"),
+        ({"a": {}, "b": {"model.layer": 2}}, [], "b, seed 0: unknown config key 'model.layer'"),
         ({"a": {"steps": 2}}, ["--config.steps=3"], "sets steps itself"),
+        ({"a": {"seed": 2}}, [], "the arm a sets seed"),
         ({"a": {}}, ["--config.validation.every=0"], "compares held-out losses"),
+        ({"a": {}}, ["--size=gpu"], "unexpected keyword argument 'size'"),
+        ({"a": {}}, ["--sbatch=--time=5"], "only with --slurm"),
     ],
 )
-def test_a_bad_sweep_is_refused_before_any_run(tmp_path, arms, overrides, message):
+def test_a_bad_sweep_is_refused_before_any_run(tmp_path, arms, flags, message):
     with pytest.raises(SystemExit, match=message):
-        run(tmp_path, arms, *overrides)
-    assert not (tmp_path / "a").exists()
+        cli.main([*arguments(tmp_path, arms), *flags])
+    assert not (tmp_path / "out").exists()

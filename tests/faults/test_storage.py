@@ -106,9 +106,8 @@ CheckpointWriter.save = limited
 """
 
 
-@pytest.mark.parametrize(
-    ("step", "mode"), [(8, "none"), *(pytest.param(4, m, marks=pytest.mark.slow) for m in ("none", "stream"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("step", "mode"), [(8, "none"), (4, "none"), (4, "stream")])
 def test_a_failed_save_stops_the_run_and_costs_no_checkpoint(unbroken, tmp_path, step, mode):
     changes = {"checkpoint__keep": 1, "offload__mode": mode}
     result = in_a_process(arguments(tmp_path, **changes), LIMIT.format(step=step))

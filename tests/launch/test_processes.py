@@ -76,7 +76,8 @@ def test_a_share_of_a_batch_is_its_rows_and_reads_no_other_clip(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the processes in /proc")
-@pytest.mark.parametrize("victim", ["a process", pytest.param("the launcher", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["a process", "the launcher"])
 def test_when_one_dies_the_others_exit_with_a_message(tmp_path, victim):
     command = training(tmp_path, steps=10**6, mesh__context=2, parallel__strategy="sequence", checkpoint__every=0)
     with subprocess.Popen(command, env=os.environ | ON_CPU, stderr=subprocess.PIPE, text=True) as launcher:
@@ -168,7 +169,8 @@ def executable(path, text):
 
 
 def test_the_slurm_script_gives_each_task_its_rank_and_the_command_as_typed(tmp_path, monkeypatch, capfd):
-    executable(tmp_path / "sbatch", 'echo "$@"; SLURM_JOB_NODELIST="n[1-2]" SLURM_JOB_ID=7 SLURM_NTASKS=2 bash')
+    job = 'SLURM_JOB_NODELIST="n[1-2]" SLURM_JOB_ID=7 SLURM_NTASKS=2 bash'
+    executable(tmp_path / "sbatch", f'(echo "$@"; {job}) >&2; echo "7;cluster"')
     executable(tmp_path / "scontrol", "printf 'n1\\nn2\\n'")
     executable(tmp_path / "srun", 'shift; for n in 0 1; do SLURM_PROCID=$n SLURM_LOCALID=0 "$@" || exit; done')
     report = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
@@ -178,8 +180,9 @@ def test_the_slurm_script_gives_each_task_its_rank_and_the_command_as_typed(tmp_
     command = ["sample", '--prompt=it\'s $(a) "dog"; `b`\n#SBATCH --nodes=9', "--workdir=a b"]
 
     cli.main(["launch", "--nodes=2", "--gpus_per_node=1", "--sbatch=--time=5", "--", *command])
-    options, *tasks = capfd.readouterr().out.splitlines()
-    assert options == "--time=5" and len(tasks) == 2
+    output = capfd.readouterr()
+    options, *tasks = output.err.splitlines()
+    assert output.out == "submitted job 7\n" and options == "--parsable --time=5" and len(tasks) == 2
     for rank, (arguments, environment) in enumerate(map(json.loads, tasks)):
         assert arguments == ["-m", "sparsereel", *command]
         monkeypatch.setattr(joining.os, "environ", environment)

@@ -141,11 +141,12 @@ def test_only_the_first_step_compiles(caplog):
     "settings",
     [
         {"offload__mode": "stream"},
-        slow({"offload__mode": "stream", "offload__update_on": "cpu"}),
-        slow({"offload__mode": "optimizer"}),
+        {"offload__mode": "stream", "offload__update_on": "cpu"},
+        {"offload__mode": "optimizer"},
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_each_device_of_a_mesh_offloads_its_own_share(settings):
     mesh = {"mesh__data": 2, "mesh__context": 2, "parallel__strategy": "sequence"}
     state, rows = run(2, **mesh | settings, model__layers=1)

@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pytest
 

@@ -50,7 +50,7 @@ def train(config: RunConfig, workdir: str | Path) -> None:
         # Before JAX allocates anything, so that torch has the GPU to itself. The leader fills a shared cache.
         with leader_first():
             dataset = open_dataset(config)
-            samples = Samples(config, dataset, folder.samples)
+            samples = Samples(config, dataset, folder)
         networks = Networks(network, dataset)
         with explaining_exhaustion(networks.largest), samples:
             claim_memory(networks.largest)

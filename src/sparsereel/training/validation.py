@@ -19,6 +19,7 @@ from sparsereel.training.config import RunConfig
 from sparsereel.training.generation import generate, random_noise, to_frames, vae_of
 from sparsereel.training.network import Network, Parameters
 from sparsereel.training.state import TrainState
+from sparsereel.training.workdir import Workdir
 
 _DEFAULT_PROMPTS = 2
 
@@ -43,7 +44,7 @@ def validation_loss(networks: Networks, state: TrainState, dataset: Dataset) -> 
 class Samples:
     """Latents are decoded on the CPU beside training, since JAX has the GPU. Leaving the block waits for that."""
 
-    def __init__(self, config: RunConfig, dataset: Dataset, folder: Path) -> None:
+    def __init__(self, config: RunConfig, dataset: Dataset, folder: Workdir) -> None:
         """It encodes any new prompts, so make it before JAX takes the GPU."""
         self._fps, self._texts, self._folder, self._vae = config.data.fps, dataset.texts, folder, None
         self._prompts = config.validation.prompts or [c.caption for c in dataset.training_clips[:_DEFAULT_PROMPTS]]
@@ -72,13 +73,10 @@ class Samples:
         for index, prompt in enumerate(self._prompts):
             video = generate(network, parameters, self._texts, prompt, random_noise(network, seed=index))
             if is_leader():
-                self._pending.append(self._pool.submit(self._save, video, self._path(step, index)))
+                self._pending.append(self._pool.submit(self._save, video, self._folder.sample_file(step, index)))
 
     def are_written(self, step: int) -> bool:
-        return decided_by_leader(lambda: all(self._path(step, n).exists() for n in range(len(self._prompts))))
-
-    def _path(self, step: int, index: int) -> Path:
-        return self._folder / f"step_{step:07}_{index}.mp4"
+        return decided_by_leader(lambda: len(self._folder.sample_files(step)) >= len(self._prompts))
 
     def _save(self, video: np.ndarray, path: Path) -> None:
         write_video(path, to_frames(video, self._vae, self._worker), fps=self._fps)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from sparsereel.training.checkpoint_writer import CheckpointWriter
 from sparsereel.training.checkpoints import Checkpoint, check_place
 from sparsereel.training.config import RunConfig, flatten
 from sparsereel.training.lock import locked
+from sparsereel.training.metrics import read_rows
 from sparsereel.training.network import Network, Parameters
 from sparsereel.training.optimizer import Trained
 from sparsereel.training.pretrained import open_pretrained
@@ -27,6 +29,7 @@ from sparsereel.training.saved_weights import SavedWeights
 from sparsereel.training.state import Base, TrainState, abstract_state, frozen_weights, initial_state, with_working_copy
 
 _logger = logging.getLogger(__name__)
+_NEW_RUN = "Use a new work directory; model.init_from starts it from these weights."
 
 # Keys, and whole sections, that may differ when a run resumes: they leave its model, data and objective as they were.
 _FREE_ON_RESUME = (
@@ -99,10 +102,33 @@ class Workdir:
             self._check_can_train(config)
             yield
 
+    def sample_file(self, step: int, index: int) -> Path:
+        return self.samples / f"step_{step:07}_{index}.mp4"
+
+    def sample_files(self, step: int) -> list[Path]:
+        return list(itertools.takewhile(Path.exists, (self.sample_file(step, index) for index in itertools.count())))
+
+    def logged_steps(self) -> int:
+        rows = read_rows(self.metrics_file) if self.metrics_file.is_file() else ()
+        return max((row["step"] for row in rows), default=0)
+
+    def has_finished(self, config: RunConfig) -> bool:
+        """With any checkpoint and videos of its last step."""
+        if (step := self.logged_steps()) < config.steps:
+            return False
+        own = self.read_config()
+        videos = len(self.sample_files(step))
+        has_videos = not own.validation.sample_every or videos >= (len(own.validation.prompts) or 1)
+        return has_videos and (not own.checkpoint.every or step in saved_steps(self.checkpoints))
+
+    def check_same_run(self, config: RunConfig) -> None:
+        """That what has been saved or finished here is the start of a run with this config."""
+        if saved_steps(self.checkpoints) or self.has_finished(config):
+            self._check_changes(config, _FREE_ON_RESUME, "resume", _NEW_RUN)
+
     def _check_can_train(self, config: RunConfig) -> None:
         if saved_steps(self.checkpoints):
-            advice = "Use a new work directory; model.init_from starts it from these weights."
-            self._check_changes(config, _FREE_ON_RESUME, "resume", advice)
+            self.check_same_run(config)
         elif self.config_file.exists():
             try:
                 self.read_config()
@@ -120,8 +146,7 @@ class Workdir:
         if checkpoint.metadata["data"] != data_fingerprint:
             raise InputError(
                 f"cannot resume {self.path}: the clips, captions or encoders of {config.data.videos} are "
-                "not those it was trained on. "
-                "Use a new work directory; model.init_from starts it from these weights."
+                f"not those it was trained on. {_NEW_RUN}"
             )
         changes = ", ".join(self._changes(config).values())
         _logger.info(

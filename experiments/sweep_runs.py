@@ -1,0 +1,85 @@
+"""From a `Sweep` and the command line to each run's config. All are checked before any run starts."""
+
+import dataclasses
+import re
+from typing import NamedTuple
+
+from sparsereel.analysis.sweep_folder import SweepFolder, SweepRun
+from sparsereel.errors import InputError
+from sparsereel.experiments import command_line
+from sparsereel.experiments.sweeps import Changes, Sweep
+from sparsereel.files import write_json
+from sparsereel.training import RunConfig
+from sparsereel.training.pretrained import with_pretrained
+
+
+class Job(NamedTuple):
+    run: SweepRun
+    config: RunConfig
+
+    @property
+    def command(self) -> list[str]:
+        return ["train", f"--config={self.run.config_file.absolute()}", f"--workdir={self.run.path.absolute()}"]
+
+    @property
+    def has_finished(self) -> bool:
+        return self.run.workdir.has_finished(self.config)
+
+    def write_config(self) -> None:
+        write_json(self.run.config_file, dataclasses.asdict(self.config))
+
+
+class Jobs(NamedTuple):
+    trunk: list[Job]  # one, or none
+    arms: list[Job]  # seed by seed, so that an unfinished sweep has every arm as early as it can
+
+
+def plan_jobs(sweep: Sweep, folder: SweepFolder, overrides: list[str]) -> Jobs:
+    overridden = command_line.overridden_keys(overrides)
+    _check_sweep(sweep, overridden)
+    base = command_line.load_config(sweep.config, overrides)
+    shared = {key: value for key, value in sweep.shared.items() if key not in overridden}
+
+    def job(run: SweepRun, changes: Changes) -> Job:
+        try:
+            return Job(run, with_pretrained(base.changed({**shared, **changes})))
+        except InputError as error:
+            raise InputError(f"{run.name}: {error}") from error
+
+    # Weights named on the command line take the trunk's place.
+    trunk = [] if sweep.trunk is None or "model.init_from" in overridden else [job(folder.trunk, sweep.trunk)]
+    start = {"model.init_from": str(folder.trunk.path.absolute())} if trunk else {}
+    arms = [
+        job(folder.run(arm, seed), {**start, **changes, "seed": seed})
+        for seed in sweep.seeds
+        for arm, changes in sweep.arms.items()
+    ]
+    if not all(config.validation.every and config.data.validation_share for _, config in arms):
+        raise InputError("a sweep compares held-out losses, so it needs validation.every and data.validation_share")
+    if trunk and not trunk[0].config.checkpoint.every:
+        raise InputError("the arms start from the trunk's checkpoint, so it needs checkpoint.every above 0")
+    _check_earlier_runs(jobs := Jobs(trunk, arms))
+    return jobs
+
+
+def _check_sweep(sweep: Sweep, overridden: set[str]) -> None:
+    if not (len(sweep.arms) and len(sweep.seeds)) or len(set(sweep.seeds)) < len(sweep.seeds):
+        raise InputError("a sweep needs one or more arms, and one or more distinct seeds")
+    for arm, changes in sweep.arms.items():
+        if not (isinstance(arm, str) and re.fullmatch(r"[^\W_][\w.=-]*", arm)):
+            raise InputError(f"an arm's name is a folder's: a letter or digit, then those or _.=- alone. Not {arm!r}")
+        if "seed" in changes:
+            raise InputError(f"the arm {arm} sets seed, which is for the sweep's own `seeds` to do")
+        if taken := sorted(overridden & {"seed", *changes}):
+            raise InputError(f"the sweep sets {taken[0]} itself, so --config.{taken[0]} would have no effect")
+
+
+def _check_earlier_runs(jobs: Jobs) -> None:
+    """What is in the folder must be what these configs would have made."""
+    for run, config in (*jobs.trunk, *jobs.arms):
+        run.workdir.check_same_run(config)
+    for run, config in (job for job in jobs.arms if job.run.workdir.logged_steps()):
+        if jobs.trunk and not jobs.trunk[0].has_finished:
+            raise InputError(f"{run.path} has begun, so the trunk cannot be trained further: use a new work directory")
+        if not jobs.trunk and (start := run.workdir.read_config().model.init_from) != config.model.init_from:
+            raise InputError(f"{run.path} began with model.init_from={start!r}: use a new work directory")

@@ -1,0 +1,110 @@
+"""A sweep's finished runs, each against the first arm's run with the same seed. docs/sweeps.md defines the figures."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from pallas_kernels.shapes import Int
+from sparsereel.analysis.sweep_folder import SweepFolder, SweepRun, read_sweep
+from sparsereel.data import read_clip
+
+type Videos = Int[np.ndarray, "videos T Y X 3"]
+
+# Each figure's heading and format.
+FIGURES = {
+    "validation_loss": ("Held-out loss", ".5f"),
+    "loss_change": ("Against the first", "+.2%"),
+    "loss_at_equal_time": ("At equal time", ".5f"),
+    "density": ("Density", ".3f"),
+    "mass_kept": ("Mass kept", ".3f"),
+    "train_seconds": ("Seconds", ".1f"),
+    "time_to_first_loss": ("Time to the first's loss", ".2f"),
+    "sample_psnr": ("Sample PSNR", ".1f"),
+    "frame_psnr": ("Frame-to-frame PSNR", ".1f"),
+}
+
+
+def compare_runs(workdir: str | Path) -> pd.DataFrame:
+    """A row for each run. A figure that it lacks is NaN, and one that is not finished lacks them all."""
+    runs, metrics = SweepFolder(workdir).runs(), read_sweep(workdir)
+    finished = {key: rows for key, rows in metrics.groupby(["arm", "seed"]) if rows.finished.all()}
+    shortest = min((rows.train_seconds.iloc[-1] for rows in finished.values()), default=0)
+    first_arm, table = next(iter(runs))[0], []
+    for (arm, seed), run in runs.items():
+        row = {"arm": arm, "seed": seed, "finished": (arm, seed) in finished}
+        if (own := finished.get((arm, seed))) is not None:
+            row |= _own_figures(own, videos := read_samples(run), shortest)
+            if (first := finished.get((first_arm, seed))) is not None and arm != first_arm:
+                row |= _relative_figures(own, videos, first, read_samples(runs[first_arm, seed]))
+        table.append(row)
+    return pd.DataFrame(table, columns=["arm", "seed", "finished", *FIGURES])
+
+
+def compare_arms(runs: pd.DataFrame) -> pd.DataFrame:
+    """Over the finished seeds, each figure's mean, and as NAME_std its sample standard deviation."""
+    arms = runs.groupby("arm", sort=False)
+    table = pd.DataFrame({"seeds": arms.size(), "finished": arms.finished.sum()})
+    for name in FIGURES:
+        # A mean over only the seeds that reached a loss would flatter the arm.
+        table[name] = arms[name].mean().where(arms[name].count() == table.finished)
+        table[f"{name}_std"] = arms[name].std().where(table[name].notna())
+    return table.reset_index()
+
+
+def to_markdown(arms: pd.DataFrame) -> str:
+    shown = {name: style for name, style in FIGURES.items() if arms[name].notna().any()}
+    heading = ["Arm", "Seeds finished", *(title for title, _ in shown.values())]
+    rows = [
+        [str(row["arm"]), f"{row['finished']} of {row['seeds']}"]
+        + [_cell(row[name], row[f"{name}_std"], form) for name, (_, form) in shown.items()]
+        for row in arms.to_dict("records")
+    ]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (heading, ["---"] * len(heading), *rows))
+
+
+def read_samples(run: SweepRun) -> Videos | None:
+    """Its last step's validation videos, which every run makes from the same noise."""
+    data, step = run.config.data, run.workdir.logged_steps()
+    size = {"frames": data.frames, "height": data.height, "width": data.width}
+    videos = [read_clip(file, fps=data.fps, **size) for file in run.workdir.sample_files(step)]
+    return np.stack(videos) if videos else None
+
+
+def _own_figures(rows: pd.DataFrame, videos: Videos | None, shortest: float) -> dict[str, float]:
+    last, validated = rows.iloc[-1], rows.dropna(subset="validation_loss")
+    figures = {name: last.get(name, math.nan) for name in ("validation_loss", "density", "train_seconds")}
+    if shortest:  # which is 0 if every step of some run compiled
+        figures["loss_at_equal_time"] = np.interp(shortest, validated.train_seconds, validated.validation_loss)
+    if "mass_kept" in rows:  # a step measures it on a few tiles
+        figures["mass_kept"] = rows.mass_kept[rows.step > 0.9 * last.step].mean()
+    if videos is not None and videos.shape[1] > 1:
+        figures["frame_psnr"] = _psnr(videos[:, 1:], videos[:, :-1])
+    return figures
+
+
+def _relative_figures(
+    rows: pd.DataFrame, videos: Videos | None, first: pd.DataFrame, first_videos: Videos | None
+) -> dict[str, float]:
+    target, validated = first.iloc[-1], rows.dropna(subset="validation_loss")
+    figures = {"loss_change": rows.validation_loss.iloc[-1] / target.validation_loss - 1}
+    losses, seconds = validated.validation_loss.to_numpy(), validated.train_seconds.to_numpy()
+    if target.train_seconds and (reached := np.flatnonzero(losses <= target.validation_loss)).size:
+        ends = [reached[0], max(reached[0] - 1, 0)]
+        crossing = np.interp(target.validation_loss, losses[ends], seconds[ends])
+        figures["time_to_first_loss"] = crossing / target.train_seconds
+    if videos is not None and first_videos is not None and videos.shape == first_videos.shape:
+        figures["sample_psnr"] = _psnr(videos, first_videos)
+    return figures
+
+
+def _psnr(a: Videos, b: Videos) -> float:
+    error = np.square(a.astype(np.float32) - b).mean()
+    return 10 * math.log10(255**2 / error) if error else math.inf
+
+
+def _cell(mean: float, spread: float, form: str) -> str:
+    if math.isnan(mean):
+        return ""
+    return format(mean, form) + ("" if math.isnan(spread) else f" ± {spread:{form.lstrip('+')}}")

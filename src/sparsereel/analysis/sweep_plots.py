@@ -1,0 +1,54 @@
+"""A sweep's losses and samples, side by side."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from sparsereel.analysis.comparison import read_samples
+from sparsereel.analysis.sweep_folder import SweepFolder, read_sweep
+from sparsereel.errors import InputError
+
+_FRAMES, _VIDEOS = 3, 2  # shown of each video, and of each arm
+
+
+def plot_sweep(workdir: str | Path) -> Figure:
+    """The held-out loss against steps and against time: a line for each run, dashed if it has not finished."""
+    metrics = read_sweep(workdir)
+    if "validation_loss" not in metrics:
+        raise InputError(f"no run in {workdir} has logged a held-out loss yet")
+    rows = metrics.dropna(subset="validation_loss")
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    by_step, by_time = figure.subplots(1, 2, sharey=True)
+    lines = {}
+    for number, (arm, runs) in enumerate(rows.groupby("arm", sort=False)):
+        for _, run in runs.groupby("seed"):
+            style = {"color": f"C{number}", "linestyle": "-" if run.finished.all() else "--", "marker": "."}
+            (lines[str(arm)],) = by_step.plot(run.step, run.validation_loss, **style)
+            by_time.plot(run.train_seconds, run.validation_loss, **style)
+    by_step.set(xlabel="step", ylabel="held-out loss")
+    by_time.set(xlabel="seconds of training")
+    if len(later := rows.validation_loss[rows.step > 1]):  # an untrained model's loss would flatten all else
+        margin = 0.05 * (later.max() - later.min()) or 0.01
+        by_step.set_ylim(later.min() - margin, later.max() + margin)
+    figure.legend(lines.values(), lines, loc="outside right upper")
+    return figure
+
+
+def plot_samples(workdir: str | Path) -> Figure | None:
+    """A row of frames for each arm, from its first seed that has samples. None if no run has any."""
+    strips = {}
+    for (arm, _), run in SweepFolder(workdir).runs().items():
+        if arm not in strips and run.workdir.has_finished(run.config) and (videos := read_samples(run)) is not None:
+            frames = np.unique(np.linspace(0, videos.shape[1] - 1, _FRAMES).round().astype(int))
+            strips[arm] = np.concatenate([frame for video in videos[:_VIDEOS] for frame in video[frames]], axis=1)
+    if not strips:
+        return None
+    heights = [9 * strip.shape[0] / strip.shape[1] for strip in strips.values()]
+    figure = Figure(figsize=(10.5, sum(heights) + 0.1 * len(strips)), layout="constrained")
+    rows = figure.subplots(len(strips), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (arm, strip) in zip(rows, strips.items(), strict=True):
+        axes.imshow(strip)
+        axes.set(xticks=[], yticks=[])
+        axes.set_ylabel(arm, rotation=0, horizontalalignment="right", verticalalignment="center")
+    return figure

@@ -1,0 +1,70 @@
+"""A sweep's figures, on logs whose answers can be worked out on paper."""
+
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+
+from sparsereel.analysis import compare_runs, plot_sweep, read_sweep
+from sparsereel.analysis.comparison import compare_arms, to_markdown
+from sparsereel.analysis.sweep_folder import SweepFolder
+from sparsereel.data import write_video
+from sparsereel.errors import InputError
+from sparsereel.files import write_json, write_json_lines
+from tests.training.setups import smoke
+
+CONFIG = smoke(steps=3, checkpoint__every=0, validation__sample_every=3)
+# Each run's held-out losses, the seconds of a step, and its sample's first grey and change from frame to frame.
+RUNS = {
+    ("dense", 0): ([4, 3, 2], 10, (100, 5)),
+    ("dense", 1): ([4, 3, 2.5], 10, (100, 5)),
+    ("007", 0): ([4, 2.2, 1.8], 5, (125, 5)),
+    ("007", 1): ([4, 3, 3], 5, (100, 10)),
+    ("cut", 0): ([4, 1], 1, None),
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (folder := SweepFolder(tmp_path)).write_index(["dense", "007", "cut"], [0, 1])
+    for run in folder.runs().values():
+        write_json(run.config_file, dataclasses.asdict(CONFIG))
+    for key, (losses, seconds, greys) in RUNS.items():
+        (run := folder.run(*key).workdir).write_config(CONFIG)
+        rows = ({"step": n, "validation_loss": x, "train_seconds": n * seconds} for n, x in enumerate(losses, start=1))
+        write_json_lines(run.metrics_file, rows)
+        if greys:
+            frames = np.uint8(greys[0] + greys[1] * np.arange(8))[:, None, None, None]
+            write_video(run.sample_file(3, 0), np.broadcast_to(frames, (8, 32, 32, 3)), fps=16)
+    return tmp_path
+
+
+def test_each_run_is_compared_with_the_first_arms_of_its_seed(folder):
+    runs = compare_runs(folder).set_index(["arm", "seed"])
+    assert runs.finished.tolist() == [True] * 4 + [False] * 2 and runs.loc["cut"].validation_loss.isna().all()
+    assert runs.loc["007"].loss_change.tolist() == pytest.approx([-0.1, 0.2])
+    assert runs.loss_at_equal_time.tolist()[:4] == pytest.approx([3.5, 3.5, 1.8, 3])
+    assert runs.loc["007"].time_to_first_loss.tolist() == pytest.approx([12.5 / 30, math.nan], nan_ok=True)
+    assert runs.sample_psnr["007", 0] == pytest.approx(20 * math.log10(255 / 25), abs=0.5)
+    assert runs.frame_psnr["007", 1] == pytest.approx(20 * math.log10(255 / 10), abs=0.5)
+
+
+def test_an_arm_has_its_mean_and_spread_but_no_time_that_a_seed_missed(folder):
+    arms = compare_arms(compare_runs(folder))
+    assert arms.validation_loss_std[0] == pytest.approx(0.5 / 2**0.5) and arms.time_to_first_loss.isna().all()
+    rows = to_markdown(arms).splitlines()
+    assert (
+        rows[3].startswith("| 007 | 2 of 2 | 2.40000 ± 0.84853 | +5.00% ± 21.21% |") and "| cut | 0 of 2 |" in rows[4]
+    )
+
+
+def test_the_plot_has_every_run_against_steps_and_time(folder):
+    by_step, by_time = plot_sweep(folder).axes
+    assert [line.get_linestyle() for line in by_step.lines] == ["-"] * 4 + ["--"] and len(read_sweep(folder)) == 14
+    assert by_time.lines[2].get_xydata().tolist() == [[5, 4], [10, 2.2], [15, 1.8]]
+
+
+def test_another_folder_is_refused(tmp_path):
+    with pytest.raises(InputError, match="not a sweep's folder"):
+        read_sweep(tmp_path)
