@@ -18,6 +18,7 @@ _COMMANDS = {
     "export": "write a run's weights for diffusers or ComfyUI",
     "parity": "check a checkpoint or an export against diffusers",
     "plan": "show how a config would train on a cluster, without the cluster",
+    "profile": "measure a model's attention, by layer, head, noise level and step",
     "sweep": "train several variants of a config, and compare them",
     "launch": "train or sample as several processes, here or through Slurm",
     "bench": "measure speed",

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from sparsereel.analysis import read_trace
 from sparsereel.data import read_clip
 from sparsereel.training.config import RunConfig, flatten
 
@@ -52,5 +53,6 @@ def test_an_installed_copy_trains_and_samples(tmp_path, source):
     run("-m", "pip", "install", "--no-deps", "--target=site", package)
     run("-m", "sparsereel", "train", "--config=smoke", "--workdir=run")
     run("-m", "sparsereel", "sample", "--workdir=run", "--prompt=a cockatoo", "--out=a.mp4")
+    assert len(read_trace(tmp_path / "site" / "sparsereel" / "experiments" / "notebooks" / "trace").heads)
     assert str(tmp_path / "site") in (tmp_path / "run" / "config.json").read_text()
     assert read_clip(tmp_path / "a.mp4", frames=8, height=32, width=32, fps=16).std() > 0

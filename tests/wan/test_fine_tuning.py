@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from sparsereel.analysis import read_metrics
+from sparsereel.analysis import profile, read_metrics
 from sparsereel.data import read_clip
 from sparsereel.errors import InputError
 from sparsereel.experiments import cli
@@ -56,6 +56,16 @@ def test_the_warm_up_trains_the_predictors_alone_and_ends_sparse(root, run, tmp_
     report = json.loads((run / "warmup.json").read_text())
     assert [(row["layer"], round(row["density"], 2)) for row in report["layers"]] == [(0, 0.67), (1, 0.67)]
     assert all(0.01 < row["error"] < 1 for row in report["layers"]) and 0 < report["output_error"] < 1
+
+
+@slow
+def test_a_profile_of_the_checkpoint_is_that_of_the_frozen_run(root, run):
+    options = {"clips": 1, "noise_levels": [0.5]}
+    loaded, frozen = profile(None, config=wan_config(root), **options), profile(run, steps=[1], **options)
+    np.testing.assert_allclose(loaded.heads.key_sparsity, frozen.heads.key_sparsity, atol=1e-4)
+    assert loaded.curves.predictor.isna().all() and not loaded.example.predicted.any() and loaded.history.empty
+    rows, columns = loaded.example.attention.shape[2:]
+    assert loaded.example.pictures.shape[1:] == (16 * rows, 16 * columns, 3)  # the footage, and not its latents
 
 
 def test_only_the_adapters_train_and_only_they_are_saved(root, run):

@@ -4,7 +4,7 @@ import json
 import pickle
 import shutil
 
-import huggingface_hub
+import huggingface_hub.utils
 import jax
 import ml_dtypes
 import numpy as np

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from pallas_kernels.deformable.points import TILE_SIDE
 from pallas_kernels.shapes import Float
 from pallas_kernels.tiles import run_lengths
+from sparsereel.analysis.pictures import grid_pictures
 from sparsereel.diffusion.flow import fixed_noise
 from sparsereel.errors import InputError
 from sparsereel.training.config import RunConfig
@@ -40,6 +41,7 @@ def plot_offsets(workdir: str | Path, *, clip: int = 0, noise_level: float = 0.7
         network.site.model, batch, fixed_noise(1, 1)._replace(levels=np.float32(noise_level)[None])
     )
     layers = layer_offsets(network, run.read_parameters(network), inputs)
+    pictures = grid_pictures(config, dataset.validation_clip(clip), batch.video[0])
 
     frames = np.arange(min(config.grid[0], _MOST_FRAMES)) + max(config.grid[0] - _MOST_FRAMES, 0) // 2
     figure = Figure(figsize=(max(2.1 * len(frames), 7), 2.1 * len(layers) + 0.8), layout="constrained")
@@ -50,10 +52,7 @@ def plot_offsets(workdir: str | Path, *, clip: int = 0, noise_level: float = 0.7
         shown = int(abs(shifts).mean((0, 1, 2, 4, 5)).argmax()) if head is None else head
         row[0].set_ylabel(f"layer {layer}, head {shown}")
         for axes, frame in zip(row, frames, strict=True):
-            pixels = batch.video[0, frame * config.model.patch[0]]
-            if config.model.takes_latents:  # three of the channels stand for a picture
-                pixels = np.clip(0.5 + pixels[..., :3] / 4, 0, 1)
-            axes.imshow(pixels, extent=(0, config.grid[2], config.grid[1], 0), alpha=0.45)
+            axes.imshow(pictures[frame], extent=(0, config.grid[2], config.grid[1], 0), alpha=0.45)
             for side, (label, colour) in _ARROWS.items():
                 down, right = np.moveaxis(shifts[frame, ::stride, ::stride, shown, side], -1, 0)
                 style = {"angles": "xy", "scale_units": "xy", "scale": 1, "width": 0.015}

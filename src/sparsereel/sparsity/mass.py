@@ -52,7 +52,7 @@ def tile_mass(
     """`granule_mass` of all the real queries of these tiles."""
 
     def measure_tile(rows: Int[Array, " Q"]) -> Float[Array, "B H granules"]:
-        mass = jax.nn.softmax(granule_scores(exact_scores(q.at[:, rows].get(mode="clip"), k), granule))
+        mass = jax.nn.softmax(granule_scores(exact_scores(jnp.take(q, rows, axis=1, mode="clip"), k), granule))
         return mass.mean(axis=2, where=rows[:, None] < q.shape[1])
 
     queries = tiles[:, None] * TILE + jnp.arange(TILE)

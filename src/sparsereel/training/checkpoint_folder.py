@@ -8,6 +8,7 @@ import itertools
 import logging
 import shutil
 import zlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,20 @@ def newest_whole_step(folder: Path, unread: str | None = None) -> int:
     for report in reports:
         _logger.warning("%s. It is left there, and step %d is used", report, step)
     return step
+
+
+def whole_steps(folder: Path, steps: Sequence[int] | None, unread: str | None = None) -> list[int]:
+    """Those named, which must be whole, or else all that are."""
+    require_checkpoint(folder)
+    if missing := set(steps or ()) - set(saved := saved_steps(folder)):
+        raise InputError(f"{folder} has the steps {saved}, not {min(missing)}. checkpoint.keep says how many are kept")
+    found = {step: _damage(folder / str(step), unread) for step in sorted(set(steps or saved))}
+    reports = [f"{folder / str(step)} is damaged: {damage}" for step, damage in found.items() if damage]
+    if reports and (steps or len(reports) == len(found)):
+        raise InputError("; ".join(reports))
+    for report in reports:
+        _logger.warning("%s. It is left out", report)
+    return [step for step, damage in found.items() if not damage]
 
 
 def read_metadata(checkpoint: Path) -> dict[str, Any]:

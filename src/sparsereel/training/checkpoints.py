@@ -18,6 +18,7 @@ from sparsereel.training.checkpoint_folder import newest_whole_step, read_metada
 from sparsereel.training.state import TrainState
 
 _SEPARATOR = "-"
+MOMENTS = f"{_SEPARATOR}moments{_SEPARATOR}"  # in their arrays' names
 # Orbax warns at every save of what is asked of it here, and logs a traceback for a failure that it also raises.
 _EXPECTED_LOGS = ("Skipping merge of OCDBT checkpoints", "Handler Commit operations", "run() raised an exception")
 
@@ -33,7 +34,7 @@ class Checkpoint:
     @classmethod
     def newest(cls, folder: Path, *, with_moments: bool = False, buffer_gb: int | None = None) -> "Checkpoint":
         """The newest that is whole. The optimizers' moments are most of it, and only training reads them."""
-        unread = None if with_moments else f"{_SEPARATOR}moments{_SEPARATOR}"
+        unread = None if with_moments else MOMENTS
         return cls(folder, decided_by_leader(lambda: newest_whole_step(folder, unread)), buffer_gb=buffer_gb)
 
     def restore(self, like: TrainState) -> TrainState:

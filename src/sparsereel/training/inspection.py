@@ -34,7 +34,7 @@ def layer_scores(
     def score(plan: LayerPlan, *block: Any) -> Array:
         return _scores(plan.site, granule, *block)
 
-    return list(_visit(network, parameters, inputs, network.predicted_layers, score).values())
+    return list(visit(network, parameters, inputs, network.predicted_layers, score).values())
 
 
 def layer_selections(network: Network, parameters: Parameters, inputs: Inputs) -> dict[int, Selections]:
@@ -44,16 +44,16 @@ def layer_selections(network: Network, parameters: Parameters, inputs: Inputs) -
     def select(plan: LayerPlan, *block: Any) -> Array:
         return _selections(plan.site, plan.sparse, *block)
 
-    return _visit(network, parameters, inputs, np.flatnonzero(sparse).tolist(), select)
+    return visit(network, parameters, inputs, np.flatnonzero(sparse).tolist(), select)
 
 
 def layer_offsets(network: Network, parameters: Parameters, inputs: Inputs) -> dict[int, np.ndarray]:
     """The deformable layers' offsets, by layer."""
     layers = [layer for layer, plan in enumerate(network.local_plans) if plan and plan.offsets_shape]
-    return _visit(network, parameters, inputs, layers, lambda plan, *block: programs.block_offsets(plan.site, *block))
+    return visit(network, parameters, inputs, layers, lambda plan, *block: programs.block_offsets(plan.site, *block))
 
 
-def _visit(
+def visit(
     network: Network, parameters: Parameters, inputs: Inputs, layers: list[int], look: Callable[..., Any]
 ) -> dict[int, Any]:
     """The NumPy results of `look`, which is given what each of these blocks is about to be given."""

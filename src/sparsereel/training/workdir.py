@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -15,9 +16,9 @@ from sparsereel.model.parts import Parts
 from sparsereel.parallel import MeshConfig
 from sparsereel.parallel.mesh import fits
 from sparsereel.parallel.processes import is_leader
-from sparsereel.training.checkpoint_folder import require_checkpoint, saved_steps
+from sparsereel.training.checkpoint_folder import require_checkpoint, saved_steps, whole_steps
 from sparsereel.training.checkpoint_writer import CheckpointWriter
-from sparsereel.training.checkpoints import Checkpoint, check_place
+from sparsereel.training.checkpoints import MOMENTS, Checkpoint, check_place
 from sparsereel.training.config import RunConfig, flatten
 from sparsereel.training.lock import locked
 from sparsereel.training.metrics import read_rows
@@ -171,11 +172,15 @@ class Workdir:
             )
         require_checkpoint(self.checkpoints)
 
-    def read_parameters(self, network: Network) -> Parameters:
-        """What sampling needs from the newest checkpoint: no optimizer state, and the averaged weights if any."""
+    def readable_steps(self, steps: Sequence[int] | None = None) -> list[int]:
+        """Of these checkpoints, or of all."""
+        return whole_steps(self.checkpoints, steps, unread=MOMENTS)
+
+    def read_parameters(self, network: Network, step: int | None = None) -> Parameters:
+        """What sampling needs from the newest checkpoint, or from a readable one: the averaged weights, if any."""
         self.check_can_sample(wanted := network.config)
         trained = self.read_config()
-        parameters = with_working_copy(wanted, self._read_weights(network)).parameters()
+        parameters = with_working_copy(wanted, self._read_weights(network, step)).parameters()
         same = (wanted.grid, wanted.sparsity) == (trained.grid, trained.sparsity)
         return parameters if same else network.resized(parameters)
 
@@ -184,9 +189,10 @@ class Workdir:
         config = self.read_config().changed({"model.pretrained": pretrained} if pretrained else {})
         return SavedWeights(Checkpoint.newest(self.checkpoints), config)
 
-    def _read_weights(self, network: Network) -> TrainState:
+    def _read_weights(self, network: Network, step: int | None) -> TrainState:
         """With no moments, and with any average in the place of the weights."""
-        checkpoint = Checkpoint.newest(self.checkpoints, buffer_gb=_buffer_gb(network.config))
+        reader = functools.partial(Checkpoint, step=step) if step else Checkpoint.newest
+        checkpoint = reader(self.checkpoints, buffer_gb=_buffer_gb(network.config))
         step, like = checkpoint.step, abstract_state(network)
         averaged = bool(network.config.optimizer.ema)
         parts = [

@@ -1,0 +1,59 @@
+"""sparsereel profile --workdir=DIR [--out=DIR]
+sparsereel profile --config=C --config.model.pretrained=PATH --config.data.videos=DIR --out=DIR
+
+Measures the attention of a run's checkpoints, or of a pretrained model, by layer, head, noise level and step. Writes
+tables and plots, which `sparsereel.analysis.read_trace` and the notebook open.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from absl import flags
+
+from sparsereel.analysis import plot_attention, plot_mass, plot_sparsity, profiling, trace
+from sparsereel.errors import InputError
+from sparsereel.experiments import command_line, model_flags
+from sparsereel.files import replacing
+
+_SUMMARY = ["key_sparsity", "tile_sparsity", "near", "cube_overlap", "density", "mass_kept"]
+
+
+def main(arguments: list[str]) -> None:
+    options = flags.FlagValues()
+    model_flags.define(options)
+    flags.DEFINE_string("out", None, f"The trace's folder. A run's is {trace.IN_A_RUN}/ by default.", options)
+    flags.DEFINE_list("steps", None, "The checkpoints, by default all that the run has kept.", options)
+    flags.DEFINE_list("noise_levels", ",".join(map(str, profiling.NOISE_LEVELS)), "1 is pure noise.", options)
+    flags.DEFINE_integer("clips", profiling.CLIPS, "Held-out crops at each noise level.", flag_values=options)
+    flags.DEFINE_integer("tiles", profiling.TILES, "Query tiles that are measured in each.", flag_values=options)
+    flags.DEFINE_list("query", None, "The overlay's token, as frame,row,column. By default the middle one.", options)
+    flags.DEFINE_integer("head", None, "The overlay's head. By default each layer's sparsest.", flag_values=options)
+    optional = [*model_flags.NAMES, "out", "steps", "query", "head"]
+    config = model_flags.read(options, command_line.parse(options, arguments, __doc__, optional))
+    if options.out is None and options.workdir is None:
+        raise InputError("with --config, this command needs --out")
+    trace.check_destination(out := Path(options.out or Path(options.workdir, trace.IN_A_RUN)).expanduser())
+    found = profiling.profile(
+        options.workdir,
+        config=config,
+        steps=_numbers(options, "steps", int),
+        noise_levels=_numbers(options, "noise_levels", float) or [],
+        clips=options.clips,
+        tiles=options.tiles,
+        query=_numbers(options, "query", int),
+        head=options.head,
+    )
+    found.save(out)
+    for name, plot in {"sparsity": plot_sparsity, "mass": plot_mass, "attention": plot_attention}.items():
+        with replacing(out / f"{name}.png") as partial:
+            plot(found).savefig(partial, dpi=120)
+    newest = found.heads[found.heads.step == found.heads.step.max()]
+    print(newest.groupby("layer", as_index=False)[_SUMMARY].mean().to_string(index=False, float_format="%.3f"))
+    print(f"wrote {out}")
+
+
+def _numbers[T](options: flags.FlagValues, name: str, kind: Callable[[str], T]) -> list[T] | None:
+    try:
+        return None if (words := options[name].value) is None else list(map(kind, words))
+    except ValueError as error:
+        raise InputError(f"--{name} takes numbers between commas: {error}") from error

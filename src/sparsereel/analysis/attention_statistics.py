@@ -1,0 +1,147 @@
+"""Statistics of one layer's exact attention. It holds the scores of one head and one query tile at a time."""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels import TILE
+from pallas_kernels.shapes import Array, Bool, Float, Int
+from pallas_kernels.tiles import count_runs
+from sparsereel.geometry.token_order import Grid, token_positions
+from sparsereel.sparsity.inputs import AttentionInputs
+from sparsereel.sparsity.mass import exact_scores, mass_by_budget, tile_mass
+from sparsereel.sparsity.predictor import Predictor, predicted_scores
+from sparsereel.sparsity.shard import WHOLE
+from sparsereel.sparsity.yardsticks import PooledPredictor, run_means
+
+NEAR, FAR = 5, 10  # distances on the token grid, as in DSV
+_TOP_SHARE = 0.1
+_DENSITIES = (1 / 64, 1 / 32, 1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
+_CUBES_A_TILE = 4
+
+
+class Probe(NamedTuple):
+    """All that is static about a measurement."""
+
+    grid: Grid
+    granule: int
+    mass: float  # that a query's critical keys hold
+
+    @property
+    def granules(self) -> int:
+        return count_runs(math.prod(self.grid), self.granule)
+
+    @property
+    def budgets(self) -> Int[np.ndarray, " points"]:
+        """At which the curves are taken."""
+        return np.unique(np.ceil(np.array(_DENSITIES) * self.granules).astype(int))
+
+
+class Queries(NamedTuple):
+    tiles: Int[Array, " S"]
+    cubes: Int[Array, "cubes 8"]  # tokens; fewer where the grid has a side of 1
+
+    @classmethod
+    def draw(cls, grid: Grid, tiles: int, rng: np.random.Generator) -> "Queries":
+        positions, sides = token_positions(grid), np.minimum(grid, 2)
+        available, token_at = count_runs(len(positions)), np.empty(grid, np.int32)
+        token_at[tuple(positions.T)] = np.arange(len(positions))
+        chosen = np.sort(rng.choice(available, min(tiles, available), replace=False))
+        corners = sides * rng.integers(np.array(grid) // sides, size=(_CUBES_A_TILE * len(chosen), 1, 3))
+        cubes = corners + np.array(list(itertools.product(*map(range, sides))))
+        return cls(jnp.asarray(chosen), jnp.asarray(token_at[tuple(np.moveaxis(cubes, -1, 0))]))
+
+
+class Statistics(NamedTuple):
+    """By the names of `Trace`'s columns."""
+
+    heads: dict[str, Float[Array, " H"]]
+    curves: dict[str, Float[Array, "H points"]]
+
+
+def measure(
+    probe: Probe, inputs: AttentionInputs, predictor: Predictor | None, read: Int[Array, " H"], queries: Queries
+) -> Statistics:
+    """Of one sample, whose heads read so many granules."""
+    by_head = (inputs.q[0].swapaxes(0, 1), inputs.k[0].swapaxes(0, 1))
+    heads, by_keys = lax.map(lambda head: _measure_head(probe, head[0], head[1], queries), by_head)
+    mass = tile_mass(inputs.q, inputs.k, queries.tiles, probe.granule)
+    rankings = {"best": mass, "nearest": jnp.broadcast_to(_nearness(probe, queries.tiles)[:, None, None], mass.shape)}
+    for name, scorer in {"pooled": PooledPredictor(probe.granule), "predictor": predictor}.items():
+        if scorer is not None:
+            rankings[name] = predicted_scores(scorer, inputs, queries.tiles, probe.granule)
+    kept = {name: mass_by_budget(mass, ranking) for name, ranking in rankings.items()}
+    needed = jnp.minimum((kept["best"] < probe.mass).sum(-1) + 1, probe.granules)
+    heads |= {"tile_sparsity": 1 - needed / probe.granules, "density": read / probe.granules}
+    heads["mass_kept"] = kept.get("predictor", kept["best"])[jnp.arange(len(read)), read - 1]
+    curves = {"single_keys": by_keys, **{name: curve[:, probe.budgets - 1] for name, curve in kept.items()}}
+    return Statistics(heads, {"predictor": jnp.full_like(by_keys, jnp.nan), **curves})
+
+
+def follow_query(
+    probe: Probe, inputs: AttentionInputs, predictor: Predictor | None, head: Int[Array, ""], token: Int[Array, ""]
+) -> tuple[Float[Array, " N"], Float[Array, " granules"]]:
+    """One query's attention, and the ranking for its tile: the predictor's or, with none, the best possible."""
+    tile = (token // TILE)[None]
+    if predictor is None:
+        ranking = tile_mass(inputs.q, inputs.k, tile, probe.granule)
+    else:
+        ranking = predicted_scores(predictor, inputs, tile, probe.granule)
+    return _weights(inputs.q[0, token, head][None], inputs.k[0, :, head])[0], ranking[0, 0, head]
+
+
+def _measure_head(
+    probe: Probe, q: Float[Array, "N D"], k: Float[Array, "N D"], queries: Queries
+) -> tuple[dict[str, Float[Array, ""]], Float[Array, " points"]]:
+    tokens, positions = len(k), jnp.asarray(token_positions(probe.grid))
+    key_budgets = np.ceil(probe.budgets / probe.granules * tokens).astype(int)
+
+    def measure_tile(tile: Array) -> tuple[dict[str, Array], Array]:
+        rows = tile * TILE + jnp.arange(TILE)
+        real, rows = rows < tokens, jnp.minimum(rows, tokens - 1)
+        critical, held = _critical_keys(_weights(q[rows], k), probe.mass)
+        squared = jnp.square(positions[rows, None] - positions).sum(-1)
+        top, near, far = held[:, math.ceil(_TOP_SHARE * tokens) - 1], squared <= NEAR**2, squared > FAR**2
+        figures = {
+            "key_sparsity": 1 - jnp.minimum((held < probe.mass).sum(-1) + 1, tokens) / tokens,
+            "top_tenth_mass": top,
+            "concentrated": top >= probe.mass,
+            "near": near.mean(-1, where=critical),
+            "far": far.mean(-1, where=critical),
+            "near_by_chance": near.mean(-1),
+            "far_by_chance": far.mean(-1),
+        }
+        curve = held[:, key_budgets - 1].mean(0, where=real[:, None])
+        return {name: by_query.mean(where=real) for name, by_query in figures.items()}, curve
+
+    def overlap(cube: Array) -> Array:
+        critical = _critical_keys(_weights(q[cube], k), probe.mass)[0].astype(jnp.float32)
+        shared = critical @ critical.T / critical.sum(-1, keepdims=True)
+        return shared.mean(where=~jnp.eye(len(cube), dtype=bool))
+
+    figures, curve = jax.tree.map(functools.partial(jnp.mean, axis=0), lax.map(measure_tile, queries.tiles))
+    return figures | {"cube_overlap": lax.map(overlap, queries.cubes).mean()}, curve
+
+
+def _weights(q: Float[Array, "Q D"], k: Float[Array, "N D"]) -> Float[Array, "Q N"]:
+    return jax.nn.softmax(exact_scores(q[None, :, None], k[None, :, None])[0, 0])
+
+
+def _critical_keys(weights: Float[Array, "Q N"], mass: float) -> tuple[Bool[Array, "Q N"], Float[Array, "Q N"]]:
+    """The most probable keys that hold `mass`, with any that tie. And entry n is what the best n + 1 keys hold."""
+    ordered = jnp.sort(weights, descending=True, stable=False)
+    held = ordered.cumsum(-1)
+    last = jnp.minimum((held < mass).sum(-1, keepdims=True), weights.shape[-1] - 1)
+    return weights >= jnp.take_along_axis(ordered, last, axis=-1), held
+
+
+def _nearness(probe: Probe, tiles: Int[Array, " S"]) -> Float[Array, "S granules"]:
+    positions = jnp.asarray(token_positions(probe.grid), jnp.float32)[None]
+    centres, granule_centres = (run_means(positions, run, WHOLE)[0] for run in (TILE, probe.granule))
+    return -jnp.square(centres[tiles, None] - granule_centres).sum(-1)

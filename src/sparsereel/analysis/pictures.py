@@ -1,0 +1,28 @@
+"""Pictures of a clip to draw on: one for each frame of the token grid."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from pallas_kernels.shapes import Int
+from sparsereel.data import read_clip
+from sparsereel.data.prepared import Clip
+from sparsereel.errors import InputError
+from sparsereel.training.config import RunConfig
+
+_logger = logging.getLogger(__name__)
+
+
+def grid_pictures(config: RunConfig, clip: Clip, video: np.ndarray) -> Int[np.ndarray, "T height width 3"]:
+    """`video` is what the model was given of the clip."""
+    data, model = config.data, config.model
+    if not model.takes_latents:
+        return video[:: model.patch[0]]
+    try:
+        source = Path(data.videos).expanduser() / clip.path
+        pixels = read_clip(source, frames=data.frames, height=data.height, width=data.width, fps=data.fps)
+    except InputError:
+        _logger.warning("%s is not in data.videos, so three channels of its latents stand for its frames", clip.path)
+        return np.uint8(255 * np.clip(0.5 + video[:: model.patch[0], ..., :3] / 4, 0, 1))  # type: ignore[return-value]
+    return pixels[:: model.patch[0] * model.latent_stride[0]]

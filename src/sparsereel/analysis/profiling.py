@@ -1,0 +1,199 @@
+"""Runs checkpoints on noised clips, and measures each layer's attention as it goes by."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from tqdm.auto import tqdm
+
+from sparsereel.analysis.attention_statistics import Probe, Queries, Statistics, follow_query, measure
+from sparsereel.analysis.pictures import grid_pictures
+from sparsereel.analysis.trace import Example, Trace
+from sparsereel.data.batches import Dataset
+from sparsereel.diffusion.flow import fixed_noise
+from sparsereel.errors import InputError
+from sparsereel.geometry.token_order import Grid, to_grid, token_positions
+from sparsereel.parallel.mesh import BY_SAMPLE
+from sparsereel.sparsity.attention import Selector
+from sparsereel.sparsity.inputs import AttentionInputs
+from sparsereel.sparsity.shard import Shard
+from sparsereel.training import programs
+from sparsereel.training.config import RunConfig
+from sparsereel.training.datasets import open_commonest_size
+from sparsereel.training.exhaustion import explaining_exhaustion
+from sparsereel.training.fit import claim_memory
+from sparsereel.training.generation import for_pretrained, parameter_reader
+from sparsereel.training.inspection import visit
+from sparsereel.training.metrics import read_rows
+from sparsereel.training.network import Network, Parameters
+from sparsereel.training.programs import BlockInputs, LayerPlan, Routing, Site
+from sparsereel.training.workdir import Workdir
+
+NOISE_LEVELS, CLIPS, TILES = (0.3, 0.6, 0.9), 2, 8
+_EXAMPLE_FRAMES, _PICTURE_SIDE = 6, 320  # at most
+_KEYS = ["step", "noise_level", "layer", "head"]
+
+
+def profile(
+    workdir: str | Path | None,
+    *,
+    config: RunConfig | None = None,
+    steps: Sequence[int] | None = None,
+    noise_levels: Sequence[float] = NOISE_LEVELS,
+    clips: int = CLIPS,
+    tiles: int = TILES,
+    query: Sequence[int] | None = None,
+    head: int | None = None,
+) -> Trace:
+    """Of a run's checkpoints, by default all of them, or with no `workdir` of the config's `model.pretrained`.
+
+    Each is run on `clips` held-out crops at each noise level, and measured on `tiles` query tiles of each. The example
+    follows `query`, by default the middle token, in `head`, by default each layer's sparsest.
+    """
+    if workdir is None and (config is None or steps):
+        raise InputError("with no work directory, a profile needs a config with model.pretrained, and takes no steps")
+    run = None if workdir is None else Workdir(workdir)
+    config = (config or run.read_config_for_inference()) if run else for_pretrained(config)  # type: ignore[arg-type]
+    if not (len(noise_levels) and all(0 <= level <= 1 for level in noise_levels)) or min(clips, tiles) < 1:
+        raise InputError("a profile needs one or more noise levels in [0, 1], and one or more clips and tiles")
+    if head not in (None, *range(config.model.heads)):
+        raise InputError(f"head must be from 0 to {config.model.heads - 1}, not {head}")
+    if run:
+        run.check_can_sample(config)
+    steps, levels = run.readable_steps(steps) if run else [0], sorted(set(noise_levels))
+    config, dataset = open_commonest_size(config.changed({"mesh.data": 1}))
+    profiler = _Profiler(Network(config, training=False), dataset, _query_on(config.grid, query))
+    read = run.read_parameters if run else lambda network, step: parameter_reader(None, network)()
+    claim_memory(profiler.network, training=False)
+    tables: list[tuple[pd.DataFrame, pd.DataFrame]] = []
+    bar = tqdm(total=len(steps) * len(levels) * clips, desc="profiling", unit="pass", delay=1, leave=False)
+    with explaining_exhaustion(profiler.network, training=False), bar:
+        for step in steps:
+            parameters = None  # so that two checkpoints are never held at once
+            parameters = read(profiler.network, step)
+            for level, clip in itertools.product(levels, range(clips)):
+                tables += profiler.measure(parameters, clip, level, tiles, step)
+                bar.update()
+        heads, curves = (pd.concat(parts) for parts in zip(*tables, strict=True))
+        heads = heads.groupby(_KEYS, as_index=False).mean()
+        shown = heads[(heads.step == steps[-1]) & (heads.noise_level == (level := levels[len(levels) // 2]))]
+        example = profiler.example(parameters, level, shown if head is None else shown[shown["head"] == head])  # type: ignore[arg-type]
+    about = {"grid": list(config.grid), "granule": config.sparsity.granule, "mass": config.sparsity.mass}
+    about |= {"clips": clips, "tiles": tiles, "device": jax.devices()[0].device_kind}
+    about |= {
+        "example_step": steps[-1],
+        "example_noise_level": level,
+        "example_caption": dataset.validation_clip(0).caption,
+    }
+    curves = curves.groupby([*_KEYS, "density"], as_index=False).mean()
+    return Trace(about=about, heads=heads, curves=curves, history=_history(run), example=example)
+
+
+@dataclasses.dataclass
+class _Profiler:
+    network: Network
+    dataset: Dataset
+    query: Grid
+
+    def __post_init__(self) -> None:
+        config = self.network.config
+        self._probe = Probe(config.grid, config.sparsity.granule, config.sparsity.mass)
+        self._layers = [layer for layer, plan in enumerate(config.local_plans) if not (plan and plan.attends)]
+        if not self._layers:
+            raise InputError(f"attention.kind={config.attention.kind} has no dense or DSV layer to profile")
+        self.dataset.held_out_clips = self.dataset.held_out_clips or self.dataset.training_clips
+
+    def measure(
+        self, parameters: Parameters, clip: int, level: float, tiles: int, step: int
+    ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+        """For each layer, its rows of `Trace.heads` and of `Trace.curves`."""
+        probe, heads = self._probe, np.arange(self.network.config.model.heads)
+        queries = Queries.draw(probe.grid, tiles, np.random.default_rng(clip))
+        read = np.rint(self.network.densities(parameters.sparsity)[1] * probe.granules).astype(np.int32)
+        found: dict[int, Statistics] = self._look(parameters, clip, level, measure, lambda n: (read[n], queries))
+        density = np.tile(probe.budgets / probe.granules, len(heads))
+        for layer, (figures, curves) in found.items():
+            keys = {"step": step, "noise_level": level, "layer": layer}
+            points: dict[str, Any] = {"head": heads.repeat(len(probe.budgets)), "density": density}
+            points |= {name: curve.ravel() for name, curve in curves.items()}
+            yield pd.DataFrame({**keys, "head": heads, **figures}), pd.DataFrame({**keys, **points})
+
+    def example(self, parameters: Parameters, level: float, candidates: pd.DataFrame) -> Example:
+        """In each layer's sparsest head among these rows of `Trace.heads`."""
+        network, probe, (query_frame, *_) = self.network, self._probe, self.query
+        chosen = candidates.sort_values("key_sparsity").groupby("layer").last()
+        token = np.int32(np.flatnonzero((token_positions(probe.grid) == self.query).all(-1))[0])
+        found = self._look(parameters, 0, level, follow_query, lambda n: (np.int32(chosen["head"][n]), token))
+        stride = math.ceil(probe.grid[0] / _EXAMPLE_FRAMES)
+        frames, maps = np.arange(query_frame % stride, probe.grid[0], stride), []
+        for layer, (weights, ranking) in found.items():
+            budget = round((1 - chosen.tile_sparsity[layer]) * probe.granules)
+            if parameters.sparsity is not None and layer in network.predicted_layers:
+                budget = parameters.sparsity.budgets[network.predicted_layers.index(layer), chosen["head"][layer]]
+            selected = np.isin(np.arange(len(weights)) // probe.granule, np.argsort(-ranking, kind="stable")[:budget])
+            maps.append(to_grid(jax.numpy.stack([weights * len(weights), selected]), probe.grid)[:, frames])
+        attention, selected = np.swapaxes(maps, 0, 1)
+        video = self.dataset.validation_batch(range(1)).video[0]
+        pictures = grid_pictures(network.config, self.dataset.validation_clip(0), video)[frames]
+        skip, layers = math.ceil(max(pictures.shape[1:3]) / _PICTURE_SIDE), np.array(list(found))
+        return Example(
+            np.array(self.query),
+            frames,
+            pictures[:, ::skip, ::skip],
+            layers,
+            chosen["head"].to_numpy(),
+            np.isin(layers, network.predicted_layers),
+            attention,
+            selected > 0,
+        )
+
+    def _look(
+        self, parameters: Parameters, clip: int, level: float, function: Callable[..., Any], more: Callable[[int], Any]
+    ) -> dict[int, Any]:
+        """By layer, `function(probe, its attention's inputs, its predictor, *more(layer))`."""
+        noise = jax.tree.map(lambda x: x[clip:], fixed_noise(clip + 1, 1))._replace(levels=np.float32(level)[None])
+        batch = self.dataset.validation_batch(range(clip, clip + 1))
+        inputs, _ = programs.noisy_inputs(self.network.site.model, batch, noise)
+        layers = iter(self._layers)
+
+        def look(plan: LayerPlan, *block: Any) -> Any:
+            return _on_whole_video(plan.site, self._probe, function, *block, more(next(layers)))
+
+        return visit(self.network, parameters, inputs, self._layers, look)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _on_whole_video(
+    site: Site, probe: Probe, function: Callable[..., Any], inputs: BlockInputs, routing: Routing, more: tuple[Any, ...]
+) -> Any:
+    """Under a mesh every device does the same work."""
+
+    def run(shard: Shard, inputs: AttentionInputs, selector: Selector | None, *more: Any) -> Any:
+        result = function(probe, jax.tree.map(shard.whole, inputs), selector and selector.predictor, *more)
+        return jax.tree.map(lambda x: x[None], result)
+
+    return jax.tree.map(lambda x: x[0], programs.inspect_block(site, run, inputs, routing, *more, results=BY_SAMPLE))
+
+
+def _query_on(grid: Grid, query: Sequence[int] | None) -> Grid:
+    frame, row, column, *more = [side // 2 for side in grid] if query is None else [*query, *[-1] * (3 - len(query))]
+    if more or not all(0 <= place < side for place, side in zip((frame, row, column), grid, strict=True)):
+        raise InputError(f"query must be a (frame, row, column) on the token grid {grid}, not {query}")
+    return frame, row, column
+
+
+def _history(run: Workdir | None) -> pd.DataFrame:
+    names = "key_sparsity", "tile_sparsity", "recall"
+    rows: list[tuple[float, ...]] = []
+    if run and run.metrics_file.is_file():
+        layers = run.read_config().predicted_layers
+        for row in (row for row in read_rows(run.metrics_file) if "layer_recall" in row):
+            rows += zip(itertools.repeat(row["step"]), layers, *(row[f"layer_{name}"] for name in names))
+    return pd.DataFrame(rows, columns=["step", "layer", *names])

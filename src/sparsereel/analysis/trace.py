@@ -1,0 +1,71 @@
+"""What `profile` measured, as data frames, and the folder that holds them. docs/profiling.md defines the columns."""
+
+import dataclasses
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from pallas_kernels.shapes import Bool, Float, Int
+from sparsereel.errors import InputError
+from sparsereel.files import read_json, replacing, write_json
+
+FORMAT_VERSION = 1
+IN_A_RUN = "profile"  # the default folder, in a work directory
+_INDEX, _EXAMPLE, _TABLES = "trace.json", "example.npz", ("heads", "curves", "history")
+
+
+class Example(NamedTuple):
+    """One query's attention in one head of each layer, on a few frames of the token grid."""
+
+    query: Int[np.ndarray, " 3"]
+    frames: Int[np.ndarray, " T"]
+    pictures: Int[np.ndarray, "T height width 3"]
+    layers: Int[np.ndarray, " layers"]
+    heads: Int[np.ndarray, " layers"]
+    predicted: Bool[np.ndarray, " layers"]  # whether a predictor selected, or these are the best possible tiles
+    attention: Float[np.ndarray, "layers T Y X"]  # as multiples of uniform attention
+    selected: Bool[np.ndarray, "layers T Y X"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Trace:
+    about: dict[str, Any]
+    heads: pd.DataFrame  # by step, noise level, layer and head
+    curves: pd.DataFrame  # by those and density
+    history: pd.DataFrame  # by step and layer: what training's own profiler logged
+    example: Example
+
+    def save(self, folder: str | Path) -> None:
+        folder = Path(folder).expanduser()
+        check_destination(folder)
+        write_json(folder / _INDEX, {"format_version": FORMAT_VERSION, **self.about})
+        for name in _TABLES:
+            with replacing(folder / f"{name}.csv") as partial:
+                getattr(self, name).to_csv(partial, index=False, float_format="%.5g")
+        with replacing(folder / _EXAMPLE) as partial:
+            np.savez_compressed(partial, **self.example._asdict())
+
+
+def check_destination(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and ((folder / _INDEX).is_file() or not any(folder.iterdir()))):
+        raise InputError(f"{folder} holds something other than a trace: name a new folder")
+
+
+def read_trace(path: str | Path) -> Trace:
+    """From a trace's folder, or from a work directory that `sparsereel profile` has been run on."""
+    path = Path(path).expanduser()
+    if not (folder := next((f for f in (path, path / IN_A_RUN) if (f / _INDEX).is_file()), None)):
+        raise InputError(f"there is no trace in {path}: make one with `sparsereel profile`")
+    try:
+        if (version := (about := read_json(folder / _INDEX)).pop("format_version")) <= FORMAT_VERSION:
+            with np.load(folder / _EXAMPLE) as arrays:
+                example = Example(**arrays)
+            return Trace(
+                about=about, example=example, **{name: pd.read_csv(folder / f"{name}.csv") for name in _TABLES}
+            )
+    except (FileNotFoundError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"the trace in {folder} is damaged, so profile again: {error}") from error
+    raise InputError(f"{folder} has format version {version}, which needs a newer sparsereel")
