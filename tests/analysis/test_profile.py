@@ -51,6 +51,7 @@ def test_the_example_is_the_query_that_was_asked_for(run):
         plot_attention(trace, layers=[4])
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_left_out_unless_it_is_named(run, tmp_path, caplog):
     copy = shutil.copytree(run, tmp_path / "copy")
     (copy / "checkpoints" / "2" / "checksums.json").unlink()

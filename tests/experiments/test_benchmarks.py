@@ -71,6 +71,7 @@ def test_selection_is_checked_and_timed_for_each_granule(tmp_path, monkeypatch):
         bench(tmp_path, "selection", *SMALL, "--density=0.5", "--granules=1")
 
 
+@pytest.mark.slow
 def test_step_times_training_and_sampling_in_both_arms(tmp_path):
     arguments = "--config=smoke", "--repeats=1", "--density=0.25", "--sizes=8x32x32", "--nocold"
     (size,) = bench(tmp_path, "step", *arguments, "--arms=dsv,dense")["sizes"]
@@ -94,6 +95,7 @@ def test_deformable_times_each_arm(tmp_path):
     assert tiled["speedup"] == dense["ms"] / tiled["ms"] and published["gb"] > tiled["gb"] and block["tokens"] == 144
 
 
+@pytest.mark.slow
 def test_break_even_measures_each_density(tmp_path):
     (row,) = bench(tmp_path, "break_even", "--config=smoke", "--tokens=512", "--batch_tokens=1")["lengths"]
     assert row["densities"] == [0.25, 0.5, 0.75, 1] and len(row["sparse_ms"]) == 4

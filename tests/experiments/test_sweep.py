@@ -90,12 +90,14 @@ def test_no_arm_starts_if_the_trunk_fails(tmp_path, started):
     assert started == ["out/trunk"]
 
 
+@pytest.mark.slow
 def test_weights_on_the_command_line_take_the_trunks_place(tmp_path):
     sweep = Sweep(config="smoke", arms=ARMS, shared=SHORT, trunk={"steps": 2})
     jobs = plan_jobs(sweep, SweepFolder(tmp_path), ["--config.model.init_from=mine", "--config.steps=9"])
     assert not jobs.trunk and {(config.model.init_from, config.steps) for _, config in jobs.arms} == {("mine", 9)}
 
 
+@pytest.mark.slow
 def test_a_real_process_gives_its_cause_and_its_log(tmp_path):
     cause = local.run_logged(["trian"], tmp_path / "log")
     assert cause == "unknown command 'trian': did you mean train?" and cause in (tmp_path / "log").read_text()

@@ -47,6 +47,7 @@ def test_a_signal_finishes_the_step_and_saves_it(unbroken, tmp_path, monkeypatch
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_gives_the_step_up_and_keeps_the_save_in_flight(tmp_path, monkeypatch):
     before_steps(monkeypatch, {3: sending(signal.SIGINT, signal.SIGINT)})
     with pytest.raises(KeyboardInterrupt) as interruption:
@@ -54,6 +55,7 @@ def test_a_second_ctrl_c_gives_the_step_up_and_keeps_the_save_in_flight(tmp_path
     assert not isinstance(interruption.value, Stopped) and checkpoint_names(tmp_path) == ["2"]
 
 
+@pytest.mark.slow
 def test_a_run_that_never_saves_stops_at_once(tmp_path, monkeypatch):
     before_steps(monkeypatch, {2: sending(signal.SIGINT)})
     with pytest.raises(KeyboardInterrupt):

@@ -71,6 +71,7 @@ def test_a_skipped_step_changes_nothing_and_the_next_one_learns(monkeypatch, cha
     assert (np.array(state.predictors[0].weights.key) != before[1][0].weights.key).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rule", "updated"), [("exact", [False, False, False]), ("early", [False, False, True])])
 def test_a_gradient_that_overflows_in_a_block_reaches_no_weight(monkeypatch, rule, updated):
     network, state = after_a_step(optimizer__clip_rule=rule)
@@ -86,6 +87,7 @@ def test_a_gradient_that_overflows_in_a_block_reaches_no_weight(monkeypatch, rul
     jax.tree.map(np.testing.assert_array_equal, after[1:], before[1:])
 
 
+@pytest.mark.slow
 def test_a_loss_that_overflows_by_itself_updates_no_layer_early(monkeypatch):
     network, state = after_a_step(optimizer__clip_rule="early")
     before, noisy = copied(state), programs.noisy_inputs
@@ -95,6 +97,7 @@ def test_a_loss_that_overflows_by_itself_updates_no_layer_early(monkeypatch):
     jax.tree.map(np.testing.assert_array_equal, copied(state), before)
 
 
+@pytest.mark.slow
 def test_a_predictor_that_overflows_skips_the_step(caplog):
     network, state = after_a_step()
     (predictor,) = state.predictors  # no layer follows it yet
@@ -118,6 +121,7 @@ def test_a_run_counts_its_skipped_steps_and_puts_its_save_off(tmp_path, monkeypa
     plot_curves(tmp_path).savefig(tmp_path / "curves.png")
 
 
+@pytest.mark.slow
 def test_too_many_in_a_row_stop_the_run_and_leave_the_checkpoints(tmp_path, monkeypatch):
     spoil_noise(monkeypatch, range(3, 99))
     with pytest.raises(DivergedError, match=r"step 7 gave loss nan .* 5 in a row, and max_skipped_steps is 4"):

@@ -16,9 +16,8 @@ NAME = "s3:a b%2F%s {0}[1]*?#|$x'\u00e9\n.orbax-checkpoint-tmp"
 UNFIT_FOR_CHECKPOINTS = ["back\\slash", os.fsdecode(b"latin \xe9")]
 
 
-@pytest.mark.parametrize(
-    "name", [NAME, *(pytest.param(n, marks=pytest.mark.slow) for n in UNFIT_FOR_CHECKPOINTS)], ids=ascii
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [NAME, *UNFIT_FOR_CHECKPOINTS], ids=ascii)
 def test_a_run_prepares_trains_resumes_and_samples_under_any_name(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     clips, prepared, video = (Path(name, part + name) for part in ("clips", "prepared", "video"))

@@ -79,6 +79,7 @@ def test_whole_offsets_give_neighbourhood_attention(form, backend, shift):
     np.testing.assert_allclose(solve(form, backend, window, q, k, v, offsets, d_out)[0], want, atol=1e-5)
 
 
+@pytest.mark.slow
 @both_forms
 def test_infinite_offsets_reach_the_border(form):
     q, k, v, offsets, d_out = problem(form, *CASE)
@@ -89,6 +90,7 @@ def test_infinite_offsets_reach_the_border(form):
     assert not infinite[-1].any()
 
 
+@pytest.mark.slow
 @both_forms
 def test_chunks_that_do_not_divide_the_items(form, monkeypatch):
     grid, window = (1, 9, 11), (1, 3, 3)  # a shape of its own, since programs are cached

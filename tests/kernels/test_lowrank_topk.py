@@ -62,7 +62,8 @@ def test_padding_does_not_score(backend):
     assert (counts[0].T == [1, 0, 5]).all() and (indices != 5).all()
 
 
-@pytest.mark.parametrize("backend", ["reference", "xla", pytest.param("hopper", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["reference", "xla", "hopper"])
 def test_many_tiles_and_granules_at_an_odd_rank(backend):
     q_low, k_low = make_inputs(tokens=70 * 128 - 5, tiles=66, batch=2, heads=1, rank=20)
     assert_best(select(q_low, k_low, np.array([9]), backend, slots=12), q_low, k_low, [9])
@@ -91,6 +92,7 @@ def test_hopper_at_size_with_fine_granules(tokens, granule, slots):
     np.testing.assert_array_equal(select(q_low, k_low, budgets, "hopper", slots, granule)[0], first[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ALL_BACKENDS)
 def test_ties_among_single_keys_go_to_the_lower_indices(backend):
     q_low, k_low = (np.ones_like(x) for x in make_inputs(heads=1))
@@ -100,11 +102,9 @@ def test_ties_among_single_keys_go_to_the_lower_indices(backend):
     assert (indices == sorted([*range(0, TOKENS, 7), *ties])).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ALL_BACKENDS)
-@pytest.mark.parametrize(
-    ("granule", "slots"),
-    [(16, 50), *(pytest.param(*case, marks=pytest.mark.slow) for case in ((1, 40), (2, 40), (8, 40), (128, 40)))],
-)
+@pytest.mark.parametrize(("granule", "slots"), [(16, 50), (1, 40), (2, 40), (8, 40), (128, 40)])
 def test_other_granules_and_spare_slots(backend, granule, slots):
     q_low, k_low = make_inputs()
     budgets = np.array([1, 17, 40])

@@ -86,6 +86,7 @@ def test_padding_has_no_effect(backend, dim):
     assert not (result.dk * ~real).any() and not (result.dv * ~real).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", SLOW_ON_HOPPER)
 @pytest.mark.parametrize("real_tokens", [1, 16, 127, 128])
 def test_a_partial_last_tile_equals_a_padded_one(backend, real_tokens):
@@ -101,8 +102,9 @@ def test_a_partial_last_tile_equals_a_padded_one(backend, real_tokens):
     assert_identical([x[:, :length] for x in solve(padded, backend)], result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "dim"), BOTH_PASSES)
-@pytest.mark.parametrize("logit", [-120, pytest.param(120, marks=slow)])
+@pytest.mark.parametrize("logit", [-120, 120])
 def test_extreme_logits_beside_a_partial_tile(backend, dim, logit):
     problem = make_problem(704, dim=dim, counts=6 if ON_HOPPER else 2)
     problem.indices[...] = [5, 0, 1, 2, 3, 4]
@@ -131,6 +133,7 @@ def test_unused_slots_have_no_effect(backend):
     assert_identical(solve(problem._replace(indices=junk), backend), solve(problem, backend))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", SLOW_ON_HOPPER)
 def test_float16(backend):
     problem = make_problem(200, dtype=jnp.float16)
@@ -156,8 +159,9 @@ def test_fine_granules_and_other_head_sizes(backend, granule, dim):
         assert_identical(solve(problem, backend, granule), first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("padded", [True, pytest.param(False, marks=slow)])
+@pytest.mark.parametrize("padded", [True, False])
 def test_fine_granules_ignore_padding_and_unlisted_neighbours(backend, padded):
     problem = make_problem(256, 512, granule=16, counts=[19, 3])
     problem.indices[0, 0, 1] = problem.indices[0, 0, 0]
@@ -170,6 +174,7 @@ def test_fine_granules_ignore_padding_and_unlisted_neighbours(backend, padded):
     assert not result.dk[0, unread].any() and not result.dv[0, unread].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [16, 72])
 def test_triton_pads_a_head_but_scales_by_its_true_size(dim):
     problem = make_problem(32 if dim == 16 else 200, heads=2, dim=dim)
@@ -184,6 +189,7 @@ def test_tritons_block_sizes_for_other_cards(monkeypatch, granule):
     assert_accurate(solve(problem, "triton", granule), problem, granule)
 
 
+@pytest.mark.slow
 def test_hoppers_deterministic_pass_at_head_size_128():
     problem = make_problem(200, dim=128, counts=2)
     assert_accurate(solve(problem, "hopper", deterministic=True), problem)

@@ -27,6 +27,7 @@ def bench(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_every_arm_does_the_same_training(bench):
     *offloaded, resident = bench()
     assert [row["arm"] for row in offloaded] == ["serial", "stream", "optimizer"]
@@ -36,6 +37,7 @@ def test_every_arm_does_the_same_training(bench):
         assert row["of_resident"] == resident["step_seconds"] / row["step_seconds"] and row["trained_share"] == 1
 
 
+@pytest.mark.slow
 def test_blocks_that_get_no_gradient_are_noticed(bench, monkeypatch):
     backward = programs.block_backward
 

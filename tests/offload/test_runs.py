@@ -63,6 +63,7 @@ def test_sampling_gives_the_resident_frames(runs, mode):
     assert {is_on_host(leaf) for leaf in jax.tree.leaves(weights) if leaf.ndim > 1} == {mode == "stream"}
 
 
+@pytest.mark.slow
 def test_a_streamed_run_starts_from_another_runs_weights(runs, tmp_path):
     for mode in ("none", "stream"):
         train(config(mode, steps=1, model__init_from=runs["none"]), tmp_path / mode)
@@ -70,6 +71,7 @@ def test_a_streamed_run_starts_from_another_runs_weights(runs, tmp_path):
     assert results(tmp_path / "stream")[0]["loss"] != results(runs["stream"])[0]["loss"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_float32_and_compact(runs, tmp_path, caplog):
     compact = {"optimizer__state": "compact"}
     train(config("stream", **compact), copy := at_step_two(runs["none"], tmp_path))
@@ -80,6 +82,7 @@ def test_a_checkpoint_moves_between_float32_and_compact(runs, tmp_path, caplog):
     assert sum(x.nbytes for x in jax.tree.leaves(narrow)) < 0.6 * sum(x.nbytes for x in jax.tree.leaves(wide))
 
 
+@pytest.mark.slow
 def test_a_slow_save_holds_the_state_of_its_own_step(tmp_path, monkeypatch):
     write, step, copies, writes = serialization.async_serialize_from_host, buckets.train_step, {}, []
 

@@ -53,10 +53,12 @@ def test_offload_changes_no_bit(mode, settings):
     assert_equal(outcome(**settings, offload__mode=mode), resident(**settings))
 
 
+@pytest.mark.slow
 def test_inputs_may_stay_on_the_gpu():
     assert_equal(outcome(offload__mode="stream", offload__inputs="gpu"), resident())
 
 
+@pytest.mark.slow
 def test_recomputing_from_the_inputs_gives_the_same_gradients():
     def gradients(remat):
         network = Network(smoke(**SPARSE | {"model__remat": remat}))
@@ -75,8 +77,9 @@ def test_the_working_copy_is_bfloat16_and_gives_the_resident_losses():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["stream", "optimizer"])
-@pytest.mark.parametrize("settings", [{}, slow(SPLIT | {"optimizer__clip_rule": "early"})], ids=str)
+@pytest.mark.parametrize("settings", [{}, SPLIT | {"optimizer__clip_rule": "early"}], ids=str)
 def test_the_cpu_gives_the_gpus_update(mode, settings):
     assert_close(outcome(**settings, offload__mode=mode, offload__update_on="cpu"), resident(**settings), 1e-4)
 

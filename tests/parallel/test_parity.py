@@ -144,7 +144,8 @@ def test_a_sequence_group_of_three():
     assert_same(measure(network, shaken_state(network)._replace(sparsity=state.sparsity))[0], on_one_device())
 
 
-@pytest.mark.parametrize("adjacent", [True, pytest.param(False, marks=slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("adjacent", [True, False])
 @pytest.mark.parametrize("capacities", [(1, 12), (6, 1)], ids=["room", "round"])
 def test_an_overflow_is_redone_with_more_room(capacities, adjacent):
     network, state = set_up(parallel__strategy="hybrid", mesh__context=4)
@@ -162,6 +163,7 @@ def test_an_overflow_is_redone_with_more_room(capacities, adjacent):
     assert result.plan.layers[0] == dense and min(result.plan.layers[1].split.capacities) > 1
 
 
+@pytest.mark.slow
 def test_moving_heads_and_tiles_compiles_nothing_and_the_state_stays_sharded(caplog):
     network, state = set_up(parallel__strategy="heads", mesh__context=2, sparsity__switch_step=9)
     batch = random_batch(network.config)
@@ -193,6 +195,7 @@ def test_samples_match(strategy, context, data):
     assert np.abs(difference).max() <= 1 and np.abs(difference).mean() < 1e-3
 
 
+@pytest.mark.slow
 def test_recorded_selections_do_not_depend_on_the_mesh():
     def record(**mesh):
         network, state = set_up(**mesh)
@@ -204,6 +207,7 @@ def test_recorded_selections_do_not_depend_on_the_mesh():
     assert whole.shape == (1, 3, 11, 2) and (np.bitwise_count(whole).sum(-1) == budgets[:, None]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["heads", "sequence"])
 def test_saved_activations_fall_with_the_context(strategy):
     def saved_bytes(context):

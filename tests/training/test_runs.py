@@ -105,6 +105,7 @@ def test_the_last_dense_step_is_validated_and_saved_as_dense(tmp_path, caplog):
         sample(tmp_path / "dense", "a cockatoo", config=config())
 
 
+@pytest.mark.slow
 def test_raising_steps_continues_a_finished_run_even_on_moved_data(finished, tmp_path):
     train(config(steps=2), tmp_path / "run")
     prepare(BUNDLED_CLIPS, tmp_path / "prepared", config().data)
@@ -123,6 +124,7 @@ def test_resuming_refuses_changed_settings_and_clips(copy, tmp_path):
     assert Workdir(copy).read_config() == config()
 
 
+@pytest.mark.slow
 def test_a_run_that_never_saves_starts_over_and_keeps_its_old_log(tmp_path):
     for _ in range(2):
         train(config(steps=1, checkpoint__every=0, validation__sample_every=0), tmp_path)
@@ -131,6 +133,7 @@ def test_a_run_that_never_saves_starts_over_and_keeps_its_old_log(tmp_path):
         sample(tmp_path, "a cockatoo")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("every", "found"), [(0, "largest weight inf"), (2, "validation loss nan")])
 def test_an_update_that_overflows_is_not_saved(tmp_path, monkeypatch, every, found):
     def overflow_at_step_two(*arguments):
@@ -192,6 +195,7 @@ def test_the_sample_command_gives_what_training_sampled(finished, tmp_path):
     assert (tmp_path / "new" / "a.mp4").read_bytes() == (finished / "samples" / "step_0000006_0.mp4").read_bytes()
 
 
+@pytest.mark.slow
 def test_trained_lists_follow_a_runs_predictors(finished):
     scores = record_scores(str(finished), heads=5, granule=128)
     assert scores.shape == (5, 4, 4) and len(np.unique(scores)) == scores.size

@@ -73,6 +73,7 @@ def test_the_dispatchers_table_is_not_used_for_another_granule():
         smoke(sparsity__granule=16, sparsity__density=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting", [{"attention__kind": "dense"}, {"model__remat": "projections"}, {"model__remat": "products"}], ids=str
 )
@@ -92,6 +93,7 @@ def test_a_pass_on_the_kernels_matches_xla_and_cudnn(backend, head_dim, granule,
     assert_close(one_pass(**sparse, attention__backend=backend), one_pass(**sparse, **other), 0.05)
 
 
+@pytest.mark.slow
 def test_accumulation_gives_the_whole_batchs_gradients():
     def gradients(accumulation):
         network = Network(smoke(data__batch_size=6, optimizer__accumulation=accumulation))
@@ -143,6 +145,7 @@ def test_cudnn_runs_forward_once_a_step(remat):
     assert calls == [["fmhaSoftmax"] * 2, ["fmhaSoftmaxBackward"] * 2]  # self-attention and cross-attention
 
 
+@pytest.mark.slow
 def test_remat_keeps_attentions_results_and_no_copy_of_the_inputs():
     *_, activations = block_programs(smoke(), "xla")
     shapes = sorted(leaf.shape for leaf in jax.tree.leaves(activations))

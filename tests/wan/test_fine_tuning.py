@@ -76,7 +76,8 @@ def test_only_the_adapters_train_and_only_they_are_saved(root, run):
     assert any("lora_up" in name for name in names) and not any("kernel" in name for name in names)
 
 
-@pytest.mark.parametrize("step", [pytest.param(1, marks=slow), pytest.param(2, marks=slow), 3])
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [1, 2, 3])
 def test_a_resumed_run_equals_the_unbroken_one_even_on_a_moved_checkpoint(root, run, tmp_path, step):
     moved = shutil.copytree(root / "pipeline", tmp_path / "moved")
     train(wan_config(root, model__pretrained=moved), copy := until(run, step, tmp_path / "copy"))
@@ -137,6 +138,7 @@ def test_the_exports_sample_as_the_run_does_and_unlike_the_base(root, run, tmp_p
         export(run, tmp_path / "mine.pt", format="lora")
 
 
+@pytest.mark.slow
 def test_a_merge_into_bfloat16_states_what_it_loses(root, run, tmp_path, caplog):
     for dtype in ("float32", "bfloat16"):
         export(run, tmp_path / dtype, format="diffusers", dtype=dtype)
@@ -150,6 +152,7 @@ def test_a_merge_into_bfloat16_states_what_it_loses(root, run, tmp_path, caplog)
     assert lost > 0 and f"changes them by {lost:.2g} times the LoRA's update" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_new_run_carries_a_lora_on_or_merges_it(root, run, tmp_path):
     def started(**changes):
         return Workdir(tmp_path).starting_state(Network(wan_config(root, model__init_from=run, **changes)), "")
@@ -166,6 +169,7 @@ def test_a_new_run_carries_a_lora_on_or_merges_it(root, run, tmp_path):
         Workdir(tmp_path).starting_state(Network(unnamed), "")
 
 
+@pytest.mark.slow
 def test_an_export_takes_a_linked_folder_and_moved_encoders(root, run, tmp_path):
     (tmp_path / "disk").mkdir(), (tmp_path / "out").symlink_to(tmp_path / "disk")
     moved = shutil.copytree(root / "pipeline", tmp_path / "moved")
@@ -177,6 +181,7 @@ def test_an_export_takes_a_linked_folder_and_moved_encoders(root, run, tmp_path)
     assert not list((tmp_path / "disk").glob(".*"))
 
 
+@pytest.mark.slow
 def test_a_run_that_is_only_warming_up_says_so(root, run, tmp_path, caplog):
     export(run, tmp_path / "a.safetensors", format="lora")
     assert "only the predictor has trained" not in caplog.text
