@@ -124,6 +124,14 @@ def test_resuming_refuses_changed_settings_and_clips(copy, tmp_path):
     assert Workdir(copy).read_config() == config()
 
 
+def test_resuming_refuses_other_footage_of_the_same_name_and_length(copy, tmp_path):
+    clips = shutil.copytree(BUNDLED_CLIPS, tmp_path / "clips")
+    train(config(data__videos=clips), copy)
+    (clip := clips / "cockatoo.mp4").write_bytes(clip.read_bytes() + b"\0\0\0\x08free")  # an empty MP4 box
+    with pytest.raises(InputError, match="are not those it was trained on"):
+        train(config(data__videos=clips), copy)
+
+
 @pytest.mark.slow
 def test_a_run_that_never_saves_starts_over_and_keeps_its_old_log(tmp_path):
     for _ in range(2):

@@ -34,8 +34,8 @@ class Dataset:
             self.buckets.setdefault(self.size_of(clip), []).append(clip)
 
     def fingerprint(self) -> str:
-        """Changes with an encoder, and when a clip is added, removed, renamed, recaptioned or of another length."""
-        clips = [(c.path, c.caption, c.frames, c.bucket) for c in self.training_clips + self.held_out_clips]
+        """Changes with an encoder, and when a clip is added, removed, renamed, recaptioned or replaced."""
+        clips = [(c.path, c.content, c.caption, c.frames, c.bucket) for c in self.training_clips + self.held_out_clips]
         return hashlib.sha256(json.dumps([clips, self._digests]).encode()).hexdigest()
 
     def keep_only(self, size: Size) -> None:

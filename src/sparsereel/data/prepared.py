@@ -22,6 +22,7 @@ _FORMAT = "sparsereel-clips"
 @dataclasses.dataclass(frozen=True)
 class Clip:
     path: str  # of the source, relative to its folder
+    content: str  # the source's digest
     caption: str
     frames: int
     array: Path  # all of its pixels, or the latents of its bucket

@@ -30,7 +30,7 @@ class Decoded(NamedTuple):
 
 def store_pixels(source: Source, folder: Path, config: DataConfig) -> Decoded:
     """The whole clip, somewhat larger than a crop."""
-    array = folder / _name(_content(source), prepared.frame_settings(config, latents=False))
+    array = folder / _name(content := _content(source), prepared.frame_settings(config, latents=False))
 
     def checked(count: int) -> int:
         if count < config.frames:
@@ -41,7 +41,7 @@ def store_pixels(source: Source, folder: Path, config: DataConfig) -> Decoded:
         height, width = round(config.height * config.zoom), round(config.width * config.zoom)
         with replacing(array) as partial, partial.open("wb") as file:
             count = checked(prepared.write_frames(file, decode_frames(source.file, height, width, config.fps)))
-    return Decoded(Clip(source.path, source.caption, checked(count), array))
+    return Decoded(Clip(source.path, content, source.caption, checked(count), array))
 
 
 def decode_bucket(source: Source, folder: Path, config: DataConfig, vae: Vae) -> Decoded:
@@ -53,7 +53,8 @@ def decode_bucket(source: Source, folder: Path, config: DataConfig, vae: Vae) ->
         if not (length := 1 if is_still(source.file) else buckets.length(count)):
             raise too_short_error(source.file, buckets.lengths[0], config.fps)
         size = Size(length, *buckets.shape(*shown))
-        return Clip(source.path, source.caption, length, folder / _name(content, config.fps, size, vae.digest), size)
+        array = folder / _name(content, config.fps, size, vae.digest)
+        return Clip(source.path, content, source.caption, length, array, size)
 
     with contextlib.suppress(FileNotFoundError, InputError):  # what is wrong with a clip is found again below
         if prepared.stored_length((clip := clip_of(**read_json(notes))).array):
