@@ -1,6 +1,7 @@
 """Steps whose loss or gradients are not finite."""
 
 import json
+import signal
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import optax
 import pytest
 
 from sparsereel.analysis import plot_curves
-from sparsereel.errors import DivergedError
+from sparsereel.errors import DivergedError, Stopped
 from sparsereel.training import programs, step, train
 from sparsereel.training.network import Network
 from sparsereel.training.step import train_step
@@ -119,6 +120,22 @@ def test_a_run_counts_its_skipped_steps_and_puts_its_save_off(tmp_path, monkeypa
     assert checkpoint_names(tmp_path) == ["6", "7"] and saved_state(tmp_path, 7).model.head.moments[0].count == 4
     assert "3 of 7 steps were skipped" in caplog.text
     plot_curves(tmp_path).savefig(tmp_path / "curves.png")
+
+
+@pytest.mark.slow
+def test_a_stop_waits_for_a_sound_step(tmp_path, monkeypatch):
+    spoil_noise(monkeypatch, [3, 4])
+    draw, count = step.random_noise, iter(range(1, 99))
+
+    def signalled(*arguments):
+        if next(count) == 3:
+            signal.raise_signal(signal.SIGTERM)
+        return draw(*arguments)
+
+    monkeypatch.setattr(step, "random_noise", signalled)
+    with pytest.raises(Stopped, match="step 5 of"):
+        train(config(checkpoint__every=2), tmp_path)
+    assert checkpoint_names(tmp_path) == ["2", "5"]
 
 
 @pytest.mark.slow

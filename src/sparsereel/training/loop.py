@@ -102,9 +102,9 @@ class _Run:
                 is_sound = not self._state.skipped_in_a_row or step == config.steps
                 if is_sound and self._is_due(config.checkpoint.every, overdue=overdue):
                     self._save(checkpoints, log)
-                if self._is_due(config.validation.sample_every) and not stop.pending():
+                if self._is_due(config.validation.sample_every) and not (is_sound and stop.pending()):
                     self._sample()
-                if stop.pending():
+                if is_sound and stop.pending():
                     self._save(checkpoints, log)
                     break
                 progress.report_step(bar, sparsity_before, self._state.sparsity, metrics)
