@@ -12,6 +12,11 @@ WATCH_LAUNCHER = "SPARSEREEL_WATCH_LAUNCHER"  # standard input is then a pipe, w
 _HEARTBEAT_SECONDS = 60
 
 
+def own_program(*arguments: str) -> list[str]:
+    """`sparsereel *arguments`, for a new process. As for the command, no module in the current folder can stand in."""
+    return [sys.executable, "-P", "-m", "sparsereel", *arguments]
+
+
 class Member(NamedTuple):
     coordinator: str  # HOST:PORT, at which rank 0 listens
     processes: int

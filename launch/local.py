@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sparsereel.errors import Stopped
-from sparsereel.launch.joining import COORDINATOR, PROCESSES, RANK, WATCH_LAUNCHER
+from sparsereel.launch.joining import COORDINATOR, PROCESSES, RANK, WATCH_LAUNCHER, own_program
 
 _GRACE_SECONDS = 10
 _PIECE_BYTES = 1 << 14
@@ -31,8 +31,7 @@ def run_processes(command: Sequence[str], processes: int, devices: int) -> str |
     with contextlib.ExitStack() as stack, _passing_on_signals(children) as received:
         for rank in range(processes):
             environment = os.environ | shared | {RANK: str(rank)} | _device_settings(rank, devices)
-            program = [sys.executable, "-m", "sparsereel", *command]
-            child = subprocess.Popen(program, env=environment, stdin=subprocess.PIPE)
+            child = subprocess.Popen(own_program(*command), env=environment, stdin=subprocess.PIPE)
             children.append(child)
             stack.callback(_stop, child)
             threading.Thread(target=watch, args=(rank, child), daemon=True).start()
@@ -50,7 +49,7 @@ def run_logged(command: Sequence[str], log_file: Path) -> str:
 
     Raises `Stopped` once the command has ended, if this process was told to stop.
     """
-    program, tail = [sys.executable, "-m", "sparsereel", *command], b""
+    program, tail = own_program(*command), b""
     children: list[subprocess.Popen[bytes]] = []
     with (
         _passing_on_signals(children) as received,

@@ -3,12 +3,11 @@
 import shlex
 import shutil
 import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from sparsereel.errors import InputError
-from sparsereel.launch.joining import COORDINATOR, PROCESSES, RANK
+from sparsereel.launch.joining import COORDINATOR, PROCESSES, RANK, own_program
 
 # Run by each task, with the command as its arguments, so that no shell reads the command twice.
 _TASK = f'{RANK}="$SLURM_PROCID" JAX_LOCAL_DEVICE_IDS="$SLURM_LOCALID" exec "$@"'
@@ -77,7 +76,7 @@ def _submit(script: str, sbatch_options: Sequence[str]) -> str:
 
 
 def _program(command: Sequence[str]) -> str:
-    return shlex.join([sys.executable, "-m", "sparsereel", *command])
+    return shlex.join(own_program(*command))
 
 
 def _tasks(setup: str, nodes: int, gpus_per_node: int, *, trains: bool) -> str:

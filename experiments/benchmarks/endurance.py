@@ -7,7 +7,6 @@ each tenth of the run.
 import json
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -19,6 +18,7 @@ from sparsereel.analysis import read_metrics
 from sparsereel.errors import InputError
 from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import report
+from sparsereel.launch.joining import own_program
 
 _DEFAULTS = ["--config.steps=5000", "--config.checkpoint.every=100", "--config.validation.sample_every=250"]
 _PARTS, _POLL_SECONDS = 10, 0.1
@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> None:
 
 def _train(arguments: list[str], workdir: Path) -> list[tuple[int, int]]:
     """The steps done and the resident bytes, as it goes."""
-    command = [sys.executable, "-m", "sparsereel", "train", *arguments, f"--workdir={workdir}"]
+    command = own_program("train", *arguments, f"--workdir={workdir}")
     process, memory, log = psutil.Popen(command, stdout=subprocess.DEVNULL), [], workdir / "metrics.jsonl"
     while process.poll() is None:
         if (size := process.memory_info().rss) and log.exists():

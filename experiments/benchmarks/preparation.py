@@ -7,7 +7,6 @@ the memory of its processes. The run on one clip shows what starting costs.
 import contextlib
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -20,6 +19,7 @@ from sparsereel.data import DataConfig, write_video
 from sparsereel.errors import InputError
 from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import report
+from sparsereel.launch.joining import own_program
 
 _POLL_SECONDS = 0.05
 
@@ -55,7 +55,7 @@ def _write_clip(path: Path, number: int, data: DataConfig) -> None:
 def _prepare(arguments: list[str], cache: str) -> tuple[float, int]:
     """Its seconds, and the most bytes that it and torch's process held together."""
     started, peak = time.perf_counter(), 0
-    command, environment = [sys.executable, "-m", "sparsereel", "prepare", *arguments], {"SPARSEREEL_CACHE": cache}
+    command, environment = own_program("prepare", *arguments), {"SPARSEREEL_CACHE": cache}
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, env=os.environ | environment, stderr=log)
         while process.poll() is None:

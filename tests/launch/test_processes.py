@@ -176,7 +176,7 @@ def test_the_slurm_script_gives_each_task_its_rank_and_the_command_as_typed(tmp_
     report = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
     executable(tmp_path / "python", f"exec {sys.executable} -c '{report}' \"$@\"")
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr(slurm.sys, "executable", str(tmp_path / "python"))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     command = ["sample", '--prompt=it\'s $(a) "dog"; `b`\n#SBATCH --nodes=9', "--workdir=a b"]
 
     cli.main(["launch", "--nodes=2", "--gpus_per_node=1", "--sbatch=--time=5", "--", *command])
@@ -184,7 +184,7 @@ def test_the_slurm_script_gives_each_task_its_rank_and_the_command_as_typed(tmp_
     options, *tasks = output.err.splitlines()
     assert output.out == "submitted job 7\n" and options == "--parsable --time=5" and len(tasks) == 2
     for rank, (arguments, environment) in enumerate(map(json.loads, tasks)):
-        assert arguments == ["-m", "sparsereel", *command]
+        assert arguments == ["-P", "-m", "sparsereel", *command]
         monkeypatch.setattr(joining.os, "environ", environment)
         assert joining.membership() == ("n1:20007", 2, rank)
 
