@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from sparsereel import experiments
-from sparsereel.analysis import plot_attention, profile, read_metrics, read_trace
+from sparsereel.analysis import plot_attention, plot_mass, profile, read_metrics, read_trace
 from sparsereel.errors import InputError
 from sparsereel.experiments import cli
 from sparsereel.training import train
@@ -77,6 +77,8 @@ def test_local_layers_are_left_out_and_dense_ones_have_no_predictor(tmp_path):
     assert trace.curves.groupby("layer").predictor.count().astype(bool).to_dict() == {1: False, 2: True}
     assert trace.example.predicted.tolist() == [False, True] and trace.example.heads.tolist() == [2, 2]
     assert set(trace.history.layer) == {2}
+    mean, own = (plot_mass(trace, layer=layer).axes[0].lines[1].get_xydata() for layer in (None, 2))
+    np.testing.assert_array_equal(mean, own)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -108,7 +109,9 @@ class _Profiler:
         self._layers = [layer for layer, plan in enumerate(config.local_plans) if not (plan and plan.attends)]
         if not self._layers:
             raise InputError(f"attention.kind={config.attention.kind} has no dense or DSV layer to profile")
-        self.dataset.held_out_clips = self.dataset.held_out_clips or self.dataset.training_clips
+        if not self.dataset.held_out_clips:
+            logging.getLogger(__name__).warning("no clip of this size is held out, so these are training clips")
+            self.dataset.held_out_clips = self.dataset.training_clips
 
     def measure(
         self, parameters: Parameters, clip: int, level: float, tiles: int, step: int

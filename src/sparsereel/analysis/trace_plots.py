@@ -45,11 +45,17 @@ def plot_sparsity(trace: Trace) -> Figure:
 
 
 def plot_mass(trace: Trace, *, layer: int | None = None) -> Figure:
-    """The attention mass that each way of choosing keys keeps, against density. By default, the mean over layers."""
+    """The attention mass that each way of choosing keys keeps, against density.
+
+    By default it is the mean over the layers with a predictor, or over all if none has one.
+    """
     curves, heads = _newest(trace.curves), _newest(trace.heads)
     if layer is not None:
         _check_layers(trace, [layer])
-        curves, heads = curves[curves.layer == layer], heads[heads.layer == layer]
+        curves = curves[curves.layer == layer]
+    elif curves.predictor.notna().any():  # every line must be over the same layers
+        curves = curves.dropna(subset="predictor")
+    heads = heads[heads.layer.isin(curves.layer)]
     axes = (figure := Figure(figsize=(6.5, 4.5), layout="constrained")).subplots()
     means = curves.groupby("density").mean()
     for number, (name, (label, style)) in enumerate(_SCORERS.items()):
@@ -59,7 +65,7 @@ def plot_mass(trace: Trace, *, layer: int | None = None) -> Figure:
     if heads.density.min() < 1:
         axes.plot(heads.density.mean(), heads.mass_kept.mean(), "k*", markersize=11, label="as the model runs")
     axes.set(xlabel="density", ylabel="attention mass kept", xlim=(0, 1), ylim=(0, 1.02))
-    axes.set_title("Mean over layers" if layer is None else f"Layer {layer}")
+    axes.set_title(f"Mean over {curves.layer.nunique()} layers" if layer is None else f"Layer {layer}")
     axes.legend(loc="lower right")
     return figure
 
