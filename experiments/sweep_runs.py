@@ -2,14 +2,17 @@
 
 import dataclasses
 import re
+from collections.abc import Sized
 from typing import NamedTuple
 
+from sparsereel.analysis.comparison import warn_of_other_scoring
 from sparsereel.analysis.sweep_folder import SweepFolder, SweepRun
 from sparsereel.errors import InputError
 from sparsereel.experiments import command_line
 from sparsereel.experiments.sweeps import Changes, Sweep
 from sparsereel.files import write_json
 from sparsereel.training import RunConfig
+from sparsereel.training.config import flatten
 from sparsereel.training.pretrained import with_pretrained
 
 
@@ -38,11 +41,11 @@ def plan_jobs(sweep: Sweep, folder: SweepFolder, overrides: list[str]) -> Jobs:
     overridden = command_line.overridden_keys(overrides)
     _check_sweep(sweep, overridden)
     base = command_line.load_config(sweep.config, overrides)
-    shared = {key: value for key, value in sweep.shared.items() if key not in overridden}
+    shared = {key: value for key, value in flatten(sweep.shared).items() if key not in overridden}
 
     def job(run: SweepRun, changes: Changes) -> Job:
         try:
-            return Job(run, with_pretrained(base.changed({**shared, **changes})))
+            return Job(run, with_pretrained(base.changed({**shared, **flatten(changes)})))
         except InputError as error:
             raise InputError(f"{run.name}: {error}") from error
 
@@ -59,10 +62,13 @@ def plan_jobs(sweep: Sweep, folder: SweepFolder, overrides: list[str]) -> Jobs:
     if trunk and not trunk[0].config.checkpoint.every:
         raise InputError("the arms start from the trunk's checkpoint, so it needs checkpoint.every above 0")
     _check_earlier_runs(jobs := Jobs(trunk, arms))
+    warn_of_other_scoring({arm: config for arm, (_, config) in zip(sweep.arms, arms, strict=False)})
     return jobs
 
 
 def _check_sweep(sweep: Sweep, overridden: set[str]) -> None:
+    if not isinstance(sweep.seeds, Sized):
+        raise InputError(f"a sweep's seeds are a list, such as [{sweep.seeds}]")
     if not (len(sweep.arms) and len(sweep.seeds)) or len(set(sweep.seeds)) < len(sweep.seeds):
         raise InputError("a sweep needs one or more arms, and one or more distinct seeds")
     for arm, changes in sweep.arms.items():
@@ -70,7 +76,7 @@ def _check_sweep(sweep: Sweep, overridden: set[str]) -> None:
             raise InputError(f"an arm's name is a folder's: a letter or digit, then those or _.=- alone. Not {arm!r}")
         if "seed" in changes:
             raise InputError(f"the arm {arm} sets seed, which is for the sweep's own `seeds` to do")
-        if taken := sorted(overridden & {"seed", *changes}):
+        if taken := sorted(overridden & {"seed", *flatten(changes)}):
             raise InputError(f"the sweep sets {taken[0]} itself, so --config.{taken[0]} would have no effect")
 
 

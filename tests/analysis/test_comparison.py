@@ -59,6 +59,24 @@ def test_an_arm_has_its_mean_and_spread_but_no_time_that_a_seed_missed(folder):
     )
 
 
+def test_an_arm_that_is_scored_on_other_samples_is_not_set_against_the_first(folder, caplog):
+    for batches, is_compared in ((CONFIG.validation.batches, False), (2 * CONFIG.validation.batches, True)):
+        config = CONFIG.changed({"data.batch_size": CONFIG.data.batch_size // 2, "validation.batches": batches})
+        for seed in (0, 1):
+            write_json(SweepFolder(folder).run("007", seed).config_file, dataclasses.asdict(config))
+        assert compare_runs(folder).loss_change.notna().any() == is_compared
+    assert caplog.text.count("007 and dense differ in validation.batches x data.batch_size") == 1
+
+
+def test_a_run_that_starts_below_the_loss_has_no_time_and_one_with_no_loss_is_named(folder):
+    file = SweepFolder(folder).run("007", 0).workdir.metrics_file
+    write_json_lines(file, ({"step": n, "validation_loss": n, "train_seconds": n} for n in (1, 2, 3)))
+    assert compare_runs(folder).time_to_first_loss.isna().all()
+    write_json_lines(file, ({"step": n, "train_seconds": n} for n in (1, 2, 3)))
+    with pytest.raises(InputError, match="seed_0 has no held-out loss"):
+        compare_runs(folder)
+
+
 def test_the_plot_has_every_run_against_steps_and_time(folder):
     by_step, by_time = plot_sweep(folder).axes
     assert [line.get_linestyle() for line in by_step.lines] == ["-"] * 4 + ["--"] and len(read_sweep(folder)) == 14

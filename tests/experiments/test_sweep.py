@@ -77,6 +77,10 @@ def test_arms_branch_from_the_trunk_and_only_what_is_unfinished_runs_again(tmp_p
 
     for changes, message in [
         ({"shared": SHORT | {"flow.shift": 2}}, "with a changed flow.shift"),
+        ({"shared": SHORT | {"steps": 2}}, "finished run .* with a changed steps"),
+        ({"shared": SHORT | {"validation.batches": 7}}, "finished run .* with a changed validation.batches"),
+        ({"shared": SHORT | {"data.videos": "other"}}, "finished run .* with a changed data.videos"),
+        ({"seeds": 3}, r"seeds are a list, such as \[3\]"),
         ({"trunk": {"steps": 4}}, "the trunk cannot be trained further"),
         ({"trunk": None}, "began with model.init_from"),
     ]:
@@ -90,7 +94,14 @@ def test_no_arm_starts_if_the_trunk_fails(tmp_path, started):
     assert started == ["out/trunk"]
 
 
-@pytest.mark.slow
+def test_nested_changes_leave_the_rest_of_their_section(tmp_path):
+    arms = {"dotted": {"optimizer.learning_rate": 0.5}, "nested": {"optimizer": {"learning_rate": 0.5}}}
+    sweep = Sweep(config="demo", arms=arms, shared={"optimizer": {"warmup_steps": 7}})
+    dotted, nested = (job.config for job in plan_jobs(sweep, SweepFolder(tmp_path), []).arms)
+    assert dotted == nested == nested.changed(arms["nested"])
+    assert (nested.optimizer.ema, nested.optimizer.warmup_steps) == (0.98, 7)
+
+
 def test_weights_on_the_command_line_take_the_trunks_place(tmp_path):
     sweep = Sweep(config="smoke", arms=ARMS, shared=SHORT, trunk={"steps": 2})
     jobs = plan_jobs(sweep, SweepFolder(tmp_path), ["--config.model.init_from=mine", "--config.steps=9"])
@@ -98,7 +109,9 @@ def test_weights_on_the_command_line_take_the_trunks_place(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_real_process_gives_its_cause_and_its_log(tmp_path):
+def test_a_real_process_gives_its_cause_and_its_log(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sparsereel.py").write_text("raise SystemExit('a file in the current folder stood in')")
     cause = local.run_logged(["trian"], tmp_path / "log")
     assert cause == "unknown command 'trian': did you mean train?" and cause in (tmp_path / "log").read_text()
 

@@ -1,6 +1,9 @@
 """A sweep's finished runs, each against the first arm's run with the same seed. docs/sweeps.md defines the figures."""
 
+import dataclasses
+import logging
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +12,15 @@ import pandas as pd
 from pallas_kernels.shapes import Int
 from sparsereel.analysis.sweep_folder import SweepFolder, SweepRun, read_sweep
 from sparsereel.data import read_clip
+from sparsereel.errors import InputError
+from sparsereel.training.config import RunConfig, flatten
 
 type Videos = Int[np.ndarray, "videos T Y X 3"]
+
+_logger = logging.getLogger(__name__)
+# What decides the held-out samples and their noise, beside how many there are.
+_SCORING: tuple[str, ...] = ("flow.shift", "data.videos", "data.validation_share", "data.vae", "data.zoom", "data.fps")
+_SCORING += ("data.frames", "data.height", "data.width", "data.frame_buckets", "data.aspect_ratios")
 
 # Each figure's heading and format.
 FIGURES = {
@@ -29,17 +39,31 @@ FIGURES = {
 def compare_runs(workdir: str | Path) -> pd.DataFrame:
     """A row for each run. A figure that it lacks is NaN, and one that is not finished lacks them all."""
     runs, metrics = SweepFolder(workdir).runs(), read_sweep(workdir)
+    unlike = warn_of_other_scoring({arm: run.config for (arm, _), run in runs.items()})
     finished = {key: rows for key, rows in metrics.groupby(["arm", "seed"]) if rows.finished.all()}
     shortest = min((rows.train_seconds.iloc[-1] for rows in finished.values()), default=0)
     first_arm, table = next(iter(runs))[0], []
     for (arm, seed), run in runs.items():
         row = {"arm": arm, "seed": seed, "finished": (arm, seed) in finished}
         if (own := finished.get((arm, seed))) is not None:
+            if "validation_loss" not in own or own.validation_loss.isna().all():
+                raise InputError(f"{run.path} has no held-out loss to compare: that takes two clips or more")
             row |= _own_figures(own, videos := read_samples(run), shortest)
-            if (first := finished.get((first_arm, seed))) is not None and arm != first_arm:
+            if (first := finished.get((first_arm, seed))) is not None and arm not in (first_arm, *unlike):
                 row |= _relative_figures(own, videos, first, read_samples(runs[first_arm, seed]))
         table.append(row)
     return pd.DataFrame(table, columns=["arm", "seed", "finished", *FIGURES])
+
+
+def warn_of_other_scoring(arms: Mapping[str, RunConfig]) -> list[str]:
+    """Returns the arms whose held-out loss is not on the first arm's samples."""
+    scoring, unlike = {arm: _scoring(config) for arm, config in arms.items()}, []
+    first = next(iter(scoring))
+    for arm, own in scoring.items():
+        if keys := ", ".join(key for key in own if own[key] != scoring[first][key]):
+            _logger.warning("%s and %s differ in %s, so their held-out losses cannot be compared", arm, first, keys)
+            unlike.append(arm)
+    return unlike
 
 
 def compare_arms(runs: pd.DataFrame) -> pd.DataFrame:
@@ -72,6 +96,11 @@ def read_samples(run: SweepRun) -> Videos | None:
     return np.stack(videos) if videos else None
 
 
+def _scoring(config: RunConfig) -> dict[str, object]:
+    settings, count = flatten(dataclasses.asdict(config)), config.validation.batches * config.data.batch_size
+    return {key: settings[key] for key in _SCORING} | {"validation.batches x data.batch_size": count}
+
+
 def _own_figures(rows: pd.DataFrame, videos: Videos | None, shortest: float) -> dict[str, float]:
     last, validated = rows.iloc[-1], rows.dropna(subset="validation_loss")
     figures = {name: last.get(name, math.nan) for name in ("validation_loss", "density", "train_seconds")}
@@ -90,8 +119,9 @@ def _relative_figures(
     target, validated = first.iloc[-1], rows.dropna(subset="validation_loss")
     figures = {"loss_change": rows.validation_loss.iloc[-1] / target.validation_loss - 1}
     losses, seconds = validated.validation_loss.to_numpy(), validated.train_seconds.to_numpy()
-    if target.train_seconds and (reached := np.flatnonzero(losses <= target.validation_loss)).size:
-        ends = [reached[0], max(reached[0] - 1, 0)]
+    # A run that starts below that loss says nothing about speed.
+    if target.train_seconds and (reached := np.flatnonzero(losses <= target.validation_loss)).size and reached[0]:
+        ends = [reached[0], reached[0] - 1]
         crossing = np.interp(target.validation_loss, losses[ends], seconds[ends])
         figures["time_to_first_loss"] = crossing / target.train_seconds
     if videos is not None and first_videos is not None and videos.shape == first_videos.shape:

@@ -195,9 +195,9 @@ class RunConfig:
         return "inputs" if self.offload.streams else self.model.remat
 
     def changed(self, settings: Mapping[str, Any]) -> "RunConfig":
-        """With other values for some dotted keys."""
+        """With other values for some keys, dotted or nested."""
         values = dataclasses.asdict(self)
-        for key, value in settings.items():
+        for key, value in flatten(settings).items():
             section, _, name = key.rpartition(".")
             (values.setdefault(section, {}) if section else values)[name] = value
         return self.from_dict(values)

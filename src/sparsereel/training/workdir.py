@@ -58,6 +58,8 @@ _FREE_ON_RESUME = (
     "parallel.",
     "cluster.",
 )
+# A finished run is not trained again, so it would keep the figures that other values gave.
+_FREE_WHEN_FINISHED = ("log_every", "max_skipped_steps", "checkpoint.", "model.init_from")
 _FREE_ON_SAMPLING: tuple[str, ...] = (*_FREE_ON_RESUME, "seed", "flow.", "model.dtype", "data.fps")
 _FREE_ON_SAMPLING += ("attention.kind", "attention.window_share", "attention.swin_window")
 _FREE_ON_SAMPLING += ("data.frames", "data.height", "data.width", "sparsity.density", "sparsity.break_even")
@@ -123,13 +125,15 @@ class Workdir:
         return has_videos and (not own.checkpoint.every or step in saved_steps(self.checkpoints))
 
     def check_same_run(self, config: RunConfig) -> None:
-        """That what has been saved or finished here is the start of a run with this config."""
-        if saved_steps(self.checkpoints) or self.has_finished(config):
+        """That what is here is the start of a run with this config or, if it has finished, the whole of one."""
+        if self.has_finished(config):
+            self._check_changes(config, _FREE_WHEN_FINISHED, "keep the finished run", "Use a new work directory.")
+        elif saved_steps(self.checkpoints):
             self._check_changes(config, _FREE_ON_RESUME, "resume", _NEW_RUN)
 
     def _check_can_train(self, config: RunConfig) -> None:
         if saved_steps(self.checkpoints):
-            self.check_same_run(config)
+            self._check_changes(config, _FREE_ON_RESUME, "resume", _NEW_RUN)
         elif self.config_file.exists():
             try:
                 self.read_config()
