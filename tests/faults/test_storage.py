@@ -112,6 +112,7 @@ def test_a_failed_save_stops_the_run_and_costs_no_checkpoint(unbroken, tmp_path,
     changes = {"checkpoint__keep": 1, "offload__mode": mode}
     result = in_a_process(arguments(tmp_path, **changes), LIMIT.format(step=step))
     assert result.returncode == 1 and "Traceback" not in result.stderr and not result.stdout
+    assert "never retrieved" not in result.stderr
     assert f"cannot write {tmp_path}/checkpoints/{step}: File too large" in result.stderr
     assert saved_steps(tmp_path / "checkpoints") == [step - 2] and len(results(tmp_path)) <= step + 2
     train(config(**changes), tmp_path)

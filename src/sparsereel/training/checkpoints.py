@@ -1,6 +1,5 @@
 """One checkpoint: a TrainState as a flat table of named arrays, which Orbax stores."""
 
-import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,11 @@ from sparsereel.model.parts import Tree
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.parallel.processes import decided_by_leader
 from sparsereel.training.checkpoint_folder import newest_whole_step, read_metadata
+from sparsereel.training.orbax_noise import hide_orbax_noise
 from sparsereel.training.state import TrainState
 
 _SEPARATOR = "-"
 MOMENTS = f"{_SEPARATOR}moments{_SEPARATOR}"  # in their arrays' names
-# Orbax warns at every save of what is asked of it here, and logs a traceback for a failure that it also raises.
-_EXPECTED_LOGS = ("Skipping merge of OCDBT checkpoints", "Handler Commit operations", "run() raised an exception")
 
 
 class Checkpoint:
@@ -92,19 +90,9 @@ def check_place(folder: Path) -> None:
 
 
 def orbax_handler(buffer_gb: int | None) -> ocp.PyTreeCheckpointHandler:
-    logging.getLogger("absl").addFilter(_is_news)
-    logging.getLogger("asyncio").addFilter(_is_not_an_abandoned_write)
+    hide_orbax_noise()
     # OCDBT, the default, cannot read back what it wrote under a path with brackets, such as runs/lr[3].
     return ocp.PyTreeCheckpointHandler(use_ocdbt=False, save_concurrent_gb=buffer_gb, restore_concurrent_gb=buffer_gb)
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    return not any(text in str(record.msg) for text in _EXPECTED_LOGS)
-
-
-def _is_not_an_abandoned_write(record: logging.LogRecord) -> bool:
-    """When one array fails, each other that fails is logged with a traceback."""
-    return not all(text in str(record.msg) for text in ("never retrieved", "/orbax/"))
 
 
 def _by_name(tree: Tree) -> dict[str, Any]:
