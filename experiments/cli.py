@@ -1,6 +1,7 @@
 """The `sparsereel` command."""
 
 import importlib
+import io
 import logging
 import sys
 import traceback
@@ -37,6 +38,8 @@ def main(arguments: list[str] | None = None) -> None:
     if command in ("-h", "--help", "help"):
         print(_USAGE)
         return
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the terminal's encoding
     configure_xla()  # commands are imported after this, since they import JAX
     from pallas_kernels import BackendError
 

@@ -27,6 +27,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A worker cannot send a captured log that names a file whose name is not UTF-8."""
+    report = yield
+    report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
+    return report
+
+
 def pytest_runtest_teardown():
     """Each program compiled for a CPU holds memory mappings, and Linux gives a process only 65,530."""
     import jax

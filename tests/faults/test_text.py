@@ -1,5 +1,6 @@
 """Captions, prompts and paths that would mean something to a shell, a URL, a pattern or a plot."""
 
+import io
 import json
 import os
 import shutil
@@ -20,6 +21,7 @@ UNFIT_FOR_CHECKPOINTS = ["back\\slash", os.fsdecode(b"latin \xe9")]
 @pytest.mark.parametrize("name", [NAME, *UNFIT_FOR_CHECKPOINTS], ids=ascii)
 def test_a_run_prepares_trains_resumes_and_samples_under_any_name(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "utf-8"))  # strict, as in most locales
     clips, prepared, video = (Path(name, part + name) for part in ("clips", "prepared", "video"))
     run = Path(NAME, NAME)
     shutil.copytree(BUNDLED_CLIPS, clips)
