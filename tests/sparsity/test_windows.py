@@ -27,6 +27,7 @@ def assert_attends_within(mask, attend):
     ("grid", "window", "layer", "shift"),
     [
         ((5, 11, 7), (4, 6, 8), 1, (2, 3, 0)),
+        ((2, 3, 5), (1, 1, 1), 1, (0, 0, 0)),
         pytest.param((5, 11, 7), (4, 6, 8), 2, (0, 0, 0), marks=pytest.mark.slow),
         pytest.param((1, 3, 5), (2, 8, 8), 1, (0, 0, 0), marks=pytest.mark.slow),
     ],
@@ -37,6 +38,12 @@ def test_swin_attends_within_its_boxes(grid, window, layer, shift):
     mask = (boxes[:, None] == boxes).all(-1)
     assert_attends_within(mask, lambda *inputs: swin_attention(*inputs, grid, window, plan.shifted, WHOLE))
     assert plan.density == pytest.approx(mask.mean())
+
+
+def test_boxes_of_one_token_are_not_padded_to_tiles():
+    x = np.zeros((1, 512, 2, 8), np.float32)
+    attend = jax.jit(lambda *inputs: swin_attention(*inputs, (8, 8, 8), (1, 1, 1), False, WHOLE))
+    assert attend.lower(x, x, x).compile().memory_analysis().temp_size_in_bytes <= x.nbytes
 
 
 def test_a_window_attends_to_its_listed_tiles():

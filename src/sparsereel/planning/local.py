@@ -42,7 +42,9 @@ def local_cost(plan: LocalPlan | None, attention: Cost, work: Workload, cluster:
 
     share = 1 / work.devices if plan.kind == "window" else 1.0  # the others repeat their work on every device
     flops = 12 * work.samples * work.tokens**2 * work.heads * work.head_dim * plan.density * share
-    if plan.kind == "swin":
+    if plan.kind == "swin" and math.prod(plan.config.swin_window) == 1:
+        saved = 0  # the output is the values
+    elif plan.kind == "swin":
         tiles = -(-swin_sizes(plan.grid, plan.config.swin_window, plan.shifted) // TILE)
         saved = int(tiles.sum()) * work.heads * work.tile_bytes
         working += _WINDOW_ARRAYS * saved

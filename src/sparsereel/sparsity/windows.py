@@ -47,6 +47,8 @@ def swin_attention(
     q: _Heads, k: _Heads, v: _Heads, grid: Grid, window: Grid, shifted: bool, shard: Shard, **options: Any
 ) -> _Heads:
     """Attention within each of the boxes that partition the grid."""
+    if math.prod(window) == 1:  # each token reads itself alone, and need not be padded to a tile
+        return v
     packing = _pack_boxes(grid, window, shifted)
 
     def pack(x: _Heads) -> _Heads:
