@@ -45,7 +45,7 @@ def plot_samples(workdir: str | Path) -> Figure | None:
     if not strips:
         return None
     heights = [9 * strip.shape[0] / strip.shape[1] for strip in strips.values()]
-    figure = Figure(figsize=(10.5, sum(heights) + 0.1 * len(strips)), layout="constrained")
+    figure = Figure(figsize=(10.5, sum(heights) + 0.1 * len(strips)), layout="compressed")
     rows = figure.subplots(len(strips), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (arm, strip) in zip(rows, strips.items(), strict=True):
         axes.imshow(strip)
