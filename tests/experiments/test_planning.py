@@ -56,6 +56,7 @@ def test_local_weights_are_counted_exactly(settings, capsys):
     assert kinds == ["deformable", "swin", "dense", "deformable", "deformable", "swin", "sparse", "deformable"]
 
 
+@pytest.mark.slow
 def test_plan_needs_no_device(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "none_at_all")
     text = subprocess.check_output([sys.executable, "-m", "sparsereel", "plan", *LONG_VIDEO], text=True)

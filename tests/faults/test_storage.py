@@ -46,6 +46,7 @@ def test_damage_is_reported_and_the_checkpoint_before_is_used(copy, caplog, kind
     assert f"{newest} is damaged" in caplog.text and checkpoint_names(copy) == ["6", "8"]
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_past_a_damaged_checkpoint_and_never_deletes_it(unbroken, copy):
     flip_a_bit(file := chunk(copy / "checkpoints" / "8"))
     damaged = file.read_bytes()

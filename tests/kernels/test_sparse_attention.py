@@ -119,10 +119,12 @@ def test_extreme_logits_beside_a_partial_tile(backend, dim, logit):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_rows_heads_and_batch_items_differ(backend):
-    counts = np.array([np.roll([1, 7, 0, 8], shift) for shift in range(4)]).reshape(2, 2, 4)
-    problem = make_problem(512, 1000, batch=2, heads=2, dim=128, counts=counts)
-    problem = problem._replace(key_counts=np.random.default_rng(1).choice([128, 128, 70], (2, 2, 8)))
+@pytest.mark.parametrize(("queries", "keys"), [(256, 360), pytest.param(512, 1000, marks=slow)])
+def test_rows_heads_and_batch_items_differ(backend, queries, keys):
+    rows, tiles = queries // 128, -(-keys // 128)
+    counts = np.array([np.roll([1, tiles - 1, 0, tiles], shift)[:rows] for shift in range(4)]).reshape(2, 2, rows)
+    problem = make_problem(queries, keys, batch=2, heads=2, dim=128, counts=counts)
+    problem = problem._replace(key_counts=np.random.default_rng(1).choice([128, 128, 70], (2, 2, tiles)))
     assert_accurate(solve(problem, backend), problem)
 
 
@@ -146,7 +148,7 @@ def test_float16(backend):
     [
         (16, 128),
         (128, 96),
-        (128, 256),
+        pytest.param(128, 256, marks=slow),
         *(pytest.param(*case, marks=slow) for case in ((64, 128), (32, 96), (8, 64), (8, 128), (16, 256), (64, 256))),
     ],
 )
@@ -195,7 +197,9 @@ def test_hoppers_deterministic_pass_at_head_size_128():
     assert_accurate(solve(problem, "hopper", deterministic=True), problem)
 
 
-@pytest.mark.parametrize(("granule", "dim"), [(1, 16), (8, 72), (64, 96), (128, 256)])
+@pytest.mark.parametrize(
+    ("granule", "dim"), [(1, 16), (8, 72), *(pytest.param(*case, marks=slow) for case in ((64, 96), (128, 256)))]
+)
 def test_xla_takes_any_granule_and_head_size_in_float32(granule, dim):
     problem = make_problem(150, 2100, heads=2, dim=dim, granule=granule, dtype=np.float32)
     assert_accurate(solve(problem, "xla", granule), problem, granule)

@@ -47,7 +47,7 @@ def assert_equal(got, want):
 
 @pytest.mark.parametrize("mode", ["stream", "optimizer"])
 @pytest.mark.parametrize(
-    "settings", [{}, LEAN | SPLIT, slow(LEAN), slow(SPLIT), slow({"attention__kind": "dense"})], ids=str
+    "settings", [{}, LEAN, slow(LEAN | SPLIT), slow(SPLIT), slow({"attention__kind": "dense"})], ids=str
 )
 def test_offload_changes_no_bit(mode, settings):
     assert_equal(outcome(**settings, offload__mode=mode), resident(**settings))
@@ -109,7 +109,7 @@ def test_no_buffer_is_reused_in_flight(monkeypatch, settings, repeats):
         assert_equal(outcome(2, **settings, offload__mode="stream", offload__prefetch=prefetch), wanted)
 
 
-@pytest.mark.parametrize("settings", [{}, LEAN | SPLIT], ids=str)
+@pytest.mark.parametrize("settings", [{}, slow(LEAN | SPLIT)], ids=str)
 def test_a_streamed_model_is_never_whole_on_the_device_nor_twice_on_the_host(monkeypatch, settings):
     layers, backward, seen = 12, programs.block_backward, []
 

@@ -91,7 +91,7 @@ def test_local_attention(mesh, settings):
 
 
 SMALL_WINDOWS = {"attention__deformable_window": (3, 3, 3), "attention__window_share": 0.7, "sampler__steps": 1}
-QUICK = {("heads", 2), ("sequence", 8), ("hybrid", 4)}
+QUICK = {("hybrid", 4)}  # it makes both exchanges
 
 
 @pytest.mark.parametrize(

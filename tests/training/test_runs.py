@@ -94,6 +94,7 @@ def test_a_resumed_run_equals_the_unbroken_one(finished, copy, step, in_a_new_pr
     jax.tree.map(np.testing.assert_array_equal, saved_state(copy, 6), saved_state(finished, 6))
 
 
+@pytest.mark.slow
 def test_the_last_dense_step_is_validated_and_saved_as_dense(tmp_path, caplog):
     for kind in ("dsv", "dense"):
         train(config(steps=3, attention__kind=kind, validation__sample_every=0), tmp_path / kind)

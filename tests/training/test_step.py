@@ -50,7 +50,7 @@ def test_gradients_are_those_of_the_whole_model():
     assert_close((result.loss, gradients), whole, 1e-4)
 
 
-@pytest.mark.parametrize("granule", [128, 16, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("granule", [128, *(pytest.param(n, marks=pytest.mark.slow) for n in (16, 1))])
 def test_stage_two_at_density_one_is_dense_and_at_less_is_not(granule):
     dense, sparse = one_pass(attention__kind="dense"), {"sparsity__switch_step": 1, "sparsity__granule": granule}
     assert_close(one_pass(**sparse, sparsity__density=1), dense, 1e-4)

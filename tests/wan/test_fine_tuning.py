@@ -101,6 +101,7 @@ def test_a_resumed_run_equals_the_unbroken_one_even_on_a_moved_checkpoint(root, 
     )
 
 
+@pytest.mark.slow
 def test_sampling_follows_every_setting(root, run):
     def sampled(**changes):
         return sample(run, "the fox clip", config=wan_config(root, **changes)).astype(int)
