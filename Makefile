@@ -16,7 +16,9 @@ setup: .venv/installed
 		echo "sparsereel needs Python 3.12 or newer, and none is on the PATH." >&2; \
 		echo "Install one (with pyenv: pyenv install 3.12), or run: make PYTHON=/path/to/python3.12" >&2; exit 1; }
 	test -x $(BIN)/pip || $(or $(PYTHON),$(BIN)/python) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
+	@# As pip would, but on every core. Some packages hold files that are not meant to compile.
+	$(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 	touch $@
 
 demo: setup
@@ -34,8 +36,9 @@ lint: setup
 	cd build/lint && ../../$(BIN)/mypy --config-file=../../pyproject.toml --cache-dir=../../.mypy_cache sparsereel pallas_kernels
 	cd build/lint && ../../$(BIN)/lint-imports --config=../../pyproject.toml --no-cache
 
+# On a CPU, optimising these small programs takes far longer than running them.
 test: lint
-	$(PYTEST) -m "not slow and not torch"
+	$(if $(DRIVER),,JAX_DISABLE_MOST_OPTIMIZATIONS=1) $(PYTEST) -m "not slow and not torch"
 
 test-full: lint
 	$(PYTEST) -m "not torch"
