@@ -46,6 +46,7 @@ def started(monkeypatch):
     return logs
 
 
+@pytest.mark.slow
 def test_arms_branch_from_the_trunk_and_only_what_is_unfinished_runs_again(tmp_path, started, capsys):
     arms = {
         "plain": {},

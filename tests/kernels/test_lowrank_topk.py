@@ -44,7 +44,7 @@ def test_keeps_the_best_granules(backend):
     assert_best(select(q_low, k_low, BUDGETS, backend), q_low, k_low, BUDGETS)
 
 
-@pytest.mark.parametrize("backend", ALL_BACKENDS)
+@pytest.mark.parametrize("backend", ["reference", "xla", pytest.param("hopper", marks=pytest.mark.slow)])
 def test_ties_go_to_the_lower_index_and_minus_infinity_loses(backend):
     q_low, k_low = (np.ones_like(x) for x in make_inputs())
     indices, _ = select(q_low, k_low, BUDGETS, backend)

@@ -32,7 +32,8 @@ def on_four(tmp_path_factory):
     return workdir
 
 
-@pytest.mark.parametrize("context", [1, 4, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("context", [1, 4, 8])
 def test_a_checkpoint_from_four_devices_resumes_on_any_number(on_four, tmp_path, context):
     copy = shutil.copytree(on_four, tmp_path / "copy")
     shutil.rmtree(copy / "checkpoints" / "4")
