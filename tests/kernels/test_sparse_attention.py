@@ -147,8 +147,10 @@ def test_float16(backend):
     ("granule", "dim"),
     [
         (16, 128),
-        *(pytest.param(128, dim, marks=slow) for dim in (96, 256)),
-        *(pytest.param(*case, marks=slow) for case in ((64, 128), (32, 96), (8, 64), (8, 128), (16, 256), (64, 256))),
+        *(
+            pytest.param(*case, marks=slow)
+            for case in ((128, 96), (128, 256), (64, 128), (32, 96), (8, 64), (8, 128), (16, 256), (64, 256))
+        ),
     ],
 )
 def test_fine_granules_and_other_head_sizes(backend, granule, dim):

@@ -40,7 +40,9 @@ def run(program, cache, *arguments):
     return json.loads(subprocess.check_output([sys.executable, "-c", program, json.dumps(arguments)], env=environment))
 
 
-@pytest.mark.parametrize("capability", [pytest.param(8.0, marks=pytest.mark.slow), 8.9])
+@pytest.mark.parametrize(
+    "capability", [pytest.param(card, marks=() if card == 8.9 else pytest.mark.slow) for card in SHARED_MEMORY]
+)
 @pytest.mark.parametrize(
     ("dim", "granule"),
     [(128, 128), *(pytest.param(*case, marks=pytest.mark.slow) for case in ((64, 8), (96, 16), (256, 128), (256, 8)))],
