@@ -1,7 +1,7 @@
 """Every allowance made for Pallas's GPU interpreter, which runs the Hopper kernels on a CPU.
 
-It has no rule for `run_state` or inline code, its copies cannot add, its accumulators cannot be written, and its
-`wgmma` takes the left operand from shared memory only.
+It has no rule for `run_state` or inline code, its copies cannot add, its accumulators cannot be written, its
+`wgmma` takes the left operand from shared memory only, and its buffers have no layout that a second view could share.
 """
 
 from collections.abc import Callable
@@ -39,10 +39,10 @@ def wgmma_from_registers(accumulator: Ref, a: Float[Array, "m k"], b: Ref, stagi
     plgpu.wgmma(accumulator, a, b)
 
 
-def add_product(total: Float[Array, "m n"], a: Float[Array, "m k"], b: Ref) -> Float[Array, "m n"]:
+def add_product(total: Float[Array, "m n"], a: Float[Array, "m k"] | Ref, b: Ref) -> Float[Array, "m n"]:
     """total + a @ b, awaited."""
     if is_active():
-        total += jnp.dot(a, b[...], preferred_element_type=jnp.float32)
+        total += jnp.dot(a[...], b[...], preferred_element_type=jnp.float32)
         plgpu.commit_smem()
         return total
     return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, a, b))(plgpu.ACC.init(total))
@@ -63,6 +63,28 @@ def start_adding(total: Ref, a: Float[Array, "m k"], b: Ref) -> int:
         return 0
     plgpu.wgmma(total, a, b)
     return 1
+
+
+def two_views(boxes: Any, matrices: Any) -> Any:
+    """Of one buffer: [count, rows, pieces, columns, piece], and [count, rows x columns, pieces x piece]."""
+    return (boxes, matrices) if is_active() else plgpu.RefUnion(boxes, matrices)
+
+
+def box_as_matrix(views: Ref, index: Any) -> Ref:
+    boxes, matrices = views
+    if is_active():
+        matrices[index] = boxes[index].swapaxes(1, 2).reshape(matrices.shape[1:])
+        plgpu.commit_smem()
+    return matrices.at[index]
+
+
+def write_box(views: Ref, index: int, matrix: Float[Array, "m n"]) -> None:
+    boxes, matrices = views
+    if is_active():
+        _, rows, pieces, columns, piece = boxes.shape
+        boxes[index] = matrix.reshape(rows, columns, pieces, piece).swapaxes(1, 2)
+    else:
+        matrices[index] = matrix
 
 
 def scatter_rows(table: Ref, columns: Int[Array, "m n"], values: Int[Array, "m n"], where: Bool[Array, "m n"]) -> None:

@@ -34,11 +34,15 @@ def size_obstacle(*shapes: tuple[int, ...]) -> str | None:
     return None
 
 
-def operand_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
-    """Shared memory, tiled and swizzled as the tensor cores read it."""
-    itemsize = jnp.dtype(dtype).itemsize
-    swizzle = math.gcd(128, shape[-1] * itemsize)
-    transforms = (plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle))  # type: ignore[abstract]
+def swizzled_values(width: int, dtype: Any) -> int:
+    """The columns in each piece of an `operand_buffer`."""
+    return math.gcd(128 // jnp.dtype(dtype).itemsize, width)
+
+
+def operand_buffer(shape: tuple[int, ...], dtype: Any, partner_width: int = 0) -> Any:
+    """Shared memory, tiled and swizzled as the tensor cores read it. A product's two operands need one swizzle."""
+    piece = swizzled_values(math.gcd(shape[-1], partner_width), dtype)
+    transforms = (plgpu.TilingTransform((8, piece)), plgpu.SwizzleTransform(piece * jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
@@ -89,8 +93,8 @@ def meet(barrier: Ref) -> None:
     plgpu.barrier_wait(barrier)
 
 
-def unhoisted(index: Int[Array, ""], step: Int[Array, ""]) -> Int[Array, ""]:
-    """`index`, made to look as if it varied with the loop's step.
+def unhoisted(index: Int[Array, ""] | int, step: Int[Array, ""]) -> Int[Array, ""]:
+    """`index`, made to look as if it varied with the loop's step, or with another number below 2^30.
 
     The compiler would otherwise work out every operand descriptor that depends on it before the loop, and spill them.
     """

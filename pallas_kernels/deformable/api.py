@@ -46,17 +46,19 @@ def tiled_deformable_attention(
     *,
     window: Sides = (3, 7, 7),
     backend: str = "auto",
+    deterministic: bool = False,
 ) -> _Heads:
     """`deformable_attention`, where a tile of 8 x 8 queries in one frame shares its offsets, and so its sample points.
 
     `offsets` has one (row, column) shift for each tile, head, and frame of the window. Tiles start at row and column
-    0, and the last ones may be partial. `backend` may also be "hopper". The rest is as in `deformable_attention`.
+    0, and the last ones may be partial. `backend` may also be "hopper", unless `deterministic` is set: that kernel's
+    gradients do not repeat bit for bit. The rest is as in `deformable_attention`.
     """
     window = _check(q, k, v, window)
     batch, frames, rows, columns, heads, _ = q.shape
     axes = f"frames, ceil(rows / {TILE_SIDE}), ceil(columns / {TILE_SIDE}), heads, the window's frames, 2"
     _check_offsets(offsets, (batch, *tile_grid((frames, rows, columns)), heads, window[0], 2), axes)
-    obstacles = hopper.input_obstacles(q.shape[-1], q.dtype)
+    obstacles = hopper.input_obstacles(q.shape, q.dtype, deterministic)
     backend, offsets = choose_for_call("tiled_deformable_attention", backend, obstacles, offsets)
     module = {"hopper": hopper, "xla": xla, "reference": reference}[backend]
     return module.tiled_attention(q, k, v, offsets, window)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.deformable.points import Sides
+from pallas_kernels.deformable.points import Sides, split_offsets
 from pallas_kernels.shapes import Array, Float, Int
 from pallas_kernels.tiles import count_runs, split_runs
 
@@ -39,10 +39,7 @@ class Form(abc.ABC):
         return jnp.ravel_multi_index(index, self.shape, mode="clip")
 
     def split(self, offsets: Float[Array, "*rows"]) -> tuple[Int[Array, "*rows"], Float[Array, "*rows"]]:
-        """Into whole tokens and the rest."""
-        reach = max(self.shape[1:4]) + max(self.window)  # leaves the grid from anywhere, so more changes nothing
-        offsets = jnp.clip(offsets.astype(jnp.float32), -reach, reach)
-        return (whole := jnp.floor(offsets)).astype(jnp.int32), offsets - whole
+        return split_offsets(offsets, self.shape[1:4], self.window)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,41 +1,60 @@
-"""The tiled form on Hopper. XLA samples each tile's points, a chunk at a time, and a kernel attends over them."""
+"""The tiled form on Hopper: the arrays as its kernels take them, and its gradient rule."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from pallas_kernels import mosaic
 from pallas_kernels.backends import Obstacles
-from pallas_kernels.deformable import tiled
-from pallas_kernels.deformable.hopper_points import STEP, attend_points
-from pallas_kernels.deformable.points import TILE_SIDE, Sides
+from pallas_kernels.deformable import hopper_backward, hopper_forward
+from pallas_kernels.deformable.hopper_boxes import Geometry, from_planes, plan_route, planes_shape, to_planes
+from pallas_kernels.deformable.points import Sides, from_tiles, to_tiles
 from pallas_kernels.shapes import Array, Float
-from pallas_kernels.tiles import pad_to_multiple
+from pallas_kernels.sparse_attention.api import ATTENTION_RESIDUALS
+
+type _Heads = Float[Array, "B T Y X H D"]
 
 _HEAD_SIZES = (64, 96, 128)
 
 
-def input_obstacles(head_dim: int, dtype: jnp.dtype) -> Obstacles:
-    size = None if head_dim in _HEAD_SIZES else f"it takes head sizes {_HEAD_SIZES}, not {head_dim}"
-    return {"hopper": mosaic.dtype_obstacle(dtype) or size}
+def input_obstacles(shape: tuple[int, ...], dtype: jnp.dtype, deterministic: bool) -> Obstacles:
+    """`shape` is the queries'."""
+    size = None if shape[-1] in _HEAD_SIZES else f"it takes head sizes {_HEAD_SIZES}, not {shape[-1]}"
+    order = "it sums dK and dV in no set order, and deterministic is set" if deterministic else None
+    return {"hopper": mosaic.dtype_obstacle(dtype) or size or order or mosaic.size_obstacle(planes_shape(shape, dtype))}
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def tiled_attention(q: _Heads, k: _Heads, v: _Heads, offsets: Array, window: Sides) -> _Heads:
+    return _forward(q, k, v, offsets, window)[0]
 
 
 @functools.partial(jax.jit, static_argnums=4)
-def tiled_attention(q: Array, k: Array, v: Array, offsets: Array, window: Sides) -> Array:
-    return _OnHopper(q.shape[:5], window).attention(q, k, v, offsets)
+def _forward(q: _Heads, k: _Heads, v: _Heads, offsets: Array, window: Sides) -> tuple[_Heads, Array]:
+    route = plan_route(geometry := Geometry((q.shape[1], q.shape[2], q.shape[3]), window), offsets)
+    out, lse = hopper_forward.forward(geometry, route, to_tiles(q), to_planes(k), to_planes(v))
+    return from_tiles(out, q.shape), lse
 
 
-class _OnHopper(tiled.Tiled):
-    def attend(self, q: Float[Array, "items 64 D"], k: Array, v: Array, offsets: Array) -> Float[Array, "items 64 D"]:
-        down, right = jnp.unstack(self.split(offsets)[1][..., None, None, None], axis=2)
+def _forward_with_residuals(
+    q: _Heads, k: _Heads, v: _Heads, offsets: Array, window: Sides
+) -> tuple[_Heads, tuple[Array, ...]]:
+    out, lse = (checkpoint_name(x, ATTENTION_RESIDUALS) for x in _forward(q, k, v, offsets, window))
+    return out, (q, k, v, offsets, out, lse)
 
-        def sample(x: Float[Array, "items frames rows columns D"]) -> Float[Array, "items points D"]:
-            points = tiled.interpolate(x, down, right).astype(q.dtype)
-            return pad_to_multiple(lax.collapse(points, 1, 4), STEP, axis=1)
 
-        rows, columns = ((reads << np.arange(TILE_SIDE)[:, None]).sum(0) for reads in self.reads())
-        readers = np.tile((rows[:, None] | columns << TILE_SIDE).ravel(), self.window[0])
-        return attend_points(q, sample(k), sample(v), pad_to_multiple(jnp.asarray(readers, jnp.int32), STEP, axis=0))
+@functools.partial(jax.jit, static_argnums=0)
+def _backward(window: Sides, residuals: tuple[Array, ...], d_out: _Heads) -> tuple[Array, ...]:
+    q, k, v, offsets, out, lse = residuals
+    route = plan_route(geometry := Geometry((q.shape[1], q.shape[2], q.shape[3]), window), offsets)
+    delta = to_tiles((out.astype(jnp.float32) * d_out).sum(-1, keepdims=True))[..., 0]
+    inputs = to_tiles(q), to_planes(k), to_planes(v), to_tiles(d_out), lse, delta
+    dq, dk, dv, d_fractions = hopper_backward.backward(geometry, route, *inputs)
+    dk, dv = (from_planes(x, q.shape).astype(q.dtype) for x in (dk, dv))
+    d_offsets = d_fractions.reshape(*offsets.shape[:-1], -1, 2).sum(-2).astype(offsets.dtype)
+    return from_tiles(dq, q.shape), dk, dv, d_offsets
+
+
+tiled_attention.defvjp(_forward_with_residuals, _backward)

@@ -1,9 +1,10 @@
-"""Where the sample points lie."""
+"""Where the sample points and the tiles of queries lie."""
 
+import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.shapes import Int
-from pallas_kernels.tiles import count_runs
+from pallas_kernels.shapes import Array, Float, Int
+from pallas_kernels.tiles import count_runs, split_runs
 
 type Sides = tuple[int, int, int]  # frames, rows, columns
 
@@ -17,3 +18,25 @@ def displacements(window: Sides) -> Int[np.ndarray, "points 3"]:
 
 def tile_grid(grid: Sides) -> Sides:
     return grid[0], count_runs(grid[1], TILE_SIDE), count_runs(grid[2], TILE_SIDE)
+
+
+def split_offsets(
+    offsets: Float[Array, "*rows"], grid: tuple[int, ...], window: Sides
+) -> tuple[Int[Array, "*rows"], Float[Array, "*rows"]]:
+    """Into whole tokens and the rest."""
+    reach = max(grid) + max(window)  # leaves the grid from anywhere, so more changes nothing
+    offsets = jnp.clip(offsets.astype(jnp.float32), -reach, reach)
+    return (whole := jnp.floor(offsets)).astype(jnp.int32), offsets - whole
+
+
+def to_tiles(x: Float[Array, "B T Y X H D"]) -> Float[Array, "tiles 64 D"]:
+    """Each head of each tile, in the order of their offsets. Zeros fill the partial ones."""
+    tiles = split_runs(split_runs(x, TILE_SIDE, 3), TILE_SIDE, 2).transpose(0, 1, 2, 4, 6, 3, 5, 7)
+    return tiles.reshape(-1, TILE_SIDE**2, x.shape[-1])
+
+
+def from_tiles(tiles: Float[Array, "tiles 64 D"], shape: tuple[int, ...]) -> Float[Array, "B T Y X H D"]:
+    batch, frames, rows, columns, heads, dim = shape
+    x = tiles.reshape(batch, *tile_grid((frames, rows, columns)), heads, TILE_SIDE, TILE_SIDE, dim)
+    x = x.transpose(0, 1, 2, 5, 3, 6, 4, 7)
+    return x.reshape(batch, frames, x.shape[2] * TILE_SIDE, -1, heads, dim)[:, :, :rows, :columns]

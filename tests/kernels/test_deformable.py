@@ -114,7 +114,8 @@ def test_bfloat16(form):
         slow((1, 9, 8), (3, 7, 7), 128, 3),
         slow((1, 3, 2), (1, 1, 1), 96, 1),
         slow((2, 5, 7), (1, 3, 7), 64, 1e30),
-        *(pytest.param((5, 30, 52), (3, 7, 7), dim, 4, marks=pytest.mark.gpu) for dim in (64, 96, 128)),
+        slow((1, 3, 18), (1, 1, 11), 64, 5),
+        *(pytest.param((3, 19, 21), (3, 7, 7), dim, 4, marks=pytest.mark.gpu) for dim in (64, 96, 128)),
     ],
 )
 def test_hopper_matches_the_reference(grid, window, dim, spread):
@@ -122,19 +123,40 @@ def test_hopper_matches_the_reference(grid, window, dim, spread):
     inputs = [x if ON_HOPPER else x[:1, :, :, :, :1] for x in (q, k, v, offsets, d_out)]  # the interpreter is slow
     with running("hopper"):
         got = jax.block_until_ready(solve("tiled", "hopper", window, *inputs))
-    assert_matches(got, solve("tiled", "reference", window, *(x.astype(np.float32) for x in inputs)), 2**-7)
+    with jax.default_device(jax.devices("cpu")[0]):  # a GPU's deterministic scatter would take minutes
+        want = solve("tiled", "reference", window, *(x.astype(np.float32) for x in inputs))
+    assert_matches(*jax.device_get((got, want)), 2**-7)
 
 
-def test_hopper_lowers_for_cuda_or_says_why_not():
-    def lowered(**changes):
-        traced = solve.trace("tiled", "hopper", CASE[1], *problem("tiled", *CASE, **changes))
-        return traced.lower(lowering_platforms=("cuda",)).as_text()
+@pytest.mark.slow
+@pytest.mark.parametrize("gradient", [1e-20, 1e20, 0])
+def test_hopper_takes_gradients_far_outside_float16(gradient):
+    q, k, v, offsets, d_out = (x[:1, :, :, :, :1] for x in problem("tiled", (1, 9, 8), (1, 7, 7), dim=64))
+    q, k, v, d_out = (x.astype(jnp.bfloat16) for x in (q, k, v, gradient * d_out))
+    with running("hopper"):
+        got = jax.device_get(solve("tiled", "hopper", (1, 7, 7), q, k, v, offsets, d_out))
+    want = solve("tiled", "reference", (1, 7, 7), *(x.astype(np.float32) for x in (q, k, v, offsets, d_out)))
+    assert_matches(*([x[0], *(np.float64(d) / (gradient or 1) for d in x[1:])] for x in (got, want)), 2**-7)
 
-    assert "custom_call @mosaic_gpu" in lowered(dtype=jnp.bfloat16, dim=128)
+
+def lowered(**changes):
+    traced = solve.trace("tiled", "hopper", CASE[1], *problem("tiled", *CASE, **changes))
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [(jnp.bfloat16, 128), slow(jnp.bfloat16, 96), slow(jnp.float16, 64)])
+def test_hopper_lowers_for_cuda(dtype, dim):
+    assert "custom_call @mosaic_gpu" in lowered(dtype=dtype, dim=dim)
+
+
+def test_hopper_says_why_it_cannot_run():
     with pytest.raises(BackendError, match="bfloat16 or float16, not float32"):
         lowered(dim=128)
     with pytest.raises(BackendError, match=r"head sizes .* not 8"):
         lowered(dtype=jnp.bfloat16)
+    with pytest.raises(BackendError, match="in no set order"):
+        inputs = problem("tiled", *CASE, dtype=jnp.bfloat16, dim=64)[:4]
+        tiled_deformable_attention(*inputs, window=CASE[1], backend="hopper", deterministic=True)
 
 
 @pytest.mark.slow

@@ -1,13 +1,13 @@
 """A block's work on the token grid: MegaSlide's offsets and convolution, and the attention kinds with windows."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 
-from pallas_kernels import ATTENTION_RESIDUALS, deformable_attention, tiled_deformable_attention
+from pallas_kernels import deformable_attention, tiled_deformable_attention
 from pallas_kernels.deformable.points import TILE_SIDE
 from pallas_kernels.shapes import Array, Float
 from pallas_kernels.tiles import run_lengths, split_runs
@@ -52,16 +52,18 @@ class Local(nnx.Module):
     def attend(self, inputs: AttentionInputs, shard: Shard) -> Float[Array, "B N H D"]:
         kind, grid, config, shifted = self.plan
         q, k, v, source = inputs
-        options = {"backend": config.backend, "deterministic": config.deterministic}
+        options: dict[str, Any] = {"backend": config.backend, "deterministic": config.deterministic}
         if kind == "window":
             return window_attention(q, k, v, grid, config.window_share, shard, **options)
         if kind == "swin":
             return swin_attention(q, k, v, grid, config.swin_window, shifted, shard, **options)
-        operator = tiled_deformable_attention if config.deformable_form == "tiled" else deformable_attention
         q, k, v = (to_grid(shard.whole(x), grid) for x in (q, k, v))
-        offsets = self.find_offsets(source, shard)
-        out = operator(q, k, v, offsets, window=config.deformable_window, backend=config.backend)
-        return checkpoint_name(shard.part(from_grid(out)), ATTENTION_RESIDUALS)
+        offsets, window = self.find_offsets(source, shard), config.deformable_window
+        if config.deformable_form == "tiled":
+            out = tiled_deformable_attention(q, k, v, offsets, window=window, **options)
+        else:
+            out = deformable_attention(q, k, v, offsets, window=window, backend=config.backend)
+        return shard.part(from_grid(out))
 
     def find_offsets(self, source: Float[Array, "B N W"], shard: Shard) -> Array:
         assert self.offsets is not None

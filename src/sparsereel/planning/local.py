@@ -52,7 +52,7 @@ def local_cost(plan: LocalPlan | None, attention: Cost, work: Workload, cluster:
         saved = whole // work.devices
         working += _WINDOW_ARRAYS * saved + 5 * whole * (work.devices > 1)
     else:
-        saved, published = whole // work.devices, plan.config.deformable_form == "published"
+        saved, published = whole, plan.config.deformable_form == "published"
         offsets = published * 4 * work.samples * work.tokens * work.heads * 3 * math.prod(plan.config.deformable_window)
         working += _DEFORMABLE_ARRAYS * whole + 2 * offsets + _CHUNK_BYTES * min(CHUNK_VALUES, 1000 * whole)
     return Cost(seconds + flops / (1e12 * cluster.attention_tflops), 1, sent, work.keeps_output * saved, working)

@@ -57,10 +57,11 @@ def local_plans(config: AttentionConfig, layers: int, grid: Grid) -> list[LocalP
     return [plan if plan.attends or plan.convolves else None for plan in plans]
 
 
-def deformable_backend(config: AttentionConfig, q: jax.ShapeDtypeStruct) -> str | None:
+def deformable_backend(config: AttentionConfig, q: jax.ShapeDtypeStruct, grid: Grid) -> str | None:
     """The one that the deformable layers will run on, if there are any. Raises now if a named one cannot."""
     if "deformable" not in config.pattern:
         return None
     if config.deformable_form == "published":
         return choose_backend("deformable_attention", config.backend, {})
-    return choose_backend("tiled_deformable_attention", config.backend, input_obstacles(q.shape[-1], q.dtype))
+    obstacles = input_obstacles((q.shape[0], *grid, *q.shape[2:]), q.dtype, config.deterministic)
+    return choose_backend("tiled_deformable_attention", config.backend, obstacles)

@@ -75,7 +75,7 @@ class Network:
             self.sparse_backend = sparse_backend(
                 config.attention.backend, q, config.selection_rank, granule, config.sparsity.density or 1
             )
-            self.deformable_backend = deformable_backend(config.attention, q)
+            self.deformable_backend = deformable_backend(config.attention, q, config.grid)
         except BackendError as error:
             raise InputError(f"attention.backend: {error}") from error
         self.dense_backend = dense_backend(model.head_dim, q.dtype)
