@@ -1,4 +1,4 @@
-"""sparsereel sweep --sweep=S --workdir=DIR [--slurm] [--dry_run] [--config.KEY=VALUE]
+"""sparsereel sweep --sweep=S --workdir=DIR [--jobs=N | --slurm] [--dry_run] [--config.KEY=VALUE]
 sparsereel sweep --workdir=DIR
 
 Trains each arm of a sweep with each seed, and compares them in tables and plots. The same command goes on with what is
@@ -32,6 +32,9 @@ def main(arguments: list[str]) -> None:
     flags.DEFINE_string("sweep", None, f"{names}, or a Python file with get_sweep().", options)
     flags.DEFINE_string("size", None, "For get_sweep(size). The packaged ones take cpu, the default, or gpu.", options)
     flags.DEFINE_string("workdir", None, "The folder for the runs and the results.", options)
+    flags.DEFINE_integer(
+        "jobs", 1, "Runs that share the devices at once. Above 1 they are not timed.", 1, None, options
+    )
     flags.DEFINE_bool("slurm", False, "Submit the runs as a Slurm array.", options)
     flags.DEFINE_multi_string("sbatch", [], "With --slurm: an option for sbatch. Repeat it for more.", options)
     flags.DEFINE_bool("dry_run", False, "Check and list the runs, and write nothing.", options)
@@ -39,8 +42,10 @@ def main(arguments: list[str]) -> None:
     folder = SweepFolder(options.workdir)
     if options.sbatch and not options.slurm:
         raise InputError("--sbatch applies only with --slurm")
+    if options.jobs > 1 and options.slurm:
+        raise InputError("--jobs is for runs on this machine: with --slurm each run has its own devices")
     if options.sweep is None:
-        if overrides or options.size or options.slurm or options.dry_run:
+        if overrides or options.size or options.jobs > 1 or options.slurm or options.dry_run:
             raise InputError("without --sweep this command only reports, and takes --workdir alone")
         _report(folder)
         return
@@ -59,7 +64,7 @@ def main(arguments: list[str]) -> None:
         if options.slurm and any(waiting):
             slurm.submit_stages(_scripts(waiting, folder), options.sbatch)
         else:
-            _run_here(waiting, folder)
+            _run_here(waiting, folder, options.jobs)
 
 
 def _describe(jobs: Jobs) -> None:
@@ -76,18 +81,29 @@ def _describe(jobs: Jobs) -> None:
         print(f"{job.run.name} ({state}):", *(f"{key}={own[key]}" for key in keys))
 
 
-def _run_here(jobs: Jobs, folder: SweepFolder) -> None:
+def _run_here(jobs: Jobs, folder: SweepFolder, at_once: int) -> None:
     """Each in a process of its own, so that no failure takes the others with it."""
     every, failures = [*jobs.trunk, *jobs.arms], []
-    for number, job in enumerate(every, start=1):
+    together = jobs.arms if min(at_once, len(jobs.arms)) > 1 else []
+    for number, job in enumerate(jobs.trunk if together else every, start=1):
         print(f"run {number} of {len(every)}: {job.run.name}", flush=True)
         if cause := local.run_logged(job.command, job.run.log_file):
-            failures.append(f"{job.run.name}, whose log is {job.run.log_file}: {cause}")
+            failures.append(_failure(job, cause))
             if job in jobs.trunk:
                 sys.exit(f"sparsereel: no arm can start without the {failures[0]}")
+    if together:
+        print(f"{len(together)} runs, {at_once} at a time, with their logs in {folder.path / 'runs'}", flush=True)
+        for job in together:
+            job.run.untimed_mark.touch()
+        causes = local.run_side_by_side([(job.command, job.run.log_file) for job in together], at_once)
+        failures += [_failure(job, cause) for job, cause in zip(together, causes, strict=True) if cause]
     _report(folder)
     if failures:
         sys.exit("\n  ".join([f"sparsereel: {len(failures)} of {len(every)} runs failed", *failures]))
+
+
+def _failure(job: Job, cause: str) -> str:
+    return f"{job.run.name}, whose log is {job.run.log_file}: {cause}"
 
 
 def _scripts(jobs: Jobs, folder: SweepFolder) -> list[list[str]]:

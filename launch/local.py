@@ -1,4 +1,4 @@
-"""Runs a command on this machine: as several processes, which all end if one fails, or as one with a log."""
+"""Runs commands on this machine: one as several processes, which all end if one fails, or each with a log."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sparsereel.errors import Stopped
@@ -49,26 +50,59 @@ def run_logged(command: Sequence[str], log_file: Path) -> str:
 
     Raises `Stopped` once the command has ended, if this process was told to stop.
     """
-    program, tail = own_program(*command), b""
     children: list[subprocess.Popen[bytes]] = []
+    with _passing_on_signals(children) as received:
+        cause = _run_child(command, log_file, children, received, alone=True)
+    _raise_if_stopped(received)
+    return cause
+
+
+def run_side_by_side(commands: Sequence[tuple[Sequence[str], Path]], at_once: int) -> list[str]:
+    """`run_logged` for each command and log, with so many sharing the devices. Their output goes to the logs alone."""
+    children: list[subprocess.Popen[bytes]] = []
+    with _passing_on_signals(children) as received, ThreadPoolExecutor(at_once) as pool:
+        causes = list(
+            pool.map(lambda job: "" if received else _run_child(job[0], job[1], children, received), commands)
+        )
+    _raise_if_stopped(received)
+    return causes
+
+
+def _run_child(
+    command: Sequence[str],
+    log_file: Path,
+    children: list[subprocess.Popen[bytes]],
+    received: list[int],
+    *,
+    alone: bool = False,
+) -> str:
+    program, tail = own_program(*command), b""
+    environment = None if alone else {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
     with (
-        _passing_on_signals(children) as received,
         log_file.open("ab", buffering=0) as log,
-        subprocess.Popen(program, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, bufsize=0) as child,
+        subprocess.Popen(
+            program, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, bufsize=0, env=environment
+        ) as child,
     ):
         children.append(child)
+        if received:  # while it was starting
+            child.terminate()
         assert child.stdout is not None
         while piece := child.stdout.read(_PIECE_BYTES):
             tail = (tail + piece)[-_PIECE_BYTES:]
-            sys.stderr.buffer.write(piece)
-            sys.stderr.flush()
+            if alone:
+                sys.stderr.buffer.write(piece)
+                sys.stderr.flush()
             with contextlib.suppress(OSError):  # on a full disk the command has more to say, and must be heard
                 log.write(piece)
-    if received:
-        raise Stopped(f"stopped by {signal.Signals(received[0]).name}. The same command goes on", received[0])
     if child.returncode > 0 and (lines := tail.decode(errors="replace").strip().splitlines()):
         return lines[-1].removeprefix("sparsereel: ")
     return f"it {_ending(child.returncode)}" if child.returncode else ""
+
+
+def _raise_if_stopped(received: list[int]) -> None:
+    if received:
+        raise Stopped(f"stopped by {signal.Signals(received[0]).name}. The same command goes on", received[0])
 
 
 def _ending(status: int) -> str:

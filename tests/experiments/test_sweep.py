@@ -8,6 +8,7 @@ import pytest
 
 from sparsereel.analysis import read_metrics
 from sparsereel.analysis.sweep_folder import SweepFolder
+from sparsereel.errors import Stopped
 from sparsereel.experiments import cli, command_line
 from sparsereel.experiments import sweep as sweep_command
 from sparsereel.experiments.sweep_runs import plan_jobs
@@ -118,6 +119,25 @@ def test_a_real_process_gives_its_cause_and_its_log(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_runs_that_share_the_devices_are_compared_but_not_timed(tmp_path):
+    arms = ARMS | {"broken": {"data.videos": str(tmp_path / "none")}}
+    with pytest.raises(SystemExit, match=r"1 of 3 runs failed\n  broken, seed 0, whose log is .*none"):
+        cli.main([*arguments(tmp_path, arms, seeds=(0,)), "--jobs=2"])
+    table = pd.read_csv(tmp_path / "out" / "results.csv", index_col="arm")
+    assert abs(table.loss_change["dropout"]) > 0 and (tmp_path / "out" / "curves.png").exists()
+    assert table[["train_seconds", "loss_at_equal_time", "time_to_first_loss"]].isna().all(axis=None)
+
+
+@pytest.mark.slow
+def test_a_signal_stops_every_run_side_by_side_and_starts_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "own_program", lambda script: ["sh", "-c", script])
+    scripts = ["exec sleep 600", f"kill {os.getpid()}; exec sleep 600", "echo started"]
+    with pytest.raises(Stopped, match="SIGTERM"):
+        local.run_side_by_side([([script], tmp_path / str(number)) for number, script in enumerate(scripts)], 2)
+    assert not (tmp_path / "2").exists()
+
+
+@pytest.mark.slow
 def test_a_stopped_sweep_saves_its_run_starts_no_other_and_goes_on(tmp_path):
     command = [sys.executable, "-m", "sparsereel", *arguments(tmp_path, seeds=(0,)), "--config.steps=30"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as sweep:
@@ -186,6 +206,7 @@ def test_a_packaged_sweep_runs_on_a_cpu(tmp_path, started, name):
         ({"a": {"seed": 2}}, [], "the arm a sets seed"),
         ({"a": {}}, ["--config.validation.every=0"], "compares held-out losses"),
         ({"a": {}}, ["--size=gpu"], "unexpected keyword argument 'size'"),
+        ({"a": {}}, ["--jobs=2", "--slurm"], "each run has its own devices"),
         ({"a": {}}, ["--sbatch=--time=5"], "only with --slurm"),
     ],
 )

@@ -41,7 +41,7 @@ def compare_runs(workdir: str | Path) -> pd.DataFrame:
     runs, metrics = SweepFolder(workdir).runs(), read_sweep(workdir)
     unlike = warn_of_other_scoring({arm: run.config for (arm, _), run in runs.items()})
     finished = {key: rows for key, rows in metrics.groupby(["arm", "seed"]) if rows.finished.all()}
-    shortest = min((rows.train_seconds.iloc[-1] for rows in finished.values()), default=0)
+    shortest = pd.Series([rows.train_seconds.iloc[-1] for rows in finished.values()], dtype=float).min()
     first_arm, table = next(iter(runs))[0], []
     for (arm, seed), run in runs.items():
         row = {"arm": arm, "seed": seed, "finished": (arm, seed) in finished}
@@ -104,7 +104,7 @@ def _scoring(config: RunConfig) -> dict[str, object]:
 def _own_figures(rows: pd.DataFrame, videos: Videos | None, shortest: float) -> dict[str, float]:
     last, validated = rows.iloc[-1], rows.dropna(subset="validation_loss")
     figures = {name: last.get(name, math.nan) for name in ("validation_loss", "density", "train_seconds")}
-    if shortest:  # which is 0 if every step of some run compiled
+    if shortest > 0 and last.train_seconds > 0:  # the former is 0 if every step of some run compiled
         figures["loss_at_equal_time"] = np.interp(shortest, validated.train_seconds, validated.validation_loss)
     if "mass_kept" in rows:  # a step measures it on a few tiles
         figures["mass_kept"] = rows.mass_kept[rows.step > 0.9 * last.step].mean()

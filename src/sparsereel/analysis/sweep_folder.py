@@ -1,5 +1,6 @@
 """A sweep's folder: where its runs are, and what they logged."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,11 @@ class SweepRun(NamedTuple):
     @property
     def log_file(self) -> Path:
         return self.path.with_name(f"{self.path.name}.log")
+
+    @property
+    def untimed_mark(self) -> Path:
+        """It exists if the run has shared its devices with others."""
+        return self.path.with_name(f"{self.path.name}.untimed")
 
     @property
     def config(self) -> RunConfig:
@@ -59,5 +65,6 @@ def read_sweep(workdir: str | Path) -> pd.DataFrame:
     for (arm, seed), run in SweepFolder(workdir).runs().items():
         if (file := run.workdir.metrics_file).is_file():
             finished = run.workdir.has_finished(run.config)
-            rows += [{"arm": arm, "seed": seed, "finished": finished, **row} for row in read_rows(file)]
+            untimed = {"train_seconds": math.nan} if run.untimed_mark.exists() else {}
+            rows += [{"arm": arm, "seed": seed, "finished": finished, **row, **untimed} for row in read_rows(file)]
     return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["arm", "seed", "finished", "step"])

@@ -18,19 +18,20 @@ def plot_sweep(workdir: str | Path) -> Figure:
     if "validation_loss" not in metrics:
         raise InputError(f"no run in {workdir} has logged a held-out loss yet")
     rows = metrics.dropna(subset="validation_loss")
-    figure = Figure(figsize=(11, 4), layout="constrained")
-    by_step, by_time = figure.subplots(1, 2, sharey=True)
+    across = {"step": "step"} | ({"train_seconds": "seconds of training"} if rows.train_seconds.notna().any() else {})
+    figure = Figure(figsize=(2 + 4.5 * len(across), 4), layout="constrained")
+    panels = figure.subplots(1, len(across), sharey=True, squeeze=False)[0]
     lines = {}
     for number, (arm, runs) in enumerate(rows.groupby("arm", sort=False)):
         for _, run in runs.groupby("seed"):
             style = {"color": f"C{number}", "linestyle": "-" if run.finished.all() else "--", "marker": "."}
-            (lines[str(arm)],) = by_step.plot(run.step, run.validation_loss, **style)
-            by_time.plot(run.train_seconds, run.validation_loss, **style)
-    by_step.set(xlabel="step", ylabel="held-out loss")
-    by_time.set(xlabel="seconds of training")
+            for axes, (column, label) in zip(panels, across.items(), strict=True):
+                (lines[str(arm)],) = axes.plot(run[column], run.validation_loss, **style)
+                axes.set(xlabel=label)
+    panels[0].set(ylabel="held-out loss")
     if len(later := rows.validation_loss[rows.step > 1]):  # an untrained model's loss would flatten all else
         margin = 0.05 * (later.max() - later.min()) or 0.01
-        by_step.set_ylim(later.min() - margin, later.max() + margin)
+        panels[0].set_ylim(later.min() - margin, later.max() + margin)
     figure.legend(lines.values(), lines, loc="outside right upper")
     return figure
 
