@@ -120,6 +120,7 @@ def test_a_window_over_the_whole_grid_is_dense_attention(kind, key, value):
 def test_the_kernels_match_xla():
     def gradients(backend):
         shape = {"model__head_dim": 128, "model__dtype": "bfloat16", "data__height": 52, "data__width": 76}
+        shape |= {"data__frames": 2, "data__batch_size": 1, "model__heads": 1}  # XLA's deterministic scatter is slow
         kinds = {"attention__kind": "deformable,swin,swin,window", "model__layers": 4, "attention__backend": backend}
         found = step_gradients(network := Network(config(**shape, **kinds)), shaken_state(network))[1]
         return np.concatenate([np.asarray(leaf, np.float32).ravel() for leaf in jax.tree.leaves(found)])
