@@ -16,6 +16,8 @@ from sparsereel.sparsity.windows import swin_sizes
 # What the backward pass holds at once, in arrays as large as the whole video's queries.
 _WINDOW_ARRAYS, _DEFORMABLE_ARRAYS, _CONVOLUTION_ARRAYS = 8, 10, 3
 _CHUNK_BYTES = 16  # for each gathered value
+# The measured time of each form on an H200, over that of its points' products at the sparse kernels' speed.
+_DEFORMABLE_SLOWDOWN = {"tiled": 23, "published": 3300}
 
 
 def count_local_weights(model: ModelConfig, plan: LocalPlan | None) -> int:
@@ -28,7 +30,7 @@ def count_local_weights(model: ModelConfig, plan: LocalPlan | None) -> int:
 
 
 def local_cost(plan: LocalPlan | None, attention: Cost, work: Workload, cluster: ClusterConfig) -> Cost:
-    """`attention` is the cost of global attention in this layer. Only products and gathering from a mesh take time."""
+    """`attention` is the cost of global attention in this layer. A convolution's own time is left out."""
     if plan is None:
         return attention
     whole = work.padded_tiles * work.heads * work.tile_bytes
@@ -53,6 +55,7 @@ def local_cost(plan: LocalPlan | None, attention: Cost, work: Workload, cluster:
         working += _WINDOW_ARRAYS * saved + 5 * whole * (work.devices > 1)
     else:
         saved, published = whole, plan.config.deformable_form == "published"
+        flops *= _DEFORMABLE_SLOWDOWN[plan.config.deformable_form]
         offsets = published * 4 * work.samples * work.tokens * work.heads * 3 * math.prod(plan.config.deformable_window)
         working += _DEFORMABLE_ARRAYS * whole + 2 * offsets + _CHUNK_BYTES * min(CHUNK_VALUES, 1000 * whole)
     return Cost(seconds + flops / (1e12 * cluster.attention_tflops), 1, sent, work.keeps_output * saved, working)
