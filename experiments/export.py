@@ -1,8 +1,9 @@
-"""sparsereel export --workdir=DIR --out=PATH --format=diffusers|lora
+"""sparsereel export --workdir=DIR --out=PATH --format=diffusers|lora|weights
 
-Writes a run's newest weights as a diffusers folder, with any LoRA merged, or as one LoRA file that diffusers and
-ComfyUI read. Any predictor goes into a file beside them. If the run's pretrained model or encoders have moved, name
-them with --config.model.pretrained, --config.data.vae and --config.data.text_encoder.
+Writes a run's newest weights as a diffusers folder, with any LoRA merged, as one LoRA file that diffusers and ComfyUI
+read, or as one file of weights for model.init_from. Any predictor goes into a file beside them. If the run's pretrained
+model or encoders have moved, name them with --config.model.pretrained, --config.data.vae and
+--config.data.text_encoder.
 """
 
 from absl import flags
@@ -15,8 +16,8 @@ from sparsereel.training import RunConfig, export
 def main(arguments: list[str]) -> None:
     options = flags.FlagValues()
     flags.DEFINE_string("workdir", None, "A training run's folder.", options)
-    flags.DEFINE_string("out", None, "A new folder for diffusers, or a .safetensors file for lora.", options)
-    flags.DEFINE_string("format", None, "diffusers or lora.", options)
+    flags.DEFINE_string("out", None, "A new folder for diffusers, or else a .safetensors file.", options)
+    flags.DEFINE_string("format", None, "diffusers, lora or weights.", options)
     flags.DEFINE_string("dtype", "float32", "Of the blocks' matrices, or bfloat16.", options)
     overrides = command_line.parse(options, arguments, __doc__)
     if others := command_line.overridden_keys(overrides) - {"model.pretrained", "data.vae", "data.text_encoder"}:

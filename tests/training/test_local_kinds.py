@@ -9,7 +9,7 @@ import pytest
 
 from sparsereel.analysis import plot_offsets, read_metrics
 from sparsereel.errors import InputError
-from sparsereel.training import sample, train
+from sparsereel.training import export, sample, train
 from sparsereel.training.network import Network
 from sparsereel.training.step import train_step
 from sparsereel.training.workdir import Workdir
@@ -77,6 +77,10 @@ def test_a_checkpoint_is_adapted_to_other_kinds(finished, tmp_path, caplog, mode
     assert_equal([kept, adapted], trained)
     assert added["offsets"]["depthwise"]["kernel"].any() and not added["offsets"]["pointwise"]["kernel"].any()
     assert not added["convolution"]["kernel"].any() and "no use for" not in caplog.text
+    averaged = jax.device_get(Workdir(finished).read_parameters(Network(config())).weights)
+    export(finished, file := tmp_path / "warm.safetensors", format="weights")
+    assert jax.tree.structure(started(file, "deformable")) == jax.tree.structure(started(finished, "deformable"))
+    assert_equal(started(file, "deformable")[0], averaged.blocks[0])
     assert "local" not in started(finished, "swin")[0] and "no use for ['convolution', 'offsets']" in caplog.text
 
 

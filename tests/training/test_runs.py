@@ -15,7 +15,7 @@ from sparsereel.errors import DivergedError, InputError
 from sparsereel.experiments import cli
 from sparsereel.experiments.benchmarks.attention.lists import make_lists, record_scores
 from sparsereel.experiments.configs import BUNDLED_CLIPS
-from sparsereel.training import buckets, sample, train
+from sparsereel.training import buckets, export, sample, train
 from sparsereel.training.checkpoint_folder import saved_steps
 from sparsereel.training.checkpoints import Checkpoint
 from sparsereel.training.network import Network
@@ -178,6 +178,32 @@ def test_init_from_takes_the_weights_alone(finished, tmp_path):
         Workdir(tmp_path).starting_state(
             Network(config(model__init_from=finished, model__heads=6, model__head_dim=8)), ""
         )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 0), ("bfloat16", 2**-8)])
+def test_exported_weights_start_a_run_as_they_would_be_sampled(finished, tmp_path, dtype, tolerance):
+    file = tmp_path / "warm.safetensors"
+    cli.main(["export", f"--workdir={finished}", "--format=weights", f"--dtype={dtype}", f"--out={file}"])
+    state = Workdir(tmp_path).starting_state(Network(config(model__init_from=file)), "")
+    want = Workdir(finished).read_parameters(Network(config())).weights
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=tolerance), state.parameters().weights, want)
+    assert (b'"BF16"' in file.read_bytes()) == (dtype == "bfloat16")
+    assert config().data.videos.encode() not in file.read_bytes()
+
+
+def test_init_from_names_what_is_wrong_with_a_file(finished, tmp_path):
+    export(finished, file := tmp_path / "warm.safetensors", format="weights")
+    (tmp_path / "cut").write_bytes(file.read_bytes()[:-1])
+    (tmp_path / "newer").write_bytes(file.read_bytes().replace(b'"version":"1"', b'"version":"9"'))
+    for name, settings, message in (
+        ("cut", {}, "cannot be read as safetensors"),
+        ("newer", {}, "needs a newer sparsereel"),
+        ("absent", {}, "there is no run or file"),
+        ("warm.predictor.safetensors", {}, "is not from `export --format=weights`"),
+        (file.name, {"model__heads": 6, "model__head_dim": 8}, "has model.heads=3, not 6"),
+    ):
+        with pytest.raises(InputError, match=message):
+            Workdir(tmp_path).starting_state(Network(config(model__init_from=tmp_path / name, **settings)), "")
 
 
 def test_sampling_follows_prompt_seed_guidance_and_predictor(finished):

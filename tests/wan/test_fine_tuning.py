@@ -163,6 +163,9 @@ def test_a_new_run_carries_a_lora_on_or_merges_it(root, run, tmp_path):
     np.testing.assert_equal(jax.device_get(carried.parameters().weights.flat()), weights_of(run))
     merged = [lora.merged(part, wan_config(root).lora) for part in weights_of(run)]
     np.testing.assert_equal(jax.device_get(started(lora__rank=0).parameters().weights.flat()), merged)
+    export(run, file := tmp_path / "merged.safetensors", format="weights")
+    from_file = Workdir(tmp_path).starting_state(Network(wan_config(root, model__init_from=file, lora__rank=0)), "")
+    np.testing.assert_equal(jax.device_get(from_file.parameters().weights.flat()), merged)
     with pytest.raises(InputError, match=r"has lora.rank=4 and lora.alpha=16.0. Keep those"):
         started(lora__rank=8)
     unnamed = wan_config(root, model__init_from=run).changed({"model.pretrained": ""})

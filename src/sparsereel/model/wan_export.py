@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 from flax import traverse_util
 
-from sparsereel.files import replacing, write_json
+from sparsereel.files import write_json
 from sparsereel.model import wan_names
 from sparsereel.model.config import ModelConfig
 from sparsereel.model.lora import DOWN, UP, LoraConfig
 from sparsereel.model.parts import Tree, part_names
+from sparsereel.model.tensor_file import write_tensors
 from sparsereel.model.wan import WEIGHTS_STEM
 from sparsereel.model.wan_architecture import to_diffusers_config
 
@@ -30,7 +30,7 @@ def write_transformer(folder: Path, config: ModelConfig, parts: Iterable[Tree]) 
             stored = wan_names.to_stored_layout(f"{name}.{path}", weight, config)
             tensors[wan_names.rename(f"{name}.{path}", wan_names.DIFFUSERS)] = stored
         if (size := sum(tensor.nbytes for tensor in tensors.values())) >= SHARD_BYTES or name == "head":
-            _save(folder / str(len(shards)), tensors)
+            write_tensors(folder / str(len(shards)), tensors, _METADATA)
             shards.append(list(tensors))
             tensors, total = {}, total + size
     weight_map: dict[str, str] = {}
@@ -51,15 +51,4 @@ def write_lora(file: Path, config: ModelConfig, lora: LoraConfig, parts: Iterabl
             letter, scale = {DOWN: ("A", 1), UP: ("B", lora.scale)}[factor]
             key = wan_names.rename(".".join([name, *layer, f"lora_{letter}.weight"]), wan_names.ORIGINAL)
             tensors[f"diffusion_model.{key}"] = np.ascontiguousarray(scale * weight.T, dtype)
-    _save(file, tensors)
-
-
-def _save(file: Path, tensors: dict[str, np.ndarray]) -> None:
-    with replacing(file) as partial:
-        partial.touch()
-        mode = partial.stat().st_mode  # the library makes a file that only its owner can read
-        try:
-            safetensors.numpy.save_file(tensors, partial, _METADATA)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"{file} cannot be written: {error}") from error
-        partial.chmod(mode)
+    write_tensors(file, tensors, _METADATA)

@@ -1,4 +1,4 @@
-"""Hands a run's newest weights to other tools. It uses no device."""
+"""Hands a run's newest weights to other tools, or to other runs. It uses no device."""
 
 import dataclasses
 import logging
@@ -21,10 +21,11 @@ from sparsereel.training.config import RunConfig
 from sparsereel.training.precision import is_matrix
 from sparsereel.training.predictor_file import write_predictors
 from sparsereel.training.saved_weights import SavedWeights
+from sparsereel.training.weights_file import write_weights
 from sparsereel.training.workdir import Workdir
 
 _logger = logging.getLogger(__name__)
-_FORMATS, _DTYPES = ("diffusers", "lora"), ("float32", "bfloat16")
+_FORMATS, _DTYPES = ("diffusers", "lora", "weights"), ("float32", "bfloat16")
 _PREDICTOR = "predictor.safetensors"
 
 
@@ -38,20 +39,22 @@ def export(
     vae: str = "",
     text_encoder: str = "",
 ) -> None:
-    """Writes a `diffusers` folder, with any LoRA merged, or one `lora` file. Any predictor gets a file of its own.
+    """Writes a `diffusers` folder, one `lora` file, or one file of `weights` for `model.init_from`.
 
-    The weights are their moving average, if one was kept. The last three name the run's own, if they have moved.
+    The weights are their moving average, if one was kept, and all but `lora` merge any LoRA. Any predictor gets a file
+    of its own. The last three arguments name the run's own, if they have moved.
     """
     for what, name, known in (("format", format, _FORMATS), ("dtype", dtype, _DTYPES)):
         if name not in known:
             raise unknown_name(what, name, known)
     saved = Workdir(workdir).saved_weights(pretrained)
-    _check_is_wan(saved)
+    if format != "weights":
+        _check_is_wan(saved)
     if saved.step <= saved.config.warmup_steps:
         _logger.warning("step %d is within predictor.warmup_steps, so only the predictor has trained", saved.step)
     moved = {key: place for key, place in (("data.vae", vae), ("data.text_encoder", text_encoder)) if place}
     saved = dataclasses.replace(saved, config=saved.config.changed(moved))
-    write = _export_lora if format == "lora" else _export_folder
+    write = {"diffusers": _export_folder, "lora": _export_lora, "weights": _export_weights}[format]
     write(saved, Path(out).expanduser().absolute(), jnp.dtype(dtype))
 
 
@@ -69,12 +72,22 @@ def _export_lora(saved: SavedWeights, out: Path, dtype: np.dtype) -> None:
     config = saved.config
     if not config.lora.rank:
         raise InputError(f"{saved.run} trained every weight, so it has no LoRA: use --format=diffusers")
-    if out.suffix != ".safetensors" or out.is_dir():
-        raise InputError(f"{out} must be a file name that ends in .safetensors")
+    _check_file_name(out)
     if not saved.base_digest:
         _logger.warning("this LoRA adapts the weights of %s, so load it on an export of those", config.model.init_from)
     write_lora(out, config.model, config.lora, saved.trained_parts(averaged=True), dtype)
     _write_predictors(saved, out.with_suffix(f".{_PREDICTOR}"))
+
+
+def _export_weights(saved: SavedWeights, out: Path, dtype: np.dtype) -> None:
+    _check_file_name(out)
+    write_weights(out, saved.config, _merged_parts(saved, dtype))
+    _write_predictors(saved, out.with_suffix(f".{_PREDICTOR}"))
+
+
+def _check_file_name(out: Path) -> None:
+    if out.suffix != ".safetensors" or out.is_dir():
+        raise InputError(f"{out} must be a file name that ends in .safetensors")
 
 
 def _export_folder(saved: SavedWeights, out: Path, dtype: np.dtype) -> None:

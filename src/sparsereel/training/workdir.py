@@ -20,6 +20,7 @@ from sparsereel.training.checkpoint_folder import require_checkpoint, saved_step
 from sparsereel.training.checkpoint_writer import CheckpointWriter
 from sparsereel.training.checkpoints import MOMENTS, Checkpoint, check_place
 from sparsereel.training.config import RunConfig, flatten
+from sparsereel.training.inherited_weights import inherited_parts
 from sparsereel.training.lock import locked
 from sparsereel.training.metrics import read_rows
 from sparsereel.training.network import Network, Parameters
@@ -28,6 +29,7 @@ from sparsereel.training.pretrained import open_pretrained
 from sparsereel.training.resources import checkpoint_buffer_gb
 from sparsereel.training.saved_weights import SavedWeights
 from sparsereel.training.state import Base, TrainState, abstract_state, frozen_weights, initial_state, with_working_copy
+from sparsereel.training.weights_file import read_weights
 
 _logger = logging.getLogger(__name__)
 _NEW_RUN = "Use a new work directory; model.init_from starts it from these weights."
@@ -224,14 +226,21 @@ def _buffer_gb(config: RunConfig) -> int | None:
 def _fresh_state(network: Network) -> TrainState:
     config = network.config
     if config.model.init_from:
-        saved = Workdir(config.model.init_from).saved_weights(config.model.pretrained)
+        if (source := Path(config.model.init_from).expanduser()).is_file():
+            own, parts = read_weights(source)
+            _logger.info("starting from the weights in %s", source)
+            return initial_state(network, inherited_parts(parts, own, config))
+        if not source.exists():
+            raise InputError(f"model.init_from: there is no run or file at {source}")
+        saved = Workdir(source).saved_weights(config.model.pretrained)
         if config.lora.rank and saved.base_digest and not config.model.pretrained:
             raise InputError(
                 f"model.init_from: {saved.run} is a LoRA on {saved.config.model.pretrained}, "
                 "so name that in model.pretrained too"
             )
         _logger.info("starting from the weights of %s at step %d", saved.run, saved.step)
-        return initial_state(network, saved.parts_for(config), saved.base_digest if config.model.pretrained else "")
+        parts = inherited_parts(saved.parts(averaged=False), saved.config, config)
+        return initial_state(network, parts, saved.base_digest if config.model.pretrained else "")
     if config.model.pretrained:
         _logger.info("starting from %s", config.model.pretrained)
         checkpoint = open_pretrained(config)
