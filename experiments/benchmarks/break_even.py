@@ -59,7 +59,7 @@ def _measure(config: RunConfig, tokens: int, batch: int) -> dict[str, Any]:
 
     calls = {0: Call(functools.partial(_both_directions, None, inputs, None))}
     for budget in budgets.tolist():
-        plan = SparsePlan(attention.backend, granule, count_slots(granules, budget), attention.deterministic)
+        plan = config.sparse_plan(count_slots(granules, budget))
         selector = Selector(predictor, jnp.full(model.heads, budget))
         calls[budget] = Call(functools.partial(_both_directions, plan, inputs, selector))
     for call in calls.values():

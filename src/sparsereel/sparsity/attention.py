@@ -16,6 +16,7 @@ from sparsereel.sparsity.dense import saves_cudnn_forward
 from sparsereel.sparsity.inputs import AttentionInputs
 from sparsereel.sparsity.predictor import LowRank, Predictor
 from sparsereel.sparsity.shard import WHOLE, Shard
+from sparsereel.sparsity.stand_ins import add_stand_ins
 from sparsereel.sparsity.yardsticks import OraclePredictor
 
 type Lists = tuple[Int[Array, "B H tiles slots"], Int[Array, "B H tiles"]]  # indices and counts
@@ -37,6 +38,7 @@ class SparsePlan(NamedTuple):
     granule: int
     slots: int
     deterministic: bool = False
+    stand_ins: bool = False
 
     @property
     def kernel_options(self) -> dict[str, Any]:
@@ -68,7 +70,8 @@ def predicted_attention(inputs: AttentionInputs, selector: Selector, plan: Spars
         lists = _kept(*selector.predictor.select(jax.lax.stop_gradient(inputs), selector.budgets, plan.slots))
     else:
         lists = select_keys(*selector.project(inputs), selector.budgets, plan)
-    return listed_attention(*inputs[:3], lists, plan)[0]
+    listed = listed_attention(*inputs[:3], lists, plan)
+    return add_stand_ins(*inputs[:3], lists, listed, plan.granule) if plan.stand_ins else listed[0]
 
 
 def select_keys(

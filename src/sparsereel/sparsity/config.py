@@ -54,6 +54,7 @@ class SparsityConfig:
     granule: int = TILE
     mass: float = 0.9
     budget_rule: str = "tiles"
+    dropped_keys: str = "ignored"
     dispatch: bool = True
     break_even: float = 0.0  # 0 reads the dispatcher's table
     switch_step: int = 0  # 0 switches when the predictor is accurate
@@ -70,6 +71,7 @@ class SparsityConfig:
         require_between(0, 1, "sparsity", self, "smoothing", ends="[)")
         require_one_of(GRANULES, "sparsity", self, "granule")
         require_one_of(("tiles", "keys"), "sparsity", self, "budget_rule")
+        require_one_of(("ignored", "pooled"), "sparsity", self, "dropped_keys")
         require_at_least(0, "sparsity", self, "switch_step", "min_dense_steps")
         require_at_least(1, "sparsity", self, "profile_every_dense", "profile_every_sparse")
 

@@ -24,6 +24,7 @@ from sparsereel.model import LoraConfig, ModelConfig
 from sparsereel.offload import OffloadConfig
 from sparsereel.parallel import ClusterConfig, MeshConfig, ParallelConfig
 from sparsereel.sparsity import AttentionConfig, PredictorConfig, SparsityConfig
+from sparsereel.sparsity.attention import SparsePlan
 from sparsereel.sparsity.local import LocalPlan, local_plans
 
 
@@ -131,6 +132,8 @@ class RunConfig:
             )
         if self.attention.predicts and self.predictor.kind == "oracle" and self.mesh.context > 1:
             raise InputError("predictor.kind=oracle computes all of attention on one device: it needs mesh.context=1")
+        if self.attention.predicts and sparsity.dropped_keys == "pooled" and self.mesh.context > 1:
+            raise InputError("sparsity.dropped_keys=pooled needs mesh.context=1")
         for name, stride, side in zip(_AXES, self.model.latent_stride, self.model.patch, strict=True):
             size, unit = getattr(self.data, name), stride * side
             cause = "model.patch" if stride == 1 else "model.patch x model.latent_stride"
@@ -152,6 +155,10 @@ class RunConfig:
     @property
     def local_plans(self) -> list[LocalPlan | None]:
         return local_plans(self.attention, self.model.layers, self.grid)
+
+    def sparse_plan(self, slots: int) -> SparsePlan:
+        attention, stand_ins = self.attention, self.sparsity.dropped_keys == "pooled"
+        return SparsePlan(attention.backend, self.sparsity.granule, slots, attention.deterministic, stand_ins)
 
     @property
     def local_parts(self) -> list[set[str]]:

@@ -24,7 +24,7 @@ from sparsereel.offload.conveyor import Conveyor
 from sparsereel.offload.host import to_device, to_host
 from sparsereel.parallel.mesh import DeviceMesh
 from sparsereel.parallel.plan import ParallelPlan
-from sparsereel.sparsity.attention import Selector, SparsePlan, count_slots, sparse_backend
+from sparsereel.sparsity.attention import Selector, count_slots, sparse_backend
 from sparsereel.sparsity.dense import dense_backend
 from sparsereel.sparsity.dispatcher import Dispatcher
 from sparsereel.sparsity.local import deformable_backend
@@ -156,8 +156,7 @@ class Network:
 
     def layer(self, parameters: Parameters, layer: int) -> tuple[LayerPlan, Routing]:
         predictors, sparsity, parallel = parameters.predictors, parameters.sparsity, parameters.plan
-        attention, granule = self.config.attention, self.config.sparsity.granule
-        local = self.local_plans[layer]
+        local, granule = self.local_plans[layer], self.config.sparsity.granule
         plan = LayerPlan(self.site._replace(local=local), self._predictor, granule, sparse=None, split=None)
         routing = Routing(None, self.layout(parallel).placement, None)
         if local and local.attends:
@@ -173,7 +172,7 @@ class Network:
         shared = parallel is None and self.dense_backend == self.sparse_backend and granule == TILE
         if sparsity.sparse[own] or shared:
             slots = count_slots(self.stages.granules, int(budgets.max()))
-            plan = plan._replace(sparse=SparsePlan(attention.backend, granule, slots, attention.deterministic))
+            plan = plan._replace(sparse=self.config.sparse_plan(slots))
         return plan, routing._replace(selector=Selector(predictors[own], budgets))
 
     def resized(self, parameters: Parameters) -> Parameters:

@@ -1,0 +1,16 @@
+"""sparsereel sweep --sweep=dropped --workdir=runs/dropped
+
+Does a pooled stand-in for each dropped tile win back what sparsity loses, and at what cost in time?
+"""
+
+from sparsereel.experiments.sweeps import Sweep
+from sparsereel.experiments.sweeps._branches import DENSE, DENSITY, Size, branches
+
+
+def get_sweep(size: str = "cpu") -> Sweep:
+    arms = {
+        f"{keys}_{density}": {"sparsity.dropped_keys": keys, "sparsity.density": density}
+        for density in (DENSITY, DENSITY / 2)
+        for keys in ("ignored", "pooled")
+    }
+    return branches(Size.named(size), {"dense": DENSE, **arms})

@@ -1,0 +1,89 @@
+"""Pooled stand-ins, against dense attention in which each dropped key and value is replaced by its granule's mean."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import block_sparse_attention
+from sparsereel.analysis import read_metrics
+from sparsereel.errors import InputError
+from sparsereel.sparsity import stand_ins
+from sparsereel.training import sample, train
+from sparsereel.training.network import Network
+from tests.training.setups import assert_close, shaken_state, smoke, step_gradients
+
+TOKENS, HEADS, DIM = 300, 3, 8  # the last tile and the last granule are partial
+slow = pytest.mark.slow
+
+
+def reference(q, k, v, lists, granule):
+    (indices, counts), owner = lists, np.arange(TOKENS) // granule
+    listed = (indices[..., None] == owner) & (np.arange(indices.shape[-1]) < counts[..., None])[..., None]
+    read = listed.any(-2)[:, :, np.arange(TOKENS) // 128]
+    same = owner[:, None] == owner
+    mean_k, mean_v = (jnp.einsum("nm,bmhd->bnhd", same / same.sum(1, keepdims=True), x) for x in (k, v))
+    scores = jnp.where(read, *(jnp.einsum("bqhd,bkhd->bhqk", q, keys) for keys in (k, mean_k)))
+    weights = jax.nn.softmax(scores / DIM**0.5)
+    return sum(jnp.einsum("bhqk,bkhd->bqhd", weights * mask, x) for mask, x in ((read, v), (~read, mean_v)))
+
+
+def completed(q, k, v, lists, granule):
+    listed = block_sparse_attention(q, k, v, *lists, granule=granule, return_lse=True)
+    return stand_ins.add_stand_ins(q, k, v, lists, listed, granule)
+
+
+@pytest.mark.parametrize(
+    ("granule", "dtype", "sharpness", "tolerance"),
+    [
+        (128, "float32", 1, 1e-4),
+        pytest.param(32, "float32", 100, 1e-3, marks=slow),
+        pytest.param(128, "bfloat16", 1, 2e-2, marks=slow),
+    ],
+)
+def test_values_and_gradients_match_the_definition(monkeypatch, granule, dtype, sharpness, tolerance):
+    rng, granules = np.random.default_rng(0), -(-TOKENS // granule)
+    monkeypatch.setattr(stand_ins, "SCORES_AT_ONCE", 2 * (2 * 128 * HEADS * granules))  # two of the three tiles
+    q, k, v, d_out = jnp.asarray(rng.standard_normal((4, 2, TOKENS, HEADS, DIM)) + 1, dtype)
+    indices = rng.random((2, HEADS, 3, granules)).argsort(-1).astype(np.int32)
+    lists = indices, np.broadcast_to(np.int32([1, 2, granules])[:, None], indices.shape[:3])
+
+    def both_passes(attend, dtype):
+        out, pullback = jax.vjp(lambda *x: attend(*x, lists, granule), *jnp.stack([sharpness * q, k, v]).astype(dtype))
+        return [x.astype(jnp.float32) for x in (out, *pullback(d_out.astype(dtype)))]
+
+    run = jax.jit(both_passes, static_argnums=(0, 1))
+    with jax.default_matmul_precision("highest"):
+        want = run(reference, "float32")
+    assert_close(run(completed, dtype), want, tolerance)
+
+
+def test_a_context_mesh_is_refused():
+    with pytest.raises(InputError, match=r"dropped_keys=pooled needs mesh\.context=1"):
+        smoke(sparsity__dropped_keys="pooled", mesh__context=2)
+
+
+@slow
+def test_under_even_attention_a_step_has_the_dense_loss_with_any_remat():
+    def even(path, x):
+        return 0 * x if "query_norm" in jax.tree_util.keystr(path) else x
+
+    def step(**settings):
+        network = Network(smoke(sparsity__switch_step=1, **settings))
+        state = shaken_state(network)
+        result, gradients, _ = step_gradients(network, state._replace(model=jax.tree.map_with_path(even, state.model)))
+        return float(result.loss), gradients
+
+    (dense, _), (loss, gradients) = step(sparsity__density=1), step(sparsity__dropped_keys="pooled")
+    assert loss == pytest.approx(dense, rel=1e-6) != step()[0]
+    assert_close(step(sparsity__dropped_keys="pooled", model__remat="attention")[1], gradients, 1e-4)
+
+
+@slow
+def test_a_run_samples_with_its_stand_ins_unless_told_otherwise(tmp_path):
+    settings = {"steps": 4, "validation__sample_every": 0}
+    train(config := smoke(sparsity__dropped_keys="pooled", **settings), tmp_path)
+    assert read_metrics(tmp_path)[-1]["density"] == 0.5
+    own = sample(tmp_path, "a cockatoo")
+    np.testing.assert_array_equal(sample(tmp_path, "a cockatoo", config=config), own)
+    assert (sample(tmp_path, "a cockatoo", config=smoke(**settings)) != own).any()
