@@ -45,10 +45,8 @@ def figures(workdir):
     return [(row["step"], row["loss"], row["grad_norm"]) for row in read_metrics(workdir)]
 
 
-@pytest.mark.parametrize(
-    ("data", "devices", "offload"),
-    [(1, 1, "none"), *(pytest.param(2, 2, mode, marks=pytest.mark.slow) for mode in ("none", "stream"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("data", "devices", "offload"), [(1, 1, "none"), (2, 2, "none"), (2, 2, "stream")])
 def test_two_processes_train_checkpoint_resume_and_sample(tmp_path, data, devices, offload):
     mesh = {"mesh__data": data, "mesh__context": 2, "parallel__strategy": "sequence", "offload__mode": offload}
     for steps in (2, 4):
