@@ -3,20 +3,24 @@
 import contextlib
 import os
 import queue
+import select
 import signal
 import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import IO
 
 from sparsereel.errors import Stopped
 from sparsereel.launch.joining import COORDINATOR, PROCESSES, RANK, WATCH_LAUNCHER, own_program
 
 _GRACE_SECONDS = 10
 _PIECE_BYTES = 1 << 14
+# Handlers run on the main thread, which a signal need not wake. So it never waits for longer than this.
+_WAKE_SECONDS = 0.2
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -37,7 +41,7 @@ def run_processes(command: Sequence[str], processes: int, devices: int) -> str |
             stack.callback(_stop, child)
             threading.Thread(target=watch, args=(rank, child), daemon=True).start()
         for _ in range(processes):
-            rank, status = ended.get()
+            rank, status = _take(ended)
             if status - 128 in _STOPS or (received and -status in _STOPS):
                 received.append(abs(status) % 128)
             elif status:
@@ -61,11 +65,14 @@ def run_side_by_side(commands: Sequence[tuple[Sequence[str], Path]], at_once: in
     """`run_logged` for each command and log, with so many sharing the devices. Their output goes to the logs alone."""
     children: list[subprocess.Popen[bytes]] = []
     with _passing_on_signals(children) as received, ThreadPoolExecutor(at_once) as pool:
-        causes = list(
-            pool.map(lambda job: "" if received else _run_child(job[0], job[1], children, received), commands)
-        )
+        runs = [
+            pool.submit(lambda command, log: "" if received else _run_child(command, log, children, received), *job)
+            for job in commands
+        ]
+        while wait(runs, _WAKE_SECONDS).not_done:
+            pass
     _raise_if_stopped(received)
-    return causes
+    return [run.result() for run in runs]
 
 
 def _run_child(
@@ -88,7 +95,7 @@ def _run_child(
         if received:  # while it was starting
             child.terminate()
         assert child.stdout is not None
-        while piece := child.stdout.read(_PIECE_BYTES):
+        while piece := _read_piece(child.stdout):
             tail = (tail + piece)[-_PIECE_BYTES:]
             if alone:
                 sys.stderr.buffer.write(piece)
@@ -98,6 +105,19 @@ def _run_child(
     if child.returncode > 0 and (lines := tail.decode(errors="replace").strip().splitlines()):
         return lines[-1].removeprefix("sparsereel: ")
     return f"it {_ending(child.returncode)}" if child.returncode else ""
+
+
+def _take[T](items: queue.Queue[T]) -> T:
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return items.get(timeout=_WAKE_SECONDS)
+
+
+def _read_piece(pipe: IO[bytes]) -> bytes:
+    (poller := select.poll()).register(pipe, select.POLLIN)
+    while not poller.poll(1000 * _WAKE_SECONDS):
+        pass
+    return pipe.read(_PIECE_BYTES)
 
 
 def _raise_if_stopped(received: list[int]) -> None:

@@ -1,7 +1,9 @@
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pandas as pd
 import pytest
@@ -126,6 +128,18 @@ def test_runs_that_share_the_devices_are_compared_but_not_timed(tmp_path):
     table = pd.read_csv(tmp_path / "out" / "results.csv", index_col="arm")
     assert abs(table.loss_change["dropout"]) > 0 and (tmp_path / "out" / "curves.png").exists()
     assert table[["train_seconds", "loss_at_equal_time", "time_to_first_loss"]].isna().all(axis=None)
+
+
+@pytest.mark.parametrize("runner", ["run_logged", "run_side_by_side", "run_processes"])
+def test_a_signal_that_another_thread_takes_is_passed_on(tmp_path, monkeypatch, runner):
+    late, log = tmp_path / "late", tmp_path / "log"
+    script = f"import time; time.sleep(10); open({str(late)!r}, 'w')"
+    monkeypatch.setattr(local, "own_program", lambda: [sys.executable, "-c", script])
+    given = {"run_logged": ([], log), "run_side_by_side": ([([], log)], 2), "run_processes": ([], 1, 1)}[runner]
+    threading.Timer(0.5, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM)).start()
+    with contextlib.suppress(Stopped):
+        assert getattr(local, runner)(*given) == 128 + signal.SIGTERM
+    assert not late.exists()
 
 
 @pytest.mark.slow

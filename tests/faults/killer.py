@@ -38,8 +38,8 @@ def _among_the_arrays(folder, step):
 def kill_at(point, step, workdir):
     folder = Path(workdir) / "checkpoints"
 
-    def wait_for(name):
-        while not (folder / str(name)).exists():
+    def wait_for(only):
+        while checkpoint_folder.saved_steps(folder) != [only]:
             time.sleep(0.01)
 
     if point == "arrays":
