@@ -10,6 +10,8 @@ from pallas_kernels import TILE
 from pallas_kernels.scatter import scatter
 from pallas_kernels.shapes import Array, Bool, Float, Int
 from pallas_kernels.tiles import run_lengths, split_runs
+from sparsereel.sparsity.shard import WHOLE
+from sparsereel.sparsity.yardsticks import run_means
 
 type _Heads = Float[Array, "B N H D"]
 
@@ -27,7 +29,7 @@ def add_stand_ins(
     """`listed` is the output and the log-sum-exp of attention over the lists, none of which may be empty."""
     (batch, tokens, heads, dim), (indices, counts) = q.shape, lists
     lengths = run_lengths(tokens, granule)
-    keys, values = (_means(x, lengths, granule) for x in (k, v))
+    keys, values = (run_means(x, granule, WHOLE).astype(x.dtype) for x in (k, v))
     granules = len(lengths)
     read = scatter(True, jnp.where(jnp.arange(indices.shape[-1]) < counts[..., None], indices, granules), granules)
     precision = "highest" if q.dtype == jnp.float32 else None  # a GPU would otherwise round to TF32
@@ -48,7 +50,3 @@ def add_stand_ins(
     at_once = max(SCORES_AT_ONCE // (batch * TILE * heads * granules), 1)
     completed = lax.map(complete_tile, by_tile, batch_size=min(at_once, counts.shape[-1]))
     return lax.collapse(completed.swapaxes(0, 1), 1, 3)[:, :tokens]
-
-
-def _means(x: _Heads, lengths: Int[Array, " granules"], granule: int) -> Float[Array, "B granules H D"]:
-    return (split_runs(x, granule, axis=1).sum(2, dtype=jnp.float32) / lengths[:, None, None]).astype(x.dtype)

@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from sparsereel.errors import InputError
-from sparsereel.files import replacing
 from sparsereel.model.parts import Tree
+from sparsereel.model.tensor_file import write_tensors
 from sparsereel.sparsity.predictor import PaperPredictor, Predictor, RotaryPredictor, init_predictor
 from sparsereel.sparsity.stages import SparsityState
 from sparsereel.training.config import RunConfig
@@ -25,8 +24,7 @@ def write_predictors(path: Path, config: RunConfig, predictors: list[Tree], spar
     arrays = {name: np.stack([layer[name] for layer in predictors]) for name in predictors[0]}
     arrays |= {name: np.array(value, order="C") for name, value in sparsity._asdict().items()}
     metadata = {"format": _FORMAT, "version": str(FORMAT_VERSION), "settings": json.dumps(_settings(config))}
-    with replacing(path) as partial:
-        partial.write_bytes(safetensors.numpy.save(arrays, metadata))
+    write_tensors(path, arrays, metadata)
 
 
 def read_predictors(network: Network) -> tuple[list[Predictor], SparsityState]:
