@@ -1,11 +1,35 @@
-"""Writes a safetensors file whole, or not at all."""
+"""Safetensors files: written whole or not at all, and ours marked with a format and a version."""
 
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
+from sparsereel.errors import InputError
 from sparsereel.files import replacing
+
+
+class TensorFormat(NamedTuple):
+    name: str
+    version: int
+    key: str  # the config key that names such a file
+    otherwise: str  # what is said of a file of another format
+
+    def write(self, path: Path, tensors: dict[str, np.ndarray], **metadata: str) -> None:
+        write_tensors(path, tensors, {"format": self.name, "version": str(self.version), **metadata})
+
+    def open(self, path: Path) -> Any:
+        """The library's reader."""
+        try:
+            file = safetensors.safe_open(path, framework="numpy")
+        except (OSError, safetensors.SafetensorError) as error:
+            raise InputError(f"{self.key}: {path} cannot be read as safetensors: {error}") from error
+        if (metadata := file.metadata() or {}).get("format") != self.name:
+            raise InputError(f"{self.key}: {path} {self.otherwise}")
+        if int(metadata["version"]) > self.version:
+            raise InputError(f"{path} has format version {metadata['version']}, which needs a newer sparsereel")
+        return file
 
 
 def write_tensors(file: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:

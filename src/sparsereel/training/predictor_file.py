@@ -6,40 +6,33 @@ from typing import Any
 
 import jax
 import numpy as np
-import safetensors
 
 from sparsereel.errors import InputError
 from sparsereel.model.parts import Tree
-from sparsereel.model.tensor_file import write_tensors
+from sparsereel.model.tensor_file import TensorFormat
 from sparsereel.sparsity.predictor import PaperPredictor, Predictor, RotaryPredictor, init_predictor
 from sparsereel.sparsity.stages import SparsityState
 from sparsereel.training.config import RunConfig
 from sparsereel.training.network import Network
 
 FORMAT_VERSION = 1
-_FORMAT = "sparsereel-predictor"
+_FORMAT = TensorFormat(
+    "sparsereel-predictor", FORMAT_VERSION, "predictor.init_from", "is not a predictor file, such as `export` writes"
+)
 
 
 def write_predictors(path: Path, config: RunConfig, predictors: list[Tree], sparsity: SparsityState) -> None:
     arrays = {name: np.stack([layer[name] for layer in predictors]) for name in predictors[0]}
     arrays |= {name: np.array(value, order="C") for name, value in sparsity._asdict().items()}
-    metadata = {"format": _FORMAT, "version": str(FORMAT_VERSION), "settings": json.dumps(_settings(config))}
-    write_tensors(path, arrays, metadata)
+    _FORMAT.write(path, arrays, settings=json.dumps(_settings(config)))
 
 
 def read_predictors(network: Network) -> tuple[list[Predictor], SparsityState]:
     """Those of `predictor.init_from`, with budgets for this network's video."""
     config, path = network.config, Path(network.config.predictor.init_from).expanduser()
-    try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            if (metadata := file.metadata() or {}).get("format") != _FORMAT:
-                raise InputError(f"predictor.init_from: {path} is not a predictor file, such as `export` writes")
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"predictor.init_from: {path} cannot be read as safetensors: {error}") from error
-    if int(metadata["version"]) > FORMAT_VERSION:
-        raise InputError(f"{path} has format version {metadata['version']}, which needs a newer sparsereel")
-    stored = json.loads(metadata["settings"])
+    with _FORMAT.open(path) as file:
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        stored = json.loads(file.metadata()["settings"])
     for key, value in _settings(config).items():
         if stored[key] != value:
             raise InputError(f"predictor.init_from: {path} is for {key}={stored[key]}, not {value}")
