@@ -7,14 +7,18 @@ from sparsereel.errors import unknown_name
 from sparsereel.experiments.sweeps import Changes, Sweep
 
 DENSE = {"attention.kind": "dense"}
+NO_ATTENTION = {"attention.kind": "swin", "attention.swin_window": (1, 1, 1)}  # a token reads itself alone
+UNCAPPED = {"sparsity.cap_density": 1.0}
 DENSITY = 0.25  # of the arms that fix one
 
 
 class Size(NamedTuple):
     config: str
     changes: Changes
+    trunk_changes: Changes
     trunk_steps: int
     arm_steps: int
+    window_shares: Mapping[float, float]  # by density on this size's grid, where a window's sides are whole tokens
 
     @classmethod
     def named(cls, name: str) -> "Size":
@@ -23,15 +27,16 @@ class Size(NamedTuple):
         return _SIZES[name]
 
     def window(self, density: float) -> Changes:
-        return {"attention.kind": "window", "attention.window_share": _WINDOW_SHARES[self.config][density]}
+        return {"attention.kind": "window", "attention.window_share": self.window_shares[density]}
 
 
+# A model learns to use attention far sooner on many small crops. The zoom keeps things about their size in pixels.
+_SMALL_CROPS = {"data.height": 64, "data.width": 64, "data.zoom": 4.0, "data.batch_size": 8, "validation.batches": 6}
+_FROM_SCRATCH = {"optimizer.learning_rate": 1.5e-3, "optimizer.ema": 0.995}
 _SIZES = {
-    "cpu": Size("demo", {"data.width": 64}, trunk_steps=400, arm_steps=100),  # 8 tiles
-    "gpu": Size("demo_gpu", {"data.height": 128, "data.width": 128}, trunk_steps=2500, arm_steps=700),  # 32 tiles
+    "cpu": Size("demo", {"data.width": 64}, {}, 400, 100, {0.125: 0.5, 0.25: 0.58}),  # 8 tiles
+    "gpu": Size("study", {}, _SMALL_CROPS | _FROM_SCRATCH, 2500, 300, {0.125: 0.5, 0.25: 0.635}),  # 256 tiles
 }
-# A window's sides are whole tokens, so these are the shares that give each density on each size's grid.
-_WINDOW_SHARES = {"demo": {0.125: 0.5, 0.25: 0.58}, "demo_gpu": {0.125: 0.5, 0.25: 0.62}}
 
 
 def branches(size: Size, arms: Mapping[str, Changes]) -> Sweep:
@@ -40,20 +45,19 @@ def branches(size: Size, arms: Mapping[str, Changes]) -> Sweep:
     shared = {
         "steps": steps,
         "optimizer.warmup_steps": steps // 20,
-        "optimizer.decay_steps": steps,
+        "optimizer.decay_steps": 0,  # so that any point of a curve can be compared with any other
         "sparsity.density": 0.0,
-        "sparsity.budget_rule": "tiles",
         "sparsity.switch_step": steps // 10 + 1,
-        "validation.every": steps // 10,
+        "validation.every": steps // 5,
         "validation.sample_every": steps,
         **size.changes,
     }
     trunk = {
         "steps": size.trunk_steps,
         "optimizer.warmup_steps": size.trunk_steps // 20,
-        "optimizer.decay_steps": 0,
         "validation.every": size.trunk_steps // 10,
         "validation.sample_every": 0,
         **DENSE,
+        **size.trunk_changes,
     }
     return Sweep(config=size.config, arms=arms, seeds=(1, 2), shared=shared, trunk=trunk)

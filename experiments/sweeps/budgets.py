@@ -4,14 +4,14 @@ Does a budget for each head beat one density for all? Compare the arms at the de
 """
 
 from sparsereel.experiments.sweeps import Changes, Sweep
-from sparsereel.experiments.sweeps._branches import DENSE, DENSITY, Size, branches
+from sparsereel.experiments.sweeps._branches import DENSE, DENSITY, UNCAPPED, Size, branches
 
 
 def get_sweep(size: str = "cpu") -> Sweep:
     arms: dict[str, Changes] = {
         "fixed": {"sparsity.density": DENSITY},
-        "fixed_double": {"sparsity.density": 2 * DENSITY},
-        "heads_by_tiles": {"sparsity.budget_rule": "tiles", "sparsity.mass": 0.6, "sparsity.dispatch": False},
-        "heads_by_keys": {"sparsity.budget_rule": "keys", "sparsity.dispatch": False},
+        "capped": {"sparsity.cap_keys": 0, "sparsity.dispatch": False},
+        "heads_by_tiles": {"sparsity.dispatch": False, **UNCAPPED},
+        "heads_by_keys": {"sparsity.budget_rule": "keys", "sparsity.dispatch": False, **UNCAPPED},
     }
     return branches(Size.named(size), {"dense": DENSE, **arms})

@@ -5,12 +5,9 @@ of its attention, and no other sweep's losses mean much.
 """
 
 from sparsereel.experiments.sweeps import Sweep
-from sparsereel.experiments.sweeps._branches import DENSE, Size, branches
+from sparsereel.experiments.sweeps._branches import DENSE, NO_ATTENTION, Size, branches
 
 
 def get_sweep(size: str = "cpu") -> Sweep:
-    arms = {
-        "window": Size.named(size).window(0.125),
-        "no_attention": {"attention.kind": "swin", "attention.swin_window": (1, 1, 1)},  # a token reads itself alone
-    }
+    arms = {"window": Size.named(size).window(0.125), "no_attention": NO_ATTENTION}
     return branches(Size.named(size), {"dense": DENSE, **arms})

@@ -10,6 +10,7 @@ TILES = 100
 
 
 def make_stages(**settings):
+    settings = {"cap_density": 1.0, **settings}
     return Stages(SparsityConfig(min_dense_steps=10, **settings), Dispatcher(0.5, pays_for_densest_head=False), TILES)
 
 
@@ -42,6 +43,22 @@ def test_the_keys_rule_takes_budgets_from_single_keys():
     assert after(make_stages(budget_rule="keys"), [layer(8, 34), layer(80, 60)]).budgets.tolist() == [[4, 17], [40, 30]]
 
 
+@pytest.mark.parametrize(
+    ("settings", "cap"),
+    [({"cap_keys": 0}, 25), ({}, 32), ({"granule": 64}, 64), ({"cap_keys": 10**6}, 80)],
+)
+def test_the_cap_cuts_only_the_budgets_above_it(settings, cap):
+    state = after(make_stages(cap_density=0.25, **settings), [layer(7, 20), layer(80, 10)])
+    assert (state.stage, state.budgets.tolist()) == (2, [[7, 20], [cap, 10]])
+
+
+def test_the_switch_waits_for_a_layer_that_fits_the_cap_uncut():
+    diffuse = [layer(90, 90), layer(30, 40)]
+    assert after(make_stages(cap_density=0.25), diffuse).stage == 1
+    for settings in ({"switch_step": 11}, {"density": 0.25}, {"cap_keys": 36 * 128}):
+        assert after(make_stages(cap_density=0.25, **settings), diffuse).sparse.all()
+
+
 def test_profiles_are_averaged():
     state = after(make_stages(), [layer(10, 10)] * 2, [layer(48, 48)] * 2)
     np.testing.assert_allclose(state.tile_density, (0.9 * 0.10 + 0.48) / 1.9, rtol=1e-6)
@@ -66,7 +83,7 @@ def test_stage_two_is_never_left_but_layers_are_dispatched_again():
 
 @pytest.mark.parametrize(("density", "budget"), [(0.001, 1), (0.07, 7), (0.075, 8), (1.0, 100)])
 def test_a_set_step_and_density_overrule_profiler_and_dispatcher(density, budget):
-    stages, layers = make_stages(density=density, switch_step=5), [layer(90, 90, recall=0.1)] * 2
+    stages, layers = make_stages(density=density, switch_step=5, cap_density=0.25), [layer(90, 90, recall=0.1)] * 2
     assert after(stages, layers, next_step=4).stage == 1
     state = after(stages, layers, next_step=5)
     assert state.sparse.all() and (state.budgets == budget).all()
@@ -93,6 +110,7 @@ def test_the_dispatcher_knows_lengths_and_backends():
         ({"switch_step": 50}, layer(5, 5), 20, "switch_step is 50"),
         ({}, layer(5, 5), 10, "min_dense_steps is 10"),
         ({}, layer(60, 80), 20, "needs density 0.70"),
+        ({"cap_density": 0.25}, layer(60, 80), 20, "needs density 0.70 to hold sparsity.mass, and the cap is 0.32"),
         ({}, layer(5, 5, recall=0.5), 20, "recall is 0.500"),
     ],
 )

@@ -54,6 +54,8 @@ class SparsityConfig:
     granule: int = TILE
     mass: float = 0.9
     budget_rule: str = "tiles"
+    cap_density: float = 0.25  # a profiled budget is cut to the larger of this share and `cap_keys`
+    cap_keys: int = 4096
     dropped_keys: str = "ignored"
     dispatch: bool = True
     break_even: float = 0.0  # 0 reads the dispatcher's table
@@ -67,12 +69,12 @@ class SparsityConfig:
 
     def __post_init__(self) -> None:
         require_between(0, 1, "sparsity", self, "density", "break_even", "switch_recall")
-        require_between(0, 1, "sparsity", self, "mass", "profile_share", ends="(]")
+        require_between(0, 1, "sparsity", self, "mass", "cap_density", "profile_share", ends="(]")
         require_between(0, 1, "sparsity", self, "smoothing", ends="[)")
         require_one_of(GRANULES, "sparsity", self, "granule")
         require_one_of(("tiles", "keys"), "sparsity", self, "budget_rule")
         require_one_of(("ignored", "pooled"), "sparsity", self, "dropped_keys")
-        require_at_least(0, "sparsity", self, "switch_step", "min_dense_steps")
+        require_at_least(0, "sparsity", self, "cap_keys", "switch_step", "min_dense_steps")
         require_at_least(1, "sparsity", self, "profile_every_dense", "profile_every_sparse")
 
     @property
@@ -85,8 +87,8 @@ class SparsityConfig:
 class PredictorConfig:
     kind: str = "rotary"
     rank: int = 16
-    learning_rate: float = 3e-3
-    sparse_learning_rate: float = 1e-3
+    learning_rate: float = 1e-2
+    sparse_learning_rate: float = 3e-3
     tiles: int = 8  # query tiles that each step learns from
     queries: int = 32  # queries that stand for each of them
     warmup_steps: int = 0  # the first steps, in which the model is frozen

@@ -61,7 +61,7 @@ class Stages:
             ready = step >= config.switch_step
         else:  # Untrained attention is uniform, where any choice is as good as the best: hence the minimum.
             accurate = gains.any() and state.recall[gains].mean() >= config.switch_recall
-            ready = bool(step > config.min_dense_steps and accurate)
+            ready = bool(step > config.min_dense_steps and accurate and self._fits_cap(state))
         return state._replace(stage=2, sparse=gains) if ready or state.stage == 2 else state
 
     def resized(self, state: SparsityState) -> SparsityState:
@@ -83,9 +83,11 @@ class Stages:
             return f"sparsity.switch_step is {config.switch_step}"
         if not config.switch_step and step <= config.min_dense_steps:
             return f"sparsity.min_dense_steps is {config.min_dense_steps}"
+        need = f"the sparsest layer needs density {self._lowest_need(state):.2f} to hold sparsity.mass"
         if not (gains := self._gains(state)).any():
-            lowest = state.budgets.mean(axis=1).min() / self.granules
-            return f"the sparsest layer needs density {lowest:.2f} to hold sparsity.mass, which would not pay"
+            return f"{need}, which would not pay"
+        if not self._fits_cap(state):
+            return f"{need}, and the cap is {self._cap:.2f}. Raise sparsity.cap_density, or set sparsity.switch_step"
         recall = state.recall[gains].mean()
         return f"the predictor's recall is {recall:.3f}, and sparsity.switch_recall {config.switch_recall}"
 
@@ -101,8 +103,22 @@ class Stages:
             return np.ones_like(state.sparse)
         return self.dispatcher.gains(state.budgets / self.granules)
 
+    @property
+    def _cap(self) -> float:
+        return max(self.config.cap_density, self.config.cap_keys / (self.granules * self.config.granule))
+
+    def _fits_cap(self, state: SparsityState) -> bool:
+        """Until some layer does so uncut, the model has yet to learn where to attend."""
+        return bool(self.config.density) or self._lowest_need(state) <= self._cap
+
+    def _lowest_need(self, state: SparsityState) -> float:
+        return float(self._needs(state.key_density, state.tile_density).mean(axis=1).min())
+
+    def _needs(self, key_density: np.ndarray, tile_density: np.ndarray) -> Float[np.ndarray, "layers H"]:
+        return (key_density if self.config.budget_rule == "keys" else tile_density).astype(np.float64)
+
     def _budgets(self, key_density: np.ndarray, tile_density: np.ndarray) -> Int[np.ndarray, "layers H"]:
-        density = (key_density if self.config.budget_rule == "keys" else tile_density).astype(np.float64)
+        density = np.minimum(self._needs(key_density, tile_density), self._cap)
         if self.config.density:
             density = np.full_like(density, self.config.density)
         # The allowance keeps a rounding error, as in 0.07 x 100, from costing a whole granule.

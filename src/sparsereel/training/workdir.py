@@ -65,7 +65,7 @@ _FREE_WHEN_FINISHED = ("log_every", "max_skipped_steps", "checkpoint.", "model.i
 _FREE_ON_SAMPLING: tuple[str, ...] = (*_FREE_ON_RESUME, "seed", "flow.", "model.dtype", "data.fps")
 _FREE_ON_SAMPLING += ("attention.kind", "attention.window_share", "attention.swin_window")
 _FREE_ON_SAMPLING += ("data.frames", "data.height", "data.width", "sparsity.density", "sparsity.break_even")
-_FREE_ON_SAMPLING += ("sparsity.dispatch", "sparsity.dropped_keys")
+_FREE_ON_SAMPLING += ("sparsity.dispatch", "sparsity.dropped_keys", "sparsity.cap_density", "sparsity.cap_keys")
 
 
 class Workdir:
