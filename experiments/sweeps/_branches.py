@@ -9,6 +9,7 @@ from sparsereel.experiments.sweeps import Changes, Sweep
 DENSE = {"attention.kind": "dense"}
 NO_ATTENTION = {"attention.kind": "swin", "attention.swin_window": (1, 1, 1)}  # a token reads itself alone
 UNCAPPED = {"sparsity.cap_density": 1.0}
+IGNORING = {"sparsity.dropped_keys": "ignored"}
 DENSITY = 0.25  # of the arms that fix one
 
 
@@ -47,6 +48,7 @@ def branches(size: Size, arms: Mapping[str, Changes]) -> Sweep:
         "optimizer.warmup_steps": steps // 20,
         "optimizer.decay_steps": 0,  # so that any point of a curve can be compared with any other
         "sparsity.density": 0.0,
+        "sparsity.dropped_keys": "pooled",
         "sparsity.switch_step": steps // 10 + 1,
         "validation.every": steps // 5,
         "validation.sample_every": steps,

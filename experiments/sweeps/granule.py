@@ -1,12 +1,14 @@
 """sparsereel sweep --sweep=granule --workdir=runs/granule
 
-At one density, what do finer runs of keys gain in quality, and cost in time?
+At one density, what do finer runs of keys gain in quality, and cost in time? Stand-ins would cost more with
+each halving, so there are none.
 """
 
 from sparsereel.experiments.sweeps import Sweep
-from sparsereel.experiments.sweeps._branches import DENSE, DENSITY, Size, branches
+from sparsereel.experiments.sweeps._branches import DENSE, DENSITY, IGNORING, Size, branches
 
 
 def get_sweep(size: str = "cpu") -> Sweep:
-    arms = {f"granule_{keys}": {"sparsity.granule": keys, "sparsity.density": DENSITY} for keys in (128, 32, 8)}
+    fixed = {"sparsity.density": DENSITY, **IGNORING}
+    arms = {f"granule_{keys}": {"sparsity.granule": keys, **fixed} for keys in (128, 32, 8)}
     return branches(Size.named(size), {"dense": DENSE, **arms})

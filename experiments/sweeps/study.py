@@ -5,7 +5,7 @@ controls, which must do clearly worse for the others to mean anything.
 """
 
 from sparsereel.experiments.sweeps import Changes, Sweep
-from sparsereel.experiments.sweeps._branches import DENSE, DENSITY, NO_ATTENTION, Size, branches
+from sparsereel.experiments.sweeps._branches import DENSE, DENSITY, IGNORING, NO_ATTENTION, Size, branches
 
 _STEPS_IN_DENSE_TIME = 1.9  # at the GPU size, on an H200
 
@@ -14,8 +14,8 @@ def get_sweep(size: str = "cpu") -> Sweep:
     sized = Size.named(size)
     arms: dict[str, Changes] = {
         "dsv": {},
-        "dsv_equal_time": {"steps": round(_STEPS_IN_DENSE_TIME * sized.arm_steps)},
-        "dsv_stand_ins": {"sparsity.dropped_keys": "pooled"},
+        "ignoring": IGNORING,
+        "ignoring_longer": {"steps": round(_STEPS_IN_DENSE_TIME * sized.arm_steps), **IGNORING},
         "window": sized.window(DENSITY),
         "small_window": sized.window(0.125),
         "no_attention": NO_ATTENTION,

@@ -82,15 +82,15 @@ def gradients_of_part(
     indices: Int[Array, "B H tiles slots"],
     counts: Int[Array, "B H tiles"],
     whole: tuple[Float[Array, "B N H D"], Float[Array, "B N H"]],
-    d_out: Float[Array, "B N H D"],
+    d_whole: tuple[Float[Array, "B N H D"], Float[Array, "B N H"]],
     *,
     key_counts: Int[Array, "*#B_H granules"] | None,
     **options: Any,
 ) -> tuple[Array, Array, Array]:
     """These keys' share of dQ, dK and dV, in a softmax over more keys, whose output and log-sum-exp are `whole`."""
     selection, chosen = _prepare(q, k, v, indices, counts, key_counts, _Options(**options))
-    out, lse = whole[0], whole[1].swapaxes(1, 2)
-    return _backward(chosen, (q, k, v, selection, out, lse), (d_out, jnp.zeros_like(lse)))[:3]
+    results, cotangents = ((out, lse.swapaxes(1, 2)) for out, lse in (whole, d_whole))
+    return _backward(chosen, (q, k, v, selection, *results), cotangents)[:3]
 
 
 def _prepare(

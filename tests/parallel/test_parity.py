@@ -91,16 +91,26 @@ def test_local_attention(mesh, settings):
 
 
 SMALL_WINDOWS = {"attention__deformable_window": (3, 3, 3), "attention__window_share": 0.7, "sampler__steps": 1}
-QUICK = {("hybrid", 4)}  # it makes both exchanges
 
 
 @pytest.mark.parametrize(
-    ("strategy", "devices"),
+    ("strategy", "devices", "settings"),
     [
-        pytest.param(*case, marks=() if case in QUICK else slow)
-        for case in itertools.product(("heads", "sequence", "hybrid", "auto"), (2, 4, 8))
+        ("hybrid", 4, {}),  # it makes both exchanges
+        pytest.param("heads", 4, {}, marks=slow),
+        pytest.param("sequence", 8, {}, marks=slow),
+        pytest.param("hybrid", 4, {"sparsity__granule": 32, "model__remat": "inputs"}, marks=slow),
+        pytest.param("sequence", 2, ONE_PARTIAL_TILE, marks=slow),
     ],
+    ids=str,
 )
+def test_stand_ins(strategy, devices, settings):
+    check(strategy, devices, sparsity__dropped_keys="pooled", **settings)
+
+
+@slow
+@pytest.mark.parametrize("devices", [2, 4, 8])
+@pytest.mark.parametrize("strategy", ["heads", "sequence", "hybrid", "auto"])
 def test_every_strategy(strategy, devices):
     degrees = {layer.split.head_degree for layer in check(strategy, devices).layers}
     assert (

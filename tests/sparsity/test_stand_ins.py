@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from pallas_kernels import block_sparse_attention
+from pallas_kernels.tiles import run_lengths
 from sparsereel.analysis import read_metrics
-from sparsereel.errors import InputError
 from sparsereel.sparsity import stand_ins
 from sparsereel.training import sample, train
 from sparsereel.training.network import Network
+from sparsereel.training.resources import attention_at
 from tests.training.setups import assert_close, shaken_state, smoke, step_gradients
 
 TOKENS, HEADS, DIM = 300, 3, 8  # the last tile and the last granule are partial
@@ -30,7 +31,8 @@ def reference(q, k, v, lists, granule):
 
 def completed(q, k, v, lists, granule):
     listed = block_sparse_attention(q, k, v, *lists, granule=granule, return_lse=True)
-    return stand_ins.add_stand_ins(q, k, v, lists, listed, granule)
+    means = stand_ins.granule_means(k, v, granule)
+    return stand_ins.add_stand_ins(q, means, run_lengths(TOKENS, granule), lists, listed)
 
 
 @pytest.mark.parametrize(
@@ -58,9 +60,13 @@ def test_values_and_gradients_match_the_definition(monkeypatch, granule, dtype, 
     assert_close(run(completed, dtype), want, tolerance)
 
 
-def test_a_context_mesh_is_refused():
-    with pytest.raises(InputError, match=r"dropped_keys=pooled needs mesh\.context=1"):
-        smoke(sparsity__dropped_keys="pooled", mesh__context=2)
+def test_the_dispatcher_and_the_plan_count_their_cost():
+    pooled, ignored = (smoke(sparsity__dropped_keys=keys) for keys in ("pooled", "ignored"))
+    assert Network(pooled).stages.dispatcher.break_even == Network(ignored).stages.dispatcher.break_even - 0.125
+    assert Network(pooled.changed({"sparsity.break_even": 0.5})).stages.dispatcher.break_even == 0.5
+    cost, without, denser = (attention_at(*case)[0] for case in ((pooled, 0.5), (ignored, 0.5), (ignored, 0.625)))
+    assert cost.seconds == pytest.approx(denser.seconds) and cost.working_bytes > without.working_bytes
+    assert attention_at(pooled, 1) == attention_at(ignored, 1)
 
 
 @slow

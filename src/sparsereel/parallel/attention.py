@@ -8,7 +8,7 @@ from jax import lax
 from pallas_kernels import TILE
 from pallas_kernels.scatter import scatter
 from pallas_kernels.shapes import Array, Bool, Float, Int
-from pallas_kernels.tiles import count_runs
+from pallas_kernels.tiles import count_runs, run_lengths
 from sparsereel.parallel.groups import CONTEXT, DATA, Group, real_tokens
 from sparsereel.parallel.head_exchange import HeadExchange
 from sparsereel.parallel.plan import Split
@@ -19,6 +19,9 @@ from sparsereel.sparsity.attention import Lists, Selector, SparsePlan, listed_at
 from sparsereel.sparsity.dense import dense_attention
 from sparsereel.sparsity.inputs import AttentionInputs
 from sparsereel.sparsity.shard import Shard
+from sparsereel.sparsity.stand_ins import add_stand_ins, granule_means
+
+type _Heads = Float[Array, "B N H D"]
 
 
 class ParallelAttention(NamedTuple):
@@ -46,9 +49,21 @@ class ParallelAttention(NamedTuple):
         q_low, k_low, q, k, v = map(self.heads.spread, (*low_rank, *inputs[:3]))
         # Selection sees the keys in the model's order, so that it breaks ties as one device would.
         indices, counts = select_keys(q_low, self._whole_video(k_low), self.heads.held(selector.budgets), plan)
+        lists = indices, counts * (real_tokens(self.tiles[self.sequence.member], self.shard.tokens) > 0)
+        listed, demand = self._listed(q, k, v, lists, plan)
+        if not plan.stand_ins:
+            return self.heads.collect(listed[0]), demand
+        own_means = granule_means(inputs.k, inputs.v, plan.granule, self.shard)
+        means = [self._whole_video(self.heads.spread(x), plan.granule) for x in own_means]
+        out = add_stand_ins(q, means, run_lengths(self.shard.tokens, plan.granule), lists, listed)
+        return self.heads.collect(out), demand
+
+    def _listed(
+        self, q: _Heads, k: _Heads, v: _Heads, lists: Lists, plan: SparsePlan
+    ) -> tuple[tuple[_Heads, Float[Array, "B N H"]], Int[Array, " capacities"] | None]:
+        """The lists number the granules in the model's order."""
         lengths, pieces = real_tokens(self.tiles, self.shard.tokens), TILE // plan.granule
-        own_lengths = lengths[self.sequence.member]
-        counts *= own_lengths > 0
+        (indices, counts), own_lengths = lists, lengths[self.sequence.member]
         tiles, within = jnp.argsort(self.tiles, axis=None)[indices // pieces], indices % pieces
 
         def key_counts(lengths: Int[Array, "*rows tiles"]) -> Int[Array, "*rows granules"]:
@@ -56,8 +71,7 @@ class ParallelAttention(NamedTuple):
             return lax.collapse(by_tile, lengths.ndim - 1)
 
         if self.sequence.size == 1:
-            out, _ = listed_attention(q, k, v, (tiles * pieces + within, counts), plan, key_counts(own_lengths))
-            return self.heads.collect(out), None
+            return listed_attention(q, k, v, (tiles * pieces + within, counts), plan, key_counts(own_lengths)), None
 
         in_use = jnp.arange(plan.slots) < counts[..., None]
         owners, own_tiles = jnp.divmod(tiles, len(own_lengths))
@@ -70,11 +84,11 @@ class ParallelAttention(NamedTuple):
             return Part(_keep(tiles * pieces + within, kept, lengths.shape[-1] * pieces), key_counts(lengths))
 
         far = part(exchange.positions[sample, head, tiles], remote, exchange.at_positions(lengths.ravel()))
-        out = two_part_attention(plan, q, k, v, part(own_tiles, local, own_lengths), far, exchange)
-        return self.heads.collect(out), lax.pmax(exchange.demand, (DATA, CONTEXT))
+        listed = two_part_attention(plan, q, k, v, part(own_tiles, local, own_lengths), far, exchange)
+        return listed, lax.pmax(exchange.demand, (DATA, CONTEXT))
 
-    def _whole_video(self, x: Float[Array, "B rows H D"]) -> Float[Array, "B N H D"]:
-        return self.sequence.whole_video(x, self.tiles, 1, self.shard.tokens)
+    def _whole_video(self, x: Float[Array, "B rows H D"], run: int = 1) -> Float[Array, "B runs H D"]:
+        return self.sequence.whole_video(x, self.tiles, run, self.shard.tokens)
 
 
 def _keep(indices: Int[Array, "B H tiles slots"], kept: Bool[Array, "B H tiles slots"], granules: int) -> Lists:

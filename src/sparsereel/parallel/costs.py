@@ -12,6 +12,7 @@ from pallas_kernels.tiles import count_runs
 from sparsereel.geometry.token_order import Grid
 from sparsereel.parallel.config import ClusterConfig
 from sparsereel.parallel.plan import Split
+from sparsereel.sparsity.stand_ins import SCORES_AT_ONCE
 
 # An array travels in the forward pass, again when the backward pass recomputes it, and then as its gradient.
 _TRIPS = 3
@@ -30,6 +31,7 @@ class Workload:
     value_bytes: int
     rank: int
     granule: int = TILE
+    stand_in_density: float = 0  # what they add to the time of each sparse head, or 0 without them
     keeps_output: bool = True  # attention's, from the forward pass; or else the backward pass computes it again
 
     @property
@@ -77,27 +79,32 @@ def layer_cost(
         speeds = 1e9 * np.where(near, cluster.link_gb_per_second, cluster.network_gb_per_second)
         return float((sent / speeds).sum(axis=0).max())
 
-    to_each = (4 * _TRIPS + low_rank) * held / split.head_degree * tile_bytes
+    stand_ins = work.stand_in_density * sparse
+    means = 2 * _TRIPS / work.granule * bool(stand_ins)  # of keys and of values
+    to_each = (4 * _TRIPS + low_rank + means) * held / split.head_degree * tile_bytes
     peers = (np.arange(split.head_degree) + np.arange(1, split.head_degree)[:, None]) % split.head_degree
     sent, waiting = to_each * len(peers), seconds(to_each, ranks.T[peers], ranks.T)
 
     carried = np.array(split.capacities[1:] if sparse else [held] * len(split.sources))
-    traded = (2 * _TRIPS * carried + low_rank * held) * tile_bytes
+    traded = (2 * _TRIPS * carried + (low_rank + means) * held) * tile_bytes
     trading = seconds(traded[:, None, None], ranks[split.sources], ranks)
     flops = 12 * work.samples * (TILE * tiles) ** 2 / split.sequence_degree * work.head_dim
     # cuDNN works through empty slots too.
     computing = flops * (loads.max() if sparse else split.head_slots) / (1e12 * cluster.attention_tflops)
     hidden = min(local_share * computing, _HIDDEN_AT_MOST * trading) if sparse else 0
+    computing += flops * stand_ins * split.head_slots / (1e12 * cluster.attention_tflops)
 
     if split.capacities:  # the remote keys and values, and their gradients. The buffers are gone by then
         keys = 4 * split.capacities[0] * split.head_slots
     else:
         keys = 0 if sparse or work.devices == 1 else 5 * tiles * split.head_slots
     lists = 4 * work.samples * held * list_slots
+    # The stand-ins' scores, their weights and a gradient, in float32.
+    scores = 12 * min(work.samples * held * TILE**2 * tiles / work.granule, SCORES_AT_ONCE) * bool(stand_ins)
     return Cost(
         seconds=computing + waiting + trading - hidden,
         imbalance=float(loads.max() / loads.mean()),
         sent_bytes=float(sent + traded.sum()),
         saved_bytes=work.keeps_output * held * tile_bytes + lists,
-        working_bytes=float(8 * held + keys) * tile_bytes + 2 * lists,
+        working_bytes=float(8 * held + keys) * tile_bytes + 2 * lists + scores,
     )

@@ -31,7 +31,7 @@ class Part(NamedTuple):
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def two_part_attention(
     plan: SparsePlan, q: _Heads, k: _Heads, v: _Heads, local: Part, remote: Part, exchange: TileExchange
-) -> _Heads:
+) -> _Result:
     return _forward(plan, q, k, v, local, remote, exchange)[0]
 
 
@@ -44,27 +44,27 @@ def merge(first: _Result, second: _Result) -> _Result:
 
 def _forward(
     plan: SparsePlan, q: _Heads, k: _Heads, v: _Heads, local: Part, remote: Part, exchange: TileExchange
-) -> tuple[_Heads, tuple[Any, ...]]:
+) -> tuple[_Result, tuple[Any, ...]]:
     def attend(k: Array, v: Array, part: Part) -> _Result:
         return listed_attention(q, k, v, part.lists, plan, part.key_counts)
 
     received, near = _send_during(functools.partial(attend, k, v), local, exchange, exchange.pack(k, v))
     far = attend(*exchange.unpack(received, k), remote)
     out, lse = (checkpoint_name(x, ATTENTION_RESIDUALS) for x in merge(near, far))
-    return out, (q, k, v, local, remote, exchange, out, lse)
+    return (out, lse), (q, k, v, local, remote, exchange, out, lse)
 
 
-def _backward(plan: SparsePlan, residuals: tuple[Any, ...], d_out: _Heads) -> tuple[Array | None, ...]:
+def _backward(plan: SparsePlan, residuals: tuple[Any, ...], d_result: _Result) -> tuple[Array | None, ...]:
     q, k, v, local, remote, exchange, out, lse = residuals
 
     def differentiate(k: Array, v: Array, part: Part) -> tuple[Array, Array, Array]:
         return gradients_of_part(
-            q, k, v, *part.lists, (out, lse), d_out, key_counts=part.key_counts, **plan.kernel_options
+            q, k, v, *part.lists, (out, lse), d_result, key_counts=part.key_counts, **plan.kernel_options
         )
 
     buffers, to_own_keys = jax.vjp(exchange.pack, k, v)
     # The cotangent comes last, so the transfer must wait for it too, or it would be over before the kernel starts.
-    buffers, d_out = lax.optimization_barrier((buffers, d_out))
+    buffers, d_result = lax.optimization_barrier((buffers, d_result))
     received, near = _send_during(functools.partial(differentiate, k, v), local, exchange, buffers)
     (far_k, far_v), to_buffers = jax.vjp(lambda received: exchange.unpack(received, k), received)
     dq, *d_far_keys = differentiate(far_k, far_v, remote)

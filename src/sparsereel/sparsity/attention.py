@@ -11,12 +11,12 @@ from pallas_kernels.backends import choose_backend
 from pallas_kernels.lowrank_topk import hopper as hopper_selection
 from pallas_kernels.shapes import Array, Float, Int
 from pallas_kernels.sparse_attention.limits import input_obstacles
-from pallas_kernels.tiles import count_runs
+from pallas_kernels.tiles import count_runs, run_lengths
 from sparsereel.sparsity.dense import saves_cudnn_forward
 from sparsereel.sparsity.inputs import AttentionInputs
 from sparsereel.sparsity.predictor import LowRank, Predictor
 from sparsereel.sparsity.shard import WHOLE, Shard
-from sparsereel.sparsity.stand_ins import add_stand_ins
+from sparsereel.sparsity.stand_ins import add_stand_ins, granule_means
 from sparsereel.sparsity.yardsticks import OraclePredictor
 
 type Lists = tuple[Int[Array, "B H tiles slots"], Int[Array, "B H tiles"]]  # indices and counts
@@ -71,7 +71,10 @@ def predicted_attention(inputs: AttentionInputs, selector: Selector, plan: Spars
     else:
         lists = select_keys(*selector.project(inputs), selector.budgets, plan)
     listed = listed_attention(*inputs[:3], lists, plan)
-    return add_stand_ins(*inputs[:3], lists, listed, plan.granule) if plan.stand_ins else listed[0]
+    if not plan.stand_ins:
+        return listed[0]
+    means, lengths = granule_means(inputs.k, inputs.v, plan.granule), run_lengths(inputs.k.shape[1], plan.granule)
+    return add_stand_ins(inputs.q, means, lengths, lists, listed)
 
 
 def select_keys(

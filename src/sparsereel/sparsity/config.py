@@ -56,7 +56,7 @@ class SparsityConfig:
     budget_rule: str = "tiles"
     cap_density: float = 0.25  # a profiled budget is cut to the larger of this share and `cap_keys`
     cap_keys: int = 4096
-    dropped_keys: str = "ignored"
+    dropped_keys: str = "pooled"
     dispatch: bool = True
     break_even: float = 0.0  # 0 reads the dispatcher's table
     switch_step: int = 0  # 0 switches when the predictor is accurate
@@ -76,6 +76,10 @@ class SparsityConfig:
         require_one_of(("ignored", "pooled"), "sparsity", self, "dropped_keys")
         require_at_least(0, "sparsity", self, "cap_keys", "switch_step", "min_dense_steps")
         require_at_least(1, "sparsity", self, "profile_every_dense", "profile_every_sparse")
+
+    @property
+    def has_stand_ins(self) -> bool:
+        return self.dropped_keys == "pooled"
 
     @property
     def dispatches(self) -> bool:

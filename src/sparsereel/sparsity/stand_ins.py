@@ -9,27 +9,34 @@ from jax import lax
 from pallas_kernels import TILE
 from pallas_kernels.scatter import scatter
 from pallas_kernels.shapes import Array, Bool, Float, Int
-from pallas_kernels.tiles import run_lengths, split_runs
-from sparsereel.sparsity.shard import WHOLE
+from pallas_kernels.tiles import split_runs
+from sparsereel.sparsity.shard import WHOLE, Shard
 from sparsereel.sparsity.yardsticks import run_means
 
 type _Heads = Float[Array, "B N H D"]
 
 SCORES_AT_ONCE = 2**26  # 256 MB of float32
+_KEYS_WORTH = 16  # that a kernel reads in the time of one stand-in, from the step times of docs/study.md
+
+
+def stand_in_density(granule: int) -> float:
+    """The density that would cost as much time."""
+    return _KEYS_WORTH / granule
+
+
+def granule_means(k: _Heads, v: _Heads, granule: int, shard: Shard = WHOLE) -> list[Float[Array, "B granules H D"]]:
+    return [run_means(x, granule, shard).astype(x.dtype) for x in (k, v)]
 
 
 def add_stand_ins(
     q: _Heads,
-    k: _Heads,
-    v: _Heads,
+    means: list[Float[Array, "B granules H D"]],
+    lengths: Int[Array, " granules"],
     lists: tuple[Int[Array, "B H tiles slots"], Int[Array, "B H tiles"]],
     listed: tuple[_Heads, Float[Array, "B N H"]],
-    granule: int,
 ) -> _Heads:
-    """`listed` is the output and the log-sum-exp of attention over the lists, none of which may be empty."""
-    (batch, tokens, heads, dim), (indices, counts) = q.shape, lists
-    lengths = run_lengths(tokens, granule)
-    keys, values = (run_means(x, granule, WHOLE).astype(x.dtype) for x in (k, v))
+    """`means` and `lengths` are the whole video's. `listed` is attention's output and log-sum-exp over the lists."""
+    (batch, tokens, heads, dim), (keys, values), (indices, counts) = q.shape, means, lists
     granules = len(lengths)
     read = scatter(True, jnp.where(jnp.arange(indices.shape[-1]) < counts[..., None], indices, granules), granules)
     precision = "highest" if q.dtype == jnp.float32 else None  # a GPU would otherwise round to TF32
@@ -42,7 +49,7 @@ def add_stand_ins(
         largest = lax.stop_gradient(jnp.maximum(lse, scores.max(-1)))[..., None]
         own, others = jnp.exp(lse[..., None] - largest), jnp.exp(scores - largest)
         rest = jnp.einsum(
-            "bqhg,bghd->bqhd", others.astype(v.dtype), values, precision=precision, preferred_element_type=jnp.float32
+            "bqhg,bghd->bqhd", others.astype(q.dtype), values, precision=precision, preferred_element_type=jnp.float32
         )
         return ((own * out + rest) / (own + others.sum(-1, keepdims=True))).astype(out.dtype)
 

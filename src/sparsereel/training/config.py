@@ -26,6 +26,7 @@ from sparsereel.parallel import ClusterConfig, MeshConfig, ParallelConfig
 from sparsereel.sparsity import AttentionConfig, PredictorConfig, SparsityConfig
 from sparsereel.sparsity.attention import SparsePlan
 from sparsereel.sparsity.local import LocalPlan, local_plans
+from sparsereel.sparsity.stand_ins import stand_in_density
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -132,8 +133,6 @@ class RunConfig:
             )
         if self.attention.predicts and self.predictor.kind == "oracle" and self.mesh.context > 1:
             raise InputError("predictor.kind=oracle computes all of attention on one device: it needs mesh.context=1")
-        if self.attention.predicts and sparsity.dropped_keys == "pooled" and self.mesh.context > 1:
-            raise InputError("sparsity.dropped_keys=pooled needs mesh.context=1")
         for name, stride, side in zip(_AXES, self.model.latent_stride, self.model.patch, strict=True):
             size, unit = getattr(self.data, name), stride * side
             cause = "model.patch" if stride == 1 else "model.patch x model.latent_stride"
@@ -157,8 +156,12 @@ class RunConfig:
         return local_plans(self.attention, self.model.layers, self.grid)
 
     def sparse_plan(self, slots: int) -> SparsePlan:
-        attention, stand_ins = self.attention, self.sparsity.dropped_keys == "pooled"
+        attention, stand_ins = self.attention, self.sparsity.has_stand_ins
         return SparsePlan(attention.backend, self.sparsity.granule, slots, attention.deterministic, stand_ins)
+
+    @property
+    def stand_in_density(self) -> float:
+        return stand_in_density(self.sparsity.granule) if self.sparsity.has_stand_ins else 0
 
     @property
     def local_parts(self) -> list[set[str]]:

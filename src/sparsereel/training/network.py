@@ -79,7 +79,9 @@ class Network:
         except BackendError as error:
             raise InputError(f"attention.backend: {error}") from error
         self.dense_backend = dense_backend(model.head_dim, q.dtype)
-        dispatcher = Dispatcher.create(self.sparse_backend, self.dense_backend, self.tokens, config.sparsity.break_even)
+        dispatcher = Dispatcher.create(
+            self.sparse_backend, self.dense_backend, self.tokens, config.sparsity.break_even, config.stand_in_density
+        )
         self.stages = Stages(config.sparsity, dispatcher, count_runs(self.tokens, granule))
         self.local_plans, self.predicted_layers = config.local_plans, config.predicted_layers
         self._lay_out = functools.lru_cache(1)(functools.partial(lay_out, self.mesh, config.grid, model.head_dim))

@@ -135,5 +135,6 @@ def _workload(config: RunConfig) -> Workload:
         value_bytes=jnp.dtype(config.model.dtype).itemsize,
         rank=config.selection_rank,
         granule=config.sparsity.granule,
+        stand_in_density=config.stand_in_density,
         keeps_output=config.remat != "inputs",
     )
