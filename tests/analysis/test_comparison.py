@@ -86,3 +86,11 @@ def test_the_plot_has_every_run_against_steps_and_time(folder):
 def test_another_folder_is_refused(tmp_path):
     with pytest.raises(InputError, match="not a sweep's folder"):
         read_sweep(tmp_path)
+
+
+def test_a_far_worse_arm_is_left_off_the_plots_scale(folder):
+    file = SweepFolder(folder).run("cut", 0).workdir.metrics_file
+    write_json_lines(file, ({"step": n, "validation_loss": 50 - n} for n in (1, 2)))
+    figure = plot_sweep(folder)
+    assert 3 < figure.axes[0].get_ylim()[1] < 3.5
+    assert [text.get_text() for text in figure.legends[0].texts] == ["dense", "007", "cut (off the scale)"]

@@ -196,8 +196,9 @@ def test_a_packaged_sweeps_arms_differ_and_its_windows_have_their_density(tmp_pa
     sweep = command_line.call_file(name, "sweep", sweep_command._PACKAGED, Sweep, size=size)
     configs = [job.config for job in plan_jobs(sweep, SweepFolder(tmp_path), []).arms]
     assert len(set(configs)) == len(configs) >= 6
-    for config in (config for config in configs if config.attention.kind == "window"):
-        assert config.local_plans[0].density == {"controls": 0.125, "attention": 0.25}[name]
+    windows = {config.local_plans[0].density for config in configs if config.attention.kind == "window"}
+    wanted = {"controls": [0.125], "attention": [0.25], "study": [0.125, 0.25]}.get(name, [])
+    assert sorted(windows) == pytest.approx(wanted, abs=1 / 256)  # a tile of the GPU size
 
 
 @pytest.mark.slow

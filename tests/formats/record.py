@@ -1,7 +1,7 @@
 """JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=2 python -m tests.formats.record
 
-Stores a prepared folder and a run of each kind in the current formats, with what the run did next. It replaces none:
-every later release must open these as they are.
+Stores a prepared folder and a run of each kind in the current formats, with what the run did next, and the files that
+are made from a run. It replaces none: every later release must open these as they are.
 """
 
 import contextlib
@@ -14,10 +14,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import safetensors.numpy
 
-from sparsereel.analysis import read_metrics
+from sparsereel.analysis import profile, read_metrics, trace
 from sparsereel.data import prepare, prepared
-from sparsereel.training import checkpoint_folder, train
+from sparsereel.training import checkpoint_folder, export, predictor_file, train, weights_file
 from sparsereel.training.checkpoints import Checkpoint
 from sparsereel.training.pretrained import with_pretrained
 from tests.faults.runs import config
@@ -25,6 +26,9 @@ from tests.wan.setups import stand_in_for_torch, wan_config, write_moving_clip, 
 
 ARCHIVES = Path(__file__).parent
 NEXT_STEP = ("loss", "grad_norm", "density", "predictor_loss", "validation_loss")
+_FORMATS = {"checkpoint": checkpoint_folder, "clips": prepared, "weights": weights_file}
+_FORMATS |= {"predictor": predictor_file, "trace": trace}
+VERSIONS = "_".join(f"{name}{module.FORMAT_VERSION}" for name, module in _FORMATS.items())
 
 
 def digest(tree):
@@ -40,7 +44,9 @@ def learned(run):
 
 def _pixels():
     small = {"model__heads": 2, "model__head_dim": 8, "model__ffn_dim": 16, "model__vocabulary": 32, "steps": 4}
-    return config(**small, mesh__context=2, parallel__strategy="sequence", data__zoom=1)
+    return config(
+        **small, mesh__context=2, parallel__strategy="sequence", data__zoom=1, sparsity__dropped_keys="pooled"
+    )
 
 
 def _lora():
@@ -61,15 +67,20 @@ def _record(make_config, archive):
     shutil.rmtree("run/tensorboard")
     train(run.changed({"steps": run.steps + 1}), further := shutil.copytree("run", "further"))
     expected = {"digest": digest(learned("run")), "next": {key: read_metrics(further)[-1][key] for key in NEXT_STEP}}
+    export("run", "exports/run.safetensors", format="weights")
+    profile("run", noise_levels=[0.5], clips=1).save("exports/trace")
+    stored = {name: safetensors.numpy.load_file(f"exports/run{name}.safetensors") for name in ("", ".predictor")}
+    predictors = [*stored[".predictor"]["query"], *stored[".predictor"]["key"]]
+    expected |= {"weights": digest(stored[""]), "predictors": digest(predictors)}
     Path("expected.json").write_text(json.dumps(expected))
     with tarfile.open(archive, "x:xz") as file:
-        for name in ("prepared", "run", "expected.json"):
+        for name in ("prepared", "run", "exports", "expected.json"):
             file.add(name, filter=_anonymous)
 
 
 if __name__ == "__main__":
     for kind, make_config in (("pixels", _pixels), ("lora", _lora)):
-        name = f"{kind}_checkpoint{checkpoint_folder.FORMAT_VERSION}_clips{prepared.FORMAT_VERSION}.tar.xz"
+        name = f"{kind}_{VERSIONS}.tar.xz"
         with (
             tempfile.TemporaryDirectory() as folder,
             contextlib.chdir(folder),

@@ -7,17 +7,19 @@ from pathlib import Path
 import jax
 import pytest
 
-from sparsereel.analysis import read_metrics
+from sparsereel.analysis import read_metrics, read_trace
 from sparsereel.data import prepared
-from sparsereel.training import checkpoint_folder, train
+from sparsereel.training import train
+from sparsereel.training.network import Network
+from sparsereel.training.predictor_file import read_predictors
+from sparsereel.training.weights_file import read_weights
 from sparsereel.training.workdir import Workdir
-from tests.formats.record import ARCHIVES, NEXT_STEP, digest, learned
+from tests.formats.record import ARCHIVES, NEXT_STEP, VERSIONS, digest, learned
 from tests.wan.setups import write_pipeline
 
 
 def test_the_current_formats_are_stored():
-    versions = f"checkpoint{checkpoint_folder.FORMAT_VERSION}_clips{prepared.FORMAT_VERSION}"
-    assert len(list(ARCHIVES.glob(f"*_{versions}.tar.xz"))) == 2, "run record.py, as it says"
+    assert len(list(ARCHIVES.glob(f"*_{VERSIONS}.tar.xz"))) == 2, "run record.py, as it says"
 
 
 @pytest.fixture(params=sorted(ARCHIVES.glob("*.tar.xz")), ids=lambda path: path.name)
@@ -33,6 +35,18 @@ def test_a_stored_run_opens_whole(expected):
     assert digest(learned("run")) == expected["digest"]
     clips = prepared.read_index(Path("prepared"), Workdir("run").read_config().data).clips
     assert len(clips) == 3 and all(clip.open().std() > 0 and clip.caption for clip in clips)
+
+
+def test_a_stored_runs_exports_open_whole(expected):
+    config = (
+        Workdir("run")
+        .read_config()
+        .changed({"mesh.context": 1, "predictor.init_from": "exports/run.predictor.safetensors"})
+    )
+    assert digest(list(read_weights(Path("exports/run.safetensors"))[1])) == expected["weights"]
+    assert digest(read_predictors(Network(config))[0]) == expected["predictors"]
+    trace = read_trace("exports/trace")
+    assert len(trace.heads) == config.model.layers * config.model.heads and trace.example.attention.std() > 0
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from sparsereel.analysis.sweep_folder import SweepFolder, read_sweep
 from sparsereel.errors import InputError
 
 _FRAMES, _VIDEOS = 3, 2  # shown of each video, and of each arm
+_OFF_THE_SCALE = 2  # times the lowest loss. An arm that never gets below that would flatten the others
 
 
 def plot_sweep(workdir: str | Path) -> Figure:
@@ -21,15 +22,16 @@ def plot_sweep(workdir: str | Path) -> Figure:
     across = {"step": "step"} | ({"train_seconds": "seconds of training"} if rows.train_seconds.notna().any() else {})
     figure = Figure(figsize=(2 + 4.5 * len(across), 4), layout="constrained")
     panels = figure.subplots(1, len(across), sharey=True, squeeze=False)[0]
-    lines = {}
+    lines, near = {}, rows.groupby("arm").validation_loss.transform("min") < _OFF_THE_SCALE * rows.validation_loss.min()
     for number, (arm, runs) in enumerate(rows.groupby("arm", sort=False)):
+        name = str(arm) if near[runs.index].all() else f"{arm} (off the scale)"
         for _, run in runs.groupby("seed"):
             style = {"color": f"C{number}", "linestyle": "-" if run.finished.all() else "--", "marker": "."}
             for axes, (column, label) in zip(panels, across.items(), strict=True):
-                (lines[str(arm)],) = axes.plot(run[column], run.validation_loss, **style)
+                (lines[name],) = axes.plot(run[column], run.validation_loss, **style)
                 axes.set(xlabel=label)
     panels[0].set(ylabel="held-out loss")
-    if len(later := rows.validation_loss[rows.step > 1]):  # an untrained model's loss would flatten all else
+    if len(later := rows.validation_loss[near & (rows.step > 1)]):  # an untrained model's loss would flatten all else
         margin = 0.05 * (later.max() - later.min()) or 0.01
         panels[0].set_ylim(later.min() - margin, later.max() + margin)
     figure.legend(lines.values(), lines, loc="outside right upper")

@@ -78,7 +78,7 @@ def plot_attention(trace: Trace, *, layers: Sequence[int] | None = None) -> Figu
     _check_layers(trace, layers)
     frames, rows, columns = example.attention.shape[1:]
     height = 2 * min(rows / columns, 1.5)
-    figure = Figure(figsize=(max(2 * frames + 1.5, 8), height * (len(layers) + 1) + 1), layout="constrained")
+    figure = Figure(figsize=(max(2 * frames + 1.5, 8), height * (len(layers) + 1) + 1), layout="compressed")
     top, *grid = figure.subplots(len(layers) + 1, frames, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     extent, norm = (0, columns, rows, 0), LogNorm(*_ATTENTION_RANGE, clip=True)
     for place, (frame, picture) in enumerate(zip(example.frames, example.pictures, strict=True)):
@@ -90,7 +90,7 @@ def plot_attention(trace: Trace, *, layers: Sequence[int] | None = None) -> Figu
             weights = np.maximum(example.attention[own, place], _ATTENTION_RANGE[0])
             heat = axes.imshow(weights, extent=extent, cmap="inferno", norm=norm, alpha=0.75)
             axes.plot(*_outline(example.selected[own, place]), color="cyan", linewidth=1.5, clip_on=False, zorder=5)
-            row[0].set_ylabel(f"layer {layer}, head {example.heads[own]}", fontsize="small")
+            row[0].set_ylabel(f"layer {layer}\nhead {example.heads[own]}", fontsize="small")
         if frame == example.query[0]:
             for row in (top, *grid):
                 row[place].plot(*example.query[:0:-1] + 0.5, "+", color="lime", markersize=9)
