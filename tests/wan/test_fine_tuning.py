@@ -194,6 +194,16 @@ def test_a_run_that_is_only_warming_up_says_so(root, run, tmp_path, caplog):
     assert "only the predictor has trained" in caplog.text and "1 steps: predictor.warmup_steps is 2" in caplog.text
 
 
+@pytest.mark.slow
+def test_an_export_for_other_tools_warns_of_stand_ins(root, run, tmp_path, caplog):
+    export(run, tmp_path / "a.safetensors", format="lora")
+    train(wan_config(root, steps=3, sparsity__dropped_keys="pooled"), tmp_path / "run")
+    export(tmp_path / "run", tmp_path / "b.safetensors", format="weights")
+    assert "which other tools lack" not in caplog.text
+    export(tmp_path / "run", tmp_path / "c.safetensors", format="lora")
+    assert "which other tools lack" in caplog.text
+
+
 def test_a_run_refuses_another_predictor(root, run):
     with pytest.raises(InputError, match="samples with its own predictors"):
         sample(run, "a kite", config=wan_config(root, predictor__init_from="other.safetensors"))

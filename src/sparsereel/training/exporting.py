@@ -66,6 +66,11 @@ def _check_is_wan(saved: SavedWeights) -> None:
         raise InputError(f"{saved.run} has trained {' and '.join(names)}, for which Wan's formats have no place")
     if windows := {"window", "swin"} & set(config.attention.pattern):
         _logger.warning("the run trained with %s attention, and other tools will attend densely", min(windows))
+    if config.attention.predicts and config.sparsity.has_stand_ins and saved.predictors()[1].sparse.any():
+        _logger.warning(
+            "the run trained with sparsity.dropped_keys=pooled, which other tools lack. "
+            "Judge it with `sample --config.attention.kind=dense`"
+        )
 
 
 def _export_lora(saved: SavedWeights, out: Path, dtype: np.dtype) -> None:
