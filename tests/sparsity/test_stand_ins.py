@@ -70,6 +70,14 @@ def test_the_dispatcher_and_the_plan_count_their_cost():
 
 
 @slow
+def test_a_run_warns_if_its_granule_makes_them_dearer_than_dense(tmp_path, caplog):
+    brief = {"steps": 1, "model__layers": 1, "validation__every": 0, "validation__sample_every": 0}
+    for keys in ("ignored", "pooled"):
+        train(smoke(sparsity__granule=16, sparsity__dropped_keys=keys, **brief), tmp_path / keys)
+        assert ("the stand-ins alone cost" in caplog.text) == (keys == "pooled")
+
+
+@slow
 def test_under_even_attention_a_step_has_the_dense_loss_with_any_remat():
     def even(path, x):
         return 0 * x if "query_norm" in jax.tree_util.keystr(path) else x

@@ -168,9 +168,8 @@ def test_the_papers_predictor_trains_resumes_and_samples(tmp_path):
 
 def test_init_from_takes_the_weights_alone(finished, tmp_path):
     state = Workdir(tmp_path).starting_state(Network(config(model__init_from=finished)), "")
-    jax.tree.map(
-        np.testing.assert_array_equal, state.parameters().weights, saved_state(finished, 6).parameters().weights
-    )
+    averaged = saved_state(finished, 6).parameters(averaged=True).weights
+    jax.tree.map(np.testing.assert_array_equal, state.parameters().weights, averaged)
     assert (state.step, state.sparsity.stage) == (0, 1)
     with pytest.raises(InputError, match=r"feed_forward.* has shape \(96, 48\), and this config needs \(64, 48\)"):
         Workdir(tmp_path).starting_state(Network(config(model__init_from=finished, model__ffn_dim=64)), "")

@@ -15,6 +15,7 @@ from sparsereel.model import lora
 from sparsereel.model.wan import WanCheckpoint
 from sparsereel.offload.host import is_on_host
 from sparsereel.training import programs, sample, train
+from sparsereel.training.buckets import Networks
 from sparsereel.training.datasets import open_dataset
 from sparsereel.training.network import Network
 from sparsereel.training.resources import _storage
@@ -140,6 +141,16 @@ def test_each_bucket_compiles_once_and_sets_its_own_budgets(root, mixed, tmp_pat
         frames = dataset.training_size(config.seed, row["step"]).frames
         assert row["density"] == pytest.approx({9: 2 / 3, 5: 1, 1: 1}[frames])
         assert ("layer_recall" in row) == (frames > 1)  # a still's attention sets no budget
+
+
+@pytest.mark.parametrize(("need", "stage"), [(0.6, 1), (0.3, 2)])
+def test_a_short_bucket_switches_only_when_the_configs_own_size_would(root, mixed, need, stage):
+    capped = {"sparsity__cap_density": 0.25, "sparsity__cap_keys": 128, "sparsity__dispatch": False}
+    config = wan_config(root, **mixed, **capped, sparsity__density=0, sparsity__min_dense_steps=0)
+    networks = Networks(Network(config), dataset := open_dataset(config))
+    state = networks.home.stages.initial_state(layers=2, heads=2)
+    state = state._replace(tile_density=need * state.tile_density, recall=np.ones(2))
+    assert {networks.at(size).stages.advance(state, 1).stage for size in dataset.buckets} == {stage}
 
 
 @pytest.mark.parametrize("context", [1, pytest.param(2, marks=needs_eight_devices)])

@@ -251,11 +251,10 @@ def test_full_fine_tuning_exports_its_average_and_takes_a_lora_on_top(root, tmp_
     with pytest.raises(InputError, match="trained every weight, so it has no LoRA"):
         export(full, tmp_path / "a.safetensors", format="lora")
 
-    trained = weights_of(full)
     train(wan_config(root, model__init_from=full, steps=3), tmp_path / "on_top")
     shutil.rmtree(full)
     train(wan_config(root, model__init_from=full), tmp_path / "on_top")
-    np.testing.assert_equal([lora.split_frozen(part)[1] for part in weights_of(tmp_path / "on_top")], trained)
+    np.testing.assert_equal([lora.split_frozen(part)[1] for part in weights_of(tmp_path / "on_top")], exported)
     export(tmp_path / "on_top", tmp_path / "a.safetensors", format="lora")
     assert f"adapts the weights of {full}" in caplog.text
 

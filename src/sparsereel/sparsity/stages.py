@@ -27,6 +27,7 @@ class Stages:
     config: SparsityConfig
     dispatcher: Dispatcher
     granules: int
+    home_granules: int = 0  # in a bucket, those of the config's own size
 
     def initial_state(self, layers: int, heads: int) -> SparsityState:
         full = np.ones((layers, heads), np.float32)
@@ -87,7 +88,8 @@ class Stages:
         if not (gains := self._gains(state)).any():
             return f"{need}, which would not pay"
         if not self._fits_cap(state):
-            return f"{need}, and the cap is {self._cap:.2f}. Raise sparsity.cap_density, or set sparsity.switch_step"
+            cap = self._cap(self.granules)
+            return f"{need}, and the cap is {cap:.2f}. Raise sparsity.cap_density, or set sparsity.switch_step"
         recall = state.recall[gains].mean()
         return f"the predictor's recall is {recall:.3f}, and sparsity.switch_recall {config.switch_recall}"
 
@@ -103,13 +105,12 @@ class Stages:
             return np.ones_like(state.sparse)
         return self.dispatcher.gains(state.budgets / self.granules)
 
-    @property
-    def _cap(self) -> float:
-        return max(self.config.cap_density, self.config.cap_keys / (self.granules * self.config.granule))
+    def _cap(self, granules: int) -> float:
+        return max(self.config.cap_density, self.config.cap_keys / (granules * self.config.granule))
 
     def _fits_cap(self, state: SparsityState) -> bool:
         """Until some layer does so uncut, the model has yet to learn where to attend."""
-        return bool(self.config.density) or self._lowest_need(state) <= self._cap
+        return bool(self.config.density) or self._lowest_need(state) <= self._cap(self.home_granules or self.granules)
 
     def _lowest_need(self, state: SparsityState) -> float:
         return float(self._needs(state.key_density, state.tile_density).mean(axis=1).min())
@@ -118,7 +119,7 @@ class Stages:
         return (key_density if self.config.budget_rule == "keys" else tile_density).astype(np.float64)
 
     def _budgets(self, key_density: np.ndarray, tile_density: np.ndarray) -> Int[np.ndarray, "layers H"]:
-        density = np.minimum(self._needs(key_density, tile_density), self._cap)
+        density = np.minimum(self._needs(key_density, tile_density), self._cap(self.granules))
         if self.config.density:
             density = np.full_like(density, self.config.density)
         # The allowance keeps a rounding error, as in 0.07 x 100, from costing a whole granule.

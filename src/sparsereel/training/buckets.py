@@ -1,5 +1,6 @@
 """Training on videos of several sizes. Each has its own network, compiled once, and they share one state."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -21,9 +22,11 @@ class Networks:
         sizes = {*dataset.buckets, *map(dataset.size_of, dataset.held_out_clips)}
         for size in sorted(sizes - self._by_size.keys()):
             try:
-                self._by_size[size] = Network(home.config.changed(size.settings))
+                network = self._by_size[size] = Network(home.config.changed(size.settings))
             except InputError as error:
                 raise InputError(f"in the bucket {size}, from data.aspect_ratios or frame_buckets: {error}") from error
+            # A short bucket's cap is no test, and the switch is for the whole run.
+            network.stages = dataclasses.replace(network.stages, home_granules=home.stages.granules)
         self.largest = max(map(self.at, sizes), key=lambda network: network.tokens)
         # Short clips and stills are far less sparse than the long ones that take the time, so they set no budgets.
         tokens = np.sort([self.at(dataset.size_of(clip)).tokens for clip in dataset.training_clips])

@@ -40,6 +40,12 @@ def report_start(networks: Networks, state: TrainState, dataset: Dataset) -> Non
     )
     if state.sparsity is not None and network.stages.never_gains:
         _logger.warning("every layer will stay dense: %s", network.stages.why_dense(state.sparsity, state.step))
+    elif state.sparsity is not None and network.config.stand_in_density >= 1:
+        _logger.warning(
+            "at sparsity.granule=%d the stand-ins alone cost as much as dense attention, or more: "
+            "set sparsity.dropped_keys=ignored",
+            network.config.sparsity.granule,
+        )
 
 
 def report_step(bar: tqdm, before: SparsityState | None, after: SparsityState | None, metrics: Metrics) -> None:

@@ -239,7 +239,7 @@ def _fresh_state(network: Network) -> TrainState:
                 "so name that in model.pretrained too"
             )
         _logger.info("starting from the weights of %s at step %d", saved.run, saved.step)
-        parts = inherited_parts(saved.parts(averaged=False), saved.config, config)
+        parts = inherited_parts(saved.parts(averaged=True), saved.config, config)
         return initial_state(network, parts, saved.base_digest if config.model.pretrained else "")
     if config.model.pretrained:
         _logger.info("starting from %s", config.model.pretrained)
