@@ -120,6 +120,11 @@ def test_a_run_that_stays_dense_can_say_why(settings, layers, step, reason):
     assert not state.sparse.any() and not stages.never_gains and reason in stages.why_dense(state, step)
 
 
+def test_after_a_warm_up_has_started_stage_two_the_step_is_no_reason():
+    stages = make_stages()
+    assert "would not pay" in stages.why_dense(after(stages, [layer(90, 90)] * 2)._replace(stage=2), step=4)
+
+
 def test_a_device_on_which_sparse_never_pays_is_known_at_the_start():
     dispatcher = Dispatcher.create("xla", "cudnn", tokens=4096)
     assert Stages(SparsityConfig(), dispatcher, 32).never_gains

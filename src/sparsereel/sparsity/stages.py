@@ -80,9 +80,9 @@ class Stages:
         config = self.config
         if self.never_gains:
             return "sparse attention cannot pay at this length on this device. sparsity.density forces it"
-        if step < config.switch_step:
+        if state.stage == 1 and step < config.switch_step:
             return f"sparsity.switch_step is {config.switch_step}"
-        if not config.switch_step and step <= config.min_dense_steps:
+        if state.stage == 1 and not config.switch_step and step <= config.min_dense_steps:
             return f"sparsity.min_dense_steps is {config.min_dense_steps}"
         need = f"the sparsest layer needs density {self._lowest_need(state):.2f} to hold sparsity.mass"
         if not (gains := self._gains(state)).any():
