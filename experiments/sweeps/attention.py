@@ -1,6 +1,6 @@
 """sparsereel sweep --sweep=attention --workdir=runs/attention
 
-How does each kind of attention compare with dense? DSV and the window read equally many keys.
+How does each kind of attention compare with dense? DSV and the window read equally many keys, to within a tile.
 """
 
 from sparsereel.experiments.sweeps import Sweep

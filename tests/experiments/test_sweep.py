@@ -197,8 +197,8 @@ def test_a_packaged_sweeps_arms_differ_and_its_windows_have_their_density(tmp_pa
     configs = [job.config for job in plan_jobs(sweep, SweepFolder(tmp_path), []).arms]
     assert len(set(configs)) == len(configs) >= 6
     windows = {config.local_plans[0].density for config in configs if config.attention.kind == "window"}
-    wanted = {"controls": [0.125], "attention": [0.25], "study": [0.125, 0.25]}.get(name, [])
-    assert sorted(windows) == pytest.approx(wanted, abs=1 / 256)  # a tile of the GPU size
+    quarter = {"cpu": 0.25, "gpu": 65 / 256}[size]  # no window on the larger grid fills exactly 64 tiles
+    assert windows == {"controls": {0.125}, "attention": {quarter}, "study": {0.125, quarter}}.get(name, set())
 
 
 @pytest.mark.slow
