@@ -17,6 +17,7 @@ from pallas_kernels.shapes import Array
 type UnsupportedReasons = Mapping[str, str | None]
 
 _ANY_DEVICE = ("xla", "reference")
+_H100_MULTIPROCESSORS = 132
 _assumed_capability = contextvars.ContextVar("assumed_capability", default=0.0)
 _logger = logging.getLogger(__name__)
 
@@ -32,6 +33,11 @@ def compute_capability() -> float:
     device = jax.local_devices()[0]
     on_gpu = "cuda" in device.client.platform_version
     return float(device.compute_capability) if on_gpu else 0
+
+
+def count_multiprocessors() -> int:
+    """Returns the GPU's number of streaming multiprocessors, or an H100's if there is no GPU."""
+    return getattr(jax.local_devices()[0], "core_count", _H100_MULTIPROCESSORS)
 
 
 @contextlib.contextmanager

@@ -36,6 +36,8 @@ class _Options(NamedTuple):
     temperature: float  # every backend divides q . k by it, so it is 1 / scale
     backend: str
     deterministic: bool
+    # If the pooled keys are the means of these keys' tiles, the Hopper kernel passes their gradients back itself.
+    pools_own_tiles: bool = False
 
 
 @overload
@@ -91,7 +93,10 @@ def block_sparse_attention(  # type: ignore[misc]
     if pooled_keys:
         given_counts = None if key_counts is None else selection.key_counts
         sizes = run_lengths(k.shape[1], granule) if given_counts is None else given_counts
-        mean_k, mean_v = (granule_means(x, granule, given_counts) for x in (k, v))
+        mean_k, mean_v = (checkpoint_name(granule_means(x, granule, given_counts), ATTENTION_RESIDUALS) for x in (k, v))
+        if options.backend == "hopper" and granule == TILE and given_counts is None:
+            options = options._replace(pools_own_tiles=True)
+            mean_k, mean_v = jax.lax.stop_gradient((mean_k, mean_v))
         pooled = PooledKeys.of(mean_k, mean_v, sizes, selection)
     out, lse = _attend(q, k, v, selection, pooled, options)
     return (out, lse) if return_lse else out
@@ -250,7 +255,7 @@ def _backward(options: _Options, residuals: _Residuals, cotangents: tuple[Array,
     def run(inputs: BackwardInputs, selection: Selection, pooled: PooledKeys | None) -> Gradients:
         arguments = inputs, selection, pooled, options.granule, options.temperature
         if options.backend == "hopper":
-            return hopper_backward.backward(*arguments, options.deterministic)
+            return hopper_backward.backward(*arguments, options.deterministic, options.pools_own_tiles)
         return (_triton() if options.backend == "triton" else xla).backward(*arguments)
 
     def supports(inputs: BackwardInputs, selection: Selection, pooled: PooledKeys | None) -> bool:
@@ -258,7 +263,7 @@ def _backward(options: _Options, residuals: _Residuals, cotangents: tuple[Array,
 
     gradients = with_merged_vmap(run, in_axes=(0, 0, 0), out_axis=0, supports=supports)(inputs, selection, pooled)
     dq, dk, dv, d_means = vary_like(gradients, q)
-    if pooled is None:
+    if pooled is None or d_means is None:
         return dq, dk, dv, None, None
     mean_dk, mean_dv = d_means
     return dq, dk, dv, None, PooledKeys(mean_dk, mean_dv, jnp.zeros_like(pooled.bias))  # the bias is a constant

@@ -1,6 +1,7 @@
 """Runs the Hopper backward pass, as one fused kernel where it can, and otherwise as two that sum in a fixed order."""
 
 import jax
+import jax.numpy as jnp
 
 from pallas_kernels import hopper_ops
 from pallas_kernels.sparse_attention.backward_inputs import BackwardInputs, Gradients
@@ -11,7 +12,7 @@ from pallas_kernels.sparse_attention.hopper_pipeline import align_tokens
 from pallas_kernels.sparse_attention.pooled_keys import PooledCopies, PooledKeys
 from pallas_kernels.sparse_attention.readers import find_readers
 from pallas_kernels.sparse_attention.selection import Selection
-from pallas_kernels.tiles import TILE, count_runs
+from pallas_kernels.tiles import TILE, count_runs, run_lengths
 from pallas_kernels.varying import varying_axes
 
 
@@ -22,7 +23,9 @@ def backward(
     granule: int,
     temperature: float,
     deterministic: bool,
+    pools_own_tiles: bool,
 ) -> Gradients:
+    """Returns the gradients. With `pools_own_tiles`, the pooled keys' are already passed back into dK and dV."""
     queries, keys = inputs.q.shape[1], inputs.k.shape[1]
     q, k, v, d_out = (align_tokens(x) for x in (inputs.q, inputs.k, inputs.v, inputs.d_out))
     inputs = inputs.for_gpu()._replace(q=q, k=k, v=v, d_out=d_out)
@@ -37,12 +40,14 @@ def backward(
     writers = key_tiles if copies is None else key_tiles + count_runs(copies.k.shape[1])
     dq_sum = hopper_ops.SharedSum(q.shape, writers) if fused else None
 
-    dk, dv = key_gradients(inputs, readers, temperature, dq_sum)
-    d_pooled = None
+    d_pooled = added = None
     if pooled is not None and padded is not None and copies is not None:
         copied = inputs._replace(k=copies.k, v=copies.v)
         by_copy = key_gradients(copied, copies.readers, temperature, dq_sum, padded.bias, first_writer=key_tiles)
         d_pooled = tuple(copies.summed(x, pooled.k.shape[1]) for x in by_copy)
+        if pools_own_tiles:
+            added, d_pooled = tuple(x.astype(jnp.float32) / run_lengths(keys)[:, None, None] for x in d_pooled), None
+    dk, dv = key_gradients(inputs, readers, temperature, dq_sum, added=added)
     if dq_sum is None:
         dq = query_gradients(inputs, selection, padded, granule, temperature)
     else:

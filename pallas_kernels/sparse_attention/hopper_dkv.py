@@ -22,7 +22,7 @@ from pallas_kernels.sparse_attention import hopper_pipeline as pipeline
 from pallas_kernels.sparse_attention.backward_inputs import BackwardInputs
 from pallas_kernels.sparse_attention.hopper_fused_dq import FusedDq
 from pallas_kernels.sparse_attention.hopper_pipeline import HALF, Ring
-from pallas_kernels.sparse_attention.readers import Readers, Schedule, make_schedule
+from pallas_kernels.sparse_attention.readers import Readers, Schedule, make_schedule, plain_schedule
 from pallas_kernels.tiles import TILE
 
 _WIDEST_ACCUMULATOR = 128
@@ -46,10 +46,12 @@ def key_gradients(
     dq: hopper_ops.SharedSum | None,
     bias: Float[Array, "B H tiles granules"] | None = None,
     first_writer: int = 0,
+    added: tuple[Float[Array, "B key_tiles H D"], ...] | None = None,
 ) -> tuple[Float[Array, "B M H D"], Float[Array, "B M H D"]]:
     """Returns dK and dV. Given `dq`, the same kernel adds these keys' share of dQ to it, times the temperature.
 
     With a `bias`, the keys are `PooledCopies`. The tiles of keys write to `dq` as `first_writer` and those after it.
+    `added` has two float32 vectors for each tile of keys, which are added to the dK and the dV of all its keys.
     """
     head_dim, dtype = inputs.q.shape[-1], inputs.q.dtype
     keys, stages = (TILE, 3) if head_dim <= _WIDEST_ACCUMULATOR else (HALF, 2)
@@ -65,13 +67,14 @@ def key_gradients(
         None if dq is None else FusedDq.scratch(dtype),
     )
     name = "sparse_attention_dkv" if dq is None else "sparse_attention_fused_backward"
+    schedule = make_schedule(readers.counts) if bias is None else plain_schedule(readers.counts)
     return pipeline.launch(
         functools.partial(_kernel, dq, first_writer, temperature),
         name if bias is None else f"{name}_pooled",
         programs=readers.counts.size * TILE // keys,
         outputs=(jax.ShapeDtypeStruct(inputs.k.shape, dtype),) * 2,
         scratch=scratch,
-    )(inputs, readers, make_schedule(readers.counts), _has_padding(readers), bias)
+    )(inputs, readers, schedule, _has_padding(readers), bias, added)
 
 
 def _has_padding(readers: Readers) -> Int[Array, "B H key_tiles"] | None:
@@ -144,6 +147,7 @@ def _kernel(
     schedule: Schedule,
     has_padding: Ref | None,
     bias: Ref | None,
+    added: tuple[Ref, Ref] | None,
     dk: Ref,
     dv: Ref,
     *,
@@ -168,7 +172,7 @@ def _kernel(
             pl.when(warp < 2)(lambda: fused.send(walk.steps, warp, adder))
             pl.when(warp == 2)(lambda: _feed(inputs, walk, scratch))
 
-    pipeline.run_roles(lambda warpgroup: _compute(warpgroup, reader_list(), scratch, dk, dv, temperature), copy)
+    pipeline.run_roles(lambda warpgroup: _compute(warpgroup, reader_list(), scratch, added, dk, dv, temperature), copy)
 
 
 def _feed(inputs: Ref, walk: _ReaderList, scratch: _Scratch) -> None:
@@ -188,7 +192,13 @@ def _feed(inputs: Ref, walk: _ReaderList, scratch: _Scratch) -> None:
 
 
 def _compute(
-    warpgroup: Int[Array, ""], walk: _ReaderList, scratch: _Scratch, dk: Ref, dv: Ref, temperature: float
+    warpgroup: Int[Array, ""],
+    walk: _ReaderList,
+    scratch: _Scratch,
+    added: tuple[Ref, Ref] | None,
+    dk: Ref,
+    dv: Ref,
+    temperature: float,
 ) -> None:
     """Sums one warpgroup's share of dK and dV over the readers, and stores it."""
     head_dim, fused = dk.shape[-1], scratch.fused
@@ -199,6 +209,13 @@ def _compute(
         if width == head_dim:
             return pl.ds(warpgroup * HALF, HALF), pl.ds(0, width)
         return pl.ds(0, HALF), pl.ds(warpgroup * width, width)
+
+    def finished(total: Array, which: int) -> Array:
+        if added is not None:
+            item, head, tile = walk.row
+            vector = added[which].at[item, tile, head, share(warpgroup)[1]]
+            total += along_columns(plgpu.load(vector, layout=mosaic.PER_COLUMN, optimized=False), total)
+        return total.astype(dk.dtype)
 
     def sum_over_readers(dk_ref: Ref, dv_ref: Ref) -> tuple[Array, Array]:
         @pl.loop(0, walk.steps)
@@ -221,7 +238,7 @@ def _compute(
             plgpu.wgmma_wait(0)
             scratch.ring.release(step)
 
-        return (dk_ref[...] / temperature).astype(dk.dtype), dv_ref[...].astype(dv.dtype)
+        return finished(dk_ref[...] / temperature, 0), finished(dv_ref[...], 1)
 
     plgpu.barrier_wait(scratch.loaded)
     my_dk, my_dv = pl.run_scoped(sum_over_readers, *[plgpu.ACC((HALF, width), jnp.float32)] * 2)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.backends import count_multiprocessors
 from pallas_kernels.shapes import Array, Float, Int
-from pallas_kernels.sparse_attention.readers import Readers, count_multiprocessors
+from pallas_kernels.sparse_attention.readers import Readers
 from pallas_kernels.sparse_attention.selection import Selection, selection_mask
 from pallas_kernels.tiles import TILE, count_runs, pad_to_multiple, run_lengths, split_runs
 

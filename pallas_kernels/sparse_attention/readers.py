@@ -5,15 +5,14 @@ Under finer granules a query tile counts as a reader if it lists any granule of 
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
+from pallas_kernels.backends import count_multiprocessors
 from pallas_kernels.shapes import Array, Int
 from pallas_kernels.sparse_attention.selection import Selection
 from pallas_kernels.tiles import TILE, count_runs, pad_to_multiple
 
-_H100_MULTIPROCESSORS = 132
-_HEAD_START = 1.2  # a list starts at least this many times its own length before the kernel ends
+_EVEN = 0.3  # a head's lists are even if their lengths deviate by no more than this share of their mean
 
 
 class Readers(NamedTuple):
@@ -49,28 +48,35 @@ def find_readers(selection: Selection, keys: int, granule: int) -> Readers:
     return Readers(readers, (bits != 0).sum(-1, dtype=jnp.int32), granule_bits, key_bits)
 
 
-def count_multiprocessors() -> int:
-    """Returns the GPU's number of streaming multiprocessors, or an H100's if there is no GPU."""
-    return getattr(jax.local_devices()[0], "core_count", _H100_MULTIPROCESSORS)
-
-
 def make_schedule(counts: Int[Array, "B H key_tiles"]) -> Schedule:
     """Chooses the order of the dK/dV programs, and the place in its list at which each one starts.
 
-    It assumes that each multiprocessor takes the next program as it falls idle. If that is wrong it costs speed alone,
-    though the first slots set the order in which dK and dV are rounded.
+    A long head's queries outgrow the L2 cache, so the programs that run together should be at the same queries. They
+    stay together only if their lists are about as long. The schedule assumes that each multiprocessor takes the next
+    program as it falls idle. If that is wrong it costs speed alone, though the first slots set the order in which dK
+    and dV are rounded.
     """
-    lanes = count_multiprocessors()
-    ends = counts.ravel().cumsum().reshape(counts.shape)
-    starts, lengths, total = (x.astype(jnp.float32) for x in (ends - counts, counts, jnp.maximum(ends.ravel()[-1], 1)))
-    programs = jnp.arange(counts.size, dtype=jnp.int32).reshape(counts.shape)
+    lengths = counts.reshape(-1, counts.shape[-1])  # by batch item and head
+    heads, mean = len(lengths), lengths.mean(axis=1, keepdims=True)
+    is_usual = lengths <= 2 * mean
+    is_even = lengths.std(axis=1, keepdims=True, where=is_usual) <= _EVEN * lengths.mean(
+        1, keepdims=True, where=is_usual
+    )
 
-    # Programs keep their order, so that neighbours share queries in L2, except that a long list must not start late.
-    due = jnp.clip(jnp.minimum(starts, total - _HEAD_START * lanes * lengths) / total, 0, 1)
-    ranks = (due * (2**30 // counts.size)).astype(jnp.int32) * counts.size + programs  # one key sorts faster than two
-    order = jnp.sort(ranks.ravel(), stable=False) % counts.size
+    # Long lists go first, so that none starts late. Then come the heads that read the most.
+    is_long = jnp.where(is_even, ~is_usual, lengths > mean)
+    is_before = (mean < mean.T) | ((mean == mean.T) & jnp.tri(heads, k=-1, dtype=bool))
+    group = jnp.where(is_long, 0, heads) + is_before.sum(axis=1, keepdims=True)
+    # Even lists keep their order, and each joins the running ones where they have got to. The others go by length, so
+    # that like ones start together, at their first slot.
+    joins = is_even & ~is_long
+    longest = lengths.max()
+    order = jnp.argsort((group * (longest + 1) + jnp.where(joins, 0, longest - lengths)).ravel(), stable=True)
+    laps = jnp.arange(counts.shape[-1]) / count_multiprocessors()
+    first_slots = jnp.where(joins, laps % 1 * lengths, 0).astype(jnp.int32)
+    return Schedule(order.astype(jnp.int32), first_slots.reshape(counts.shape))
 
-    # A long head's queries outgrow L2, so each program joins the running ones where they have got to.
-    mean_length = jnp.maximum((ends[..., -1:] - starts[..., :1]) / counts.shape[-1], 1)
-    laps = (programs[..., :1] + (starts - starts[..., :1]) / mean_length) / lanes
-    return Schedule(order, jnp.minimum((laps % 1 * lengths).astype(jnp.int32), counts))
+
+def plain_schedule(counts: Int[Array, "B H key_tiles"]) -> Schedule:
+    """Returns the schedule in which the programs run in order, each from its first slot."""
+    return Schedule(jnp.arange(counts.size, dtype=jnp.int32), jnp.zeros_like(counts))

@@ -24,6 +24,16 @@ def test_every_key_tile_gets_one_program_that_starts_inside_its_list(shape, long
     assert (first_slots >= 0).all() and (first_slots <= counts).all()
 
 
+def test_uneven_lists_go_by_length_from_their_first_slot_and_even_ones_join_the_running_programs():
+    rng = np.random.default_rng(0)
+    counts = np.stack([rng.integers(90, 110, 1024), rng.integers(0, 100, 1024)]).astype(np.int32)[None]
+    order, first_slots = map(np.asarray, make_schedule(counts))
+    even, uneven = order[order < 1024], order[order >= 1024]
+    np.testing.assert_array_equal(even, np.arange(1024))
+    np.testing.assert_allclose(first_slots[0, 0] / counts[0, 0], even / 132 % 1, atol=0.02)
+    assert (np.diff(counts.ravel()[uneven]) <= 0).all() and not first_slots[0, 1].any()
+
+
 def test_long_lists_do_not_finish_last_and_the_others_keep_their_order():
     counts = np.full((1, 12, 256), 20, np.int32)
     counts[..., 41::42] = 256
