@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels import TILE
+from pallas_kernels import TILE, tile_scores
+from pallas_kernels.backends import choose_backend
 from pallas_kernels.shapes import Array, Float, Int
 from pallas_kernels.tiles import count_runs, run_lengths, split_runs
 from sparsereel.sparsity.shard import WHOLE, Shard
@@ -44,6 +45,28 @@ def map_sampled_scores[T](
         return measure(shard.mask(exact_scores(shard.pick(q, rows), k), PADDING_SCORE, axis=-1))
 
     return lax.map(measure_tile, queries, batch_size=_tiles_at_once(queries, k))
+
+
+def sampled_mass(
+    q: Float[Array, "B N H D"],
+    k: Float[Array, "B N H D"],
+    queries: Int[Array, "S Q"],
+    granule: int,
+    shard: Shard = WHOLE,
+    backend: str = "auto",
+) -> Float[Array, "S B H granules"]:
+    """Returns the share of attention that each granule gets from each row of these queries."""
+    reasons = tile_scores.unsupported_reasons(k)
+    if granule != TILE or backend in ("xla", "triton") or choose_backend("tile_scores", "auto", reasons) != "hopper":
+        return map_sampled_scores(lambda scores: granule_mass(scores, granule, shard), q, k, queries, shard)
+
+    def measure_tiles(rows: Int[Array, "tiles Q"]) -> Float[Array, "tiles B H granules"]:
+        mass = shard.softmax(tile_scores.hopper(shard.pick(q, rows.ravel()), k, shard.tile_lengths(k)))
+        by_tile = mass.reshape(*mass.shape[:2], *rows.shape, -1).mean(axis=3)
+        return jnp.moveaxis(shard.whole(by_tile, granule, axis=3), 2, 0)
+
+    together = _tiles_at_once(queries, k[:, ::TILE])
+    return lax.collapse(lax.map(measure_tiles, queries.reshape(-1, together, queries.shape[1])), 0, 2)
 
 
 def tile_mass(

@@ -15,7 +15,7 @@ from sparsereel.errors import InputError
 from sparsereel.sparsity.baselines import OracleRule, PooledRule
 from sparsereel.sparsity.learned import PaperRule, RotaryRule
 from sparsereel.sparsity.lists import ListCheck, check_values, clipped, listed_mask, require_shapes
-from sparsereel.sparsity.mass import granule_mass, map_sampled_scores, mass_by_budget, sample_queries
+from sparsereel.sparsity.mass import mass_by_budget, sample_queries, sampled_mass
 from sparsereel.sparsity.rules import (
     AttentionInputs,
     Lists,
@@ -106,7 +106,7 @@ class Predictor:
         """Computes exact attention for so many tiles, and so many queries in each. `phase`, in [0, 1), picks them."""
         shard, granule = self.context.shard, self.context.granule
         chosen, rows = sample_queries(shard.length(inputs.q), tiles, queries, phase)
-        mass = map_sampled_scores(lambda scores: granule_mass(scores, granule, shard), inputs.q, inputs.k, rows, shard)
+        mass = sampled_mass(inputs.q, inputs.k, rows, granule, shard, self.context.backend)
         return SampledAttention(chosen, rows, jnp.moveaxis(mass, 0, 2))
 
     def gradients(self, inputs: AttentionInputs, phase: Array, tiles: int, queries: int) -> PredictorGradients:

@@ -9,13 +9,14 @@ from pallas_kernels import TILE
 from pallas_kernels.shapes import Array, Bool, Float
 from pallas_kernels.tiles import count_runs
 from sparsereel.sparsity.config import SparsityConfig
-from sparsereel.sparsity.mass import granule_mass, map_sampled_scores, mass_by_budget, sample_queries
+from sparsereel.sparsity.mass import map_sampled_scores, mass_by_budget, sample_queries, sampled_mass
 from sparsereel.sparsity.predictor import Predictor
 from sparsereel.sparsity.rules import AttentionInputs
 from sparsereel.sparsity.shard import WHOLE, Shard
 from sparsereel.sparsity.stages import Profile
 
 _FEWEST_TILES = 4
+_CRITICAL_QUERIES = _FEWEST_TILES * TILE  # at any length, since the bisection reads their scores a dozen times
 _BISECTIONS = 12
 
 
@@ -27,9 +28,9 @@ def profile_attention(
     q, k, tokens = inputs.q, inputs.k, shard.length(inputs.q)
     tile_count = max(_FEWEST_TILES, math.ceil(config.profile_share * count_runs(tokens)))
     tiles, queries = sample_queries(tokens, tile_count, TILE, phase)
-    critical, mass = map_sampled_scores(
-        lambda s: (critical_share(s, config.mass, shard), granule_mass(s, config.granule, shard)), q, k, queries, shard
-    )
+    mass = sampled_mass(q, k, queries, config.granule, shard, predictor.context.backend)
+    _, few = sample_queries(tokens, tile_count, count_runs(_CRITICAL_QUERIES, max(len(tiles), _FEWEST_TILES)), phase)
+    critical = map_sampled_scores(lambda scores: critical_share(scores, config.mass, shard), q, k, few, shard)
     best = mass_by_budget(mass, mass)
     if predictor.rule.fills_budgets:
         predicted = mass_by_budget(mass, predictor.scores(inputs, tiles))

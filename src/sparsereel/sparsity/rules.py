@@ -20,6 +20,8 @@ from sparsereel.geometry.token_order import Grid
 from sparsereel.sparsity.mass import PADDING_SCORE, granule_scores
 from sparsereel.sparsity.shard import WHOLE, Shard
 
+_KEY_BATCHES = 64
+
 type Weights = dict[str, Array]
 type Lists = tuple[Int[Array, "B H tiles slots"], Int[Array, "B H tiles"]]  # indices, and how many of them count
 type LowRank = tuple[Float[Array, "B tiles H rank"], Float[Array, "B N H rank"]]  # of the query tiles, and of the keys
@@ -148,9 +150,7 @@ class LowRankRule(SelectionRule, abc.ABC):
     ) -> Float[Array, "B H S granules"]:
         q_low, k_low = self.project(weights, inputs, context)
         shard, granule = context.shard, context.granule
-        products = jnp.einsum(
-            "bshr,bnhr->bhsn", shard.pick(q_low, tiles), k_low, precision="highest", preferred_element_type=jnp.float32
-        )
+        products = _products(shard.pick(q_low, tiles), k_low)
         scores = granule_scores(shard.mask(products, PADDING_SCORE, axis=-1), granule)
         return shard.whole(scores, granule, axis=3)
 
@@ -166,6 +166,18 @@ class LowRankRule(SelectionRule, abc.ABC):
     @property
     def is_low_rank(self) -> bool:
         return self.fills_budgets and not overrides(self, "scores", of=LowRankRule)
+
+
+def _products(q_low: Float[Array, "B S H rank"], k_low: Float[Array, "B N H rank"]) -> Float[Array, "B H S N"]:
+    """Multiplies a few tiles' vectors by every key's, in float32.
+
+    The keys are split into batches. Otherwise the queries' gradient would be one long sum for each head, and a GPU
+    would run it on a few of its cores.
+    """
+    keys = split_runs(k_low, count_runs(k_low.shape[1], _KEY_BATCHES), axis=1)
+    queries = jnp.broadcast_to(q_low[:, None], (*keys.shape[:2], *q_low.shape[1:])).astype(jnp.float32)
+    products = jnp.einsum("bcshr,bcnhr->bhscn", queries, keys.astype(jnp.float32), precision="highest")
+    return jax.lax.collapse(products, 3)[..., : k_low.shape[1]]
 
 
 def top_granules(
