@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import TILE, block_sparse_attention
-from pallas_kernels.backends import compute_capability
+from pallas_kernels.backends import compute_capability, count_multiprocessors
 from pallas_kernels.shapes import Array, Float
 from pallas_kernels.tiles import count_runs, pad_to_multiple
 
+_MOST_PIECES = 16
+_START_COST = 4  # of a program and its copy of the keys, in query tiles that it could have read meanwhile
 _logger = logging.getLogger(__name__)
 
 
@@ -41,8 +43,13 @@ def dense_attention(
 def text_attention(
     q: Float[Array, "B N H D"], k: Float[Array, "B L H D"], v: Float[Array, "B L H D"]
 ) -> Float[Array, "B N H D"]:
-    """Computes dense attention without padding a short caption to a whole tile."""
-    if k.shape[1] >= TILE or dense_backend(q.shape[-1], q.dtype) == "cudnn":
+    """Computes dense attention to few keys, without padding a short caption to a whole tile."""
+    if dense_backend(q.shape[-1], q.dtype) == "cudnn":
+        # cuDNN's backward pass has a program for each tile of keys, so a few keys would leave most of the GPU idle.
+        pieces = _count_pieces(len(q) * q.shape[2] * count_runs(k.shape[1]), q.shape[1])
+        by_piece = q.reshape(len(q) * pieces, -1, *q.shape[2:])
+        return _cudnn_attention(by_piece, k.repeat(pieces, axis=0), v.repeat(pieces, axis=0)).reshape(q.shape)
+    if k.shape[1] >= TILE:
         return dense_attention(q, k, v)
     with jax.default_matmul_precision("highest"):
         return jax.nn.dot_product_attention(q, k, v, implementation="xla")
@@ -54,6 +61,15 @@ def saves_cudnn_forward(primitive: Any, *_: Any, **__: Any) -> bool:
     Saving its output by name is not enough, since the softmax statistics would make it run again.
     """
     return primitive.name.startswith("dot_product_attention_fwd")
+
+
+def _count_pieces(programs: int, queries: int) -> int:
+    """Returns the number of equal pieces of the queries with which cuDNN's backward programs end soonest."""
+
+    def duration(pieces: int) -> int:
+        return count_runs(programs * pieces, count_multiprocessors()) * (count_runs(queries // pieces) + _START_COST)
+
+    return min([1, *(pieces for pieces in range(2, _MOST_PIECES + 1) if queries % (2 * pieces) == 0)], key=duration)
 
 
 def _cudnn_attention(q: Array, k: Array, v: Array) -> Array:
