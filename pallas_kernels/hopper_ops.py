@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -78,6 +79,37 @@ def _store_elements(_: Any, table: ir.Value, *operands: mgpu.FragmentedArray) ->
             row, column, value = (vector.extract(register, [], [lane]) for register in registers)
             with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, column, mgpu.c(0, column.type))):
                 memref.store(value, table, [arith.index_castui(ir.IndexType.get(), x) for x in (row, column)])
+
+
+def swap_pairs(x: Float[Array, " W"]) -> Float[Array, " W"]:
+    """Exchanges each even channel with the next, in a vector that has `mosaic.channel_layout`."""
+    layout = mosaic.channel_layout(len(x))
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout))
+    def swap(_: Any, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        partners = [lane ^ 1 for lane in range(mosaic.channels_together(len(x)))]
+        return _strided([vector.shuffle(own, own, partners) for own in array.registers.flat], layout)
+
+    return swap(x)
+
+
+def load_repeated(source: Ref, width: int) -> Float[Array, " W"]:
+    """Loads a head's vector, and repeats it to fill `width` channels in `mosaic.channel_layout`.
+
+    Each thread needs the same few values for every head, so it loads them once.
+    """
+    layout, own = mosaic.channel_layout(width), mosaic.head_layout(source.shape[0], width)
+
+    @plgpu.inline_mgpu(arg_types=(own,), return_type=plgpu.ShapeDtypeStruct((width,), source.dtype, layout))
+    def repeat(_: Any, head: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        (count,) = layout.to_mgpu().registers_shape((width,))
+        return _strided([head.registers.item()] * count, layout)
+
+    return repeat(plgpu.load(source, layout=own, optimized=False))
+
+
+def _strided(registers: list[ir.Value], layout: Any) -> mgpu.FragmentedArray:
+    return mgpu.FragmentedArray(_registers=np.array(registers, object), _layout=layout.to_mgpu(), _is_signed=None)
 
 
 class SharedSum:

@@ -17,6 +17,7 @@ from pallas_kernels.shapes import Array, Float, Int
 
 type Ref = Any  # a Pallas reference to memory, an accumulator or a barrier
 
+WARPGROUP_THREADS = 128
 WARPGROUP_ROWS = 64  # the height of one tensor-core product
 LOG2E = math.log2(math.e)
 # A running maximum starts here and not at -inf, so that a fully masked step computes no -inf - -inf.
@@ -54,6 +55,27 @@ def operand_buffer(shape: tuple[int, ...], dtype: Any, partner_width: int = 0) -
     piece = swizzled_values(math.gcd(shape[-1], partner_width), dtype)
     transforms = (plgpu.TilingTransform((8, piece)), plgpu.SwizzleTransform(piece * jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def channels_together(width: int) -> int:
+    """Returns how many adjacent channels a thread holds, in `channel_layout`."""
+    return math.gcd(width // WARPGROUP_THREADS, 4)
+
+
+def channel_layout(width: int) -> Any:
+    """Returns the layout in which a warpgroup's threads share one vector of channels."""
+    return plgpu.Layout.WG_STRIDED((width,), vec_size=channels_together(width))
+
+
+def head_layout(head_dim: int, width: int) -> Any:
+    """Returns the layout of one head's vector in which a thread has the channels that `channel_layout` gives it."""
+    together = channels_together(width)
+    lanes = min(head_dim // together, 32)
+    warps = head_dim // together // lanes
+    tiles = [(size,) for size in dict.fromkeys((head_dim, lanes * together, together))]
+    warp_dims = [plgpu.Replicated(4 // warps)] * (warps < 4) + [-3] * (warps > 1)
+    lane_dims = [plgpu.Replicated(32 // lanes)] * (lanes < 32) + [-2]
+    return plgpu.Layout.TILED(plgpu.Tiling(tuple(tiles)), tuple(warp_dims), tuple(lane_dims), vector_dim=-1)
 
 
 def filled(shape: tuple[int, ...], value: Any, layout: Any, dtype: Any = jnp.float32) -> Array:
@@ -136,9 +158,19 @@ def program_position(heads: int, blocks: int) -> tuple[Int[Array, ""], Int[Array
 
 
 def launch(
-    kernel: Callable[..., None], *, name: str, programs: int, warpgroups: int, outputs: Any, scratch: Any, **params: Any
+    kernel: Callable[..., None],
+    *,
+    name: str,
+    programs: int,
+    warpgroups: int | None,
+    outputs: Any,
+    scratch: Any,
+    **params: Any,
 ) -> Callable[..., Any]:
-    """Returns a function that runs `kernel` on a one-dimensional grid of programs."""
+    """Returns a function that runs `kernel` on a one-dimensional grid of programs.
+
+    With `warpgroups=None` a program has one, which has no number. Only then can Pallas sum a vector over its threads.
+    """
     return plgpu.kernel(
         kernel,
         out_type=outputs,
@@ -146,7 +178,7 @@ def launch(
         grid=(programs,),
         grid_names=("program",),
         num_threads=warpgroups,
-        thread_name="warpgroup",
+        thread_name=None if warpgroups is None else "warpgroup",
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True, **params),
     )

@@ -18,6 +18,7 @@ from jax.experimental import topologies
 
 from pallas_kernels import TILE
 from pallas_kernels.backends import assuming_hopper
+from pallas_kernels.tokenwise.operands import Rotary
 from sparsereel.conditions import Conditions
 from sparsereel.data.batches import Batch
 from sparsereel.engine.gradients import OptimizerStep
@@ -29,7 +30,6 @@ from sparsereel.errors import InputError
 from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import collectives, report
 from sparsereel.experiments.benchmarks.compiled_memory import CompiledRun, compile_in_order
-from sparsereel.geometry.rotary import Rotary
 from sparsereel.parallel.mesh import BY_SAMPLE, BY_TOKEN, DeviceMesh, Tree
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.planning.resources import device_memory, layer_costs

@@ -48,6 +48,14 @@ def write_box(views, index, matrix):
     boxes[index] = matrix.reshape(rows, columns, pieces, piece).swapaxes(1, 2)
 
 
+def swap_pairs(x):
+    return x.reshape(-1, 2)[:, ::-1].reshape(x.shape)
+
+
+def load_repeated(source, width):
+    return jnp.tile(source[...], width // source.shape[0])
+
+
 class SharedSum:
     """Gives each writer a copy of the array, and adds the copies up at the end."""
 
@@ -126,6 +134,8 @@ def interpreted():
             two_views=two_views,
             box_as_matrix=box_as_matrix,
             write_box=write_box,
+            swap_pairs=swap_pairs,
+            load_repeated=load_repeated,
             SharedSum=SharedSum,
             wgmma_from_registers=with_scratch.wgmma_from_registers,
             with_writable_accumulator=with_scratch.with_writable_accumulator,

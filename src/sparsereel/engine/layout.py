@@ -7,7 +7,8 @@ import numpy as np
 
 from pallas_kernels import TILE
 from pallas_kernels.shapes import Array, Int
-from sparsereel.geometry.rotary import Rotary, rotary_at
+from pallas_kernels.tokenwise.operands import Rotary
+from sparsereel.geometry.rotary import rotary_at
 from sparsereel.geometry.token_order import Grid, token_positions
 from sparsereel.parallel.mesh import BY_TOKEN, SHARED, DeviceMesh
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import BackendError
+from pallas_kernels import BackendError, fp8
 from pallas_kernels.dense import dense_backend
 from pallas_kernels.shapes import Array, Bool, Float
 from pallas_kernels.tiles import TILE, count_runs
@@ -80,6 +80,8 @@ class Network:
 
     def __init__(self, config: RunConfig, mesh: DeviceMesh | None = None, *, training: bool = True) -> None:
         config.check_attention()
+        if config.model.fp8 and (reason := fp8.unsupported_device_reason()):
+            raise InputError(f"model.fp8 cannot run here: {reason}")
         self.config, self.tokens, granule = config, math.prod(config.grid), config.sparsity.granule
         self.mesh = mesh or DeviceMesh.create(config.mesh, self.tokens)
         self.planner = make_planner(config) if training else make_sampling_planner(config)

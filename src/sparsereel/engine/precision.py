@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from pallas_kernels import fp8
 from pallas_kernels.shapes import Array, Float, Int
 from sparsereel.model.parts import Tree
 
@@ -13,13 +14,20 @@ type RoundingSeed = Int[Array, ""] | np.uint32  # chooses the random bits of one
 
 
 def is_matrix(path: tuple[Tree, ...]) -> bool:
-    return path[-1].key == "kernel"
+    return getattr(path[-1], "key", None) == "kernel"
 
 
 def cast_matrices(weights: Tree, dtype: DTypeLike) -> Tree:
     """Rounds the matrices of some weights, or of their gradients, to the nearest. Nothing is widened."""
     return jax.tree.map_with_path(
         lambda path, x: x.astype(dtype) if is_matrix(path) and x.dtype == jnp.float32 else x, weights
+    )
+
+
+def quantise_matrices(block: Tree) -> Tree:
+    """Returns a block's weights with its linear layers' matrices in FP8. Its attention kind's stay as they are."""
+    return jax.tree.map_with_path(
+        lambda path, x: fp8.Weights.of(x) if is_matrix(path) and path[0].key != "local" else x, block
     )
 
 

@@ -23,7 +23,7 @@ from sparsereel.geometry.token_order import Grid
 from sparsereel.model import ModelConfig
 from sparsereel.model.blocks import Block, Embeddings, ModelInputs, OutputLayer, Positions, Stem, TimestepIndex
 from sparsereel.model.layers import HIDDEN, PROJECTION
-from sparsereel.model.lora import NO_LORA, LoraConfig, is_adapted, split_frozen
+from sparsereel.model.lora import NO_LORA, LoraConfig, is_adapted, split_frozen, with_frozen_base
 from sparsereel.model.parts import Tree, bind
 from sparsereel.parallel.attention import ParallelAttention
 from sparsereel.parallel.mesh import BY_SAMPLE, BY_SAMPLE_AND_TOKEN, BY_TOKEN, SHARED, DeviceMesh
@@ -219,7 +219,7 @@ def inspect_block(
     def run(spec: LayerSpec, shard: Shard, data: tuple[Any, ...], weights: Tree, *arguments: Any) -> Any:
         routing, *shared = data
         block = _bind_block(spec, weights)
-        return measure(block, block.attention_inputs(*arguments), _context(spec, shard, routing), *shared)
+        return measure(block, block.attention_inputs(*arguments)[0], _context(spec, shard, routing), *shared)
 
     return on_shards(run, spec, routing, results, (routing, *shared))(*inputs)
 
@@ -243,6 +243,8 @@ def _run_block(
     embeddings: Embeddings,
     positions: Positions,
 ) -> tuple[Tokens, LayerReport]:
+    if spec.model.lora.rank:  # so that the kernels sum no gradient that would be dropped
+        weights, embeddings = with_frozen_base(weights), jax.lax.stop_gradient(embeddings)
     context = _context(spec, shard, routing)
     y, inputs = _bind_block(spec, weights)(x, embeddings, positions, context)
     gradients = None

@@ -9,7 +9,7 @@ import jax
 from sparsereel.config.run import RunConfig
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.optimizer import WeightsAndMoments, start_predictor, start_weights
-from sparsereel.engine.precision import cast_matrices
+from sparsereel.engine.precision import cast_matrices, quantise_matrices
 from sparsereel.model import lora
 from sparsereel.model.parts import Parts, Tree, draw_weights
 from sparsereel.offload import host
@@ -77,7 +77,7 @@ def initial_state(
     for number, part in enumerate(drawn):
         if config.lora.rank:
             part, rest = lora.split_frozen(part)
-            frozen.append(_freeze(network, number, rest))
+            frozen.append(_freeze(network, number, rest, is_saved=not digest))
         parts.append(_start_part(network, part))
     predictor_weights, sparsity = stored_predictors or (new_predictors(config, predictor_key), _start_sparsity(network))
     predictors = list(map(start_predictor, predictor_weights)) or None
@@ -89,8 +89,8 @@ def initial_state(
 
 
 def frozen_weights(network: Network, parts: Iterable[Tree]) -> Parts[Tree]:
-    """Places weights that do not train where the layers will look for them."""
-    return Parts.of([_freeze(network, number, part) for number, part in enumerate(parts)])
+    """Places weights that neither train nor go into a checkpoint where the layers will look for them."""
+    return Parts.of([_freeze(network, number, part, is_saved=False) for number, part in enumerate(parts)])
 
 
 def abstract_state(network: Network, *, with_moments: bool = True) -> TrainState:
@@ -139,9 +139,13 @@ def working_copy(config: RunConfig, part: int, weights: Tree) -> Tree:
     return _cast_matrices(weights, config.model.dtype) if 0 < part <= config.model.layers else weights
 
 
-def _freeze(network: Network, part: int, weights: Tree) -> Tree:
+def _freeze(network: Network, part: int, weights: Tree, *, is_saved: bool) -> Tree:
+    """Places one part's frozen weights. Under `model.fp8` a block's are quantised now, unless checkpoints need them."""
     config = network.config
-    weights = network.mesh.shard_weights(working_copy(config, part, jax.device_put(weights)))
+    weights = working_copy(config, part, jax.device_put(weights))
+    if config.model.fp8 and not is_saved and 0 < part <= config.model.layers:
+        weights = _quantise_matrices(weights)
+    weights = network.mesh.shard_weights(weights)
     if config.offload.active:
         weights = jax.device_put(weights, jax.tree.map(lambda x: x.sharding, weights))  # committed, as when restored
     return jax.block_until_ready(host.to_host(weights) if config.offload.streams else weights)
@@ -170,3 +174,4 @@ def _start_sparsity(network: Network) -> SparsityState | None:
 
 
 _cast_matrices = jax.jit(cast_matrices, static_argnums=1)
+_quantise_matrices = jax.jit(quantise_matrices)

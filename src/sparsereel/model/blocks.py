@@ -9,11 +9,13 @@ import numpy as np
 from flax import nnx
 
 from pallas_kernels.dense import dense_attention, text_attention
+from pallas_kernels.fp8 import Scaled
 from pallas_kernels.shapes import Array, Float, Int
+from pallas_kernels.tokenwise.operands import Rotary
 from sparsereel.conditions import Conditions
-from sparsereel.geometry.rotary import Rotary
+from sparsereel.model import norms
 from sparsereel.model.config import ModelConfig
-from sparsereel.model.layers import MLP, AttentionProjections, gelu, layer_norm, linear, modulation_table
+from sparsereel.model.layers import MLP, AttentionProjections, FeedForward, gelu, linear, modulation_table
 from sparsereel.model.lora import NO_LORA, LoraConfig
 from sparsereel.sparsity import AttentionInputs
 
@@ -103,34 +105,45 @@ class Block(nnx.Module):
         self.self_attention = AttentionProjections(config, rngs, lora)
         self.cross_norm = nnx.LayerNorm(config.width, epsilon=config.eps, dtype=config.dtype, rngs=rngs)
         self.cross_attention = AttentionProjections(config, rngs, lora)
-        self.feed_forward = MLP((config.width, config.ffn_dim, config.width), gelu, config.dtype, rngs, lora)
+        self.feed_forward = FeedForward(config, rngs, lora)
         # Checkpoints hold the attention module's weights under this name: they are local to a layer's kind.
         self.local: Any = nnx.data(DenseAttention() if attention is None else attention.build(config, rngs))
-        self.eps = config.eps
+        self.config = config
 
     def __call__(
         self, x: Float[Array, "B N W"], embeddings: Embeddings, positions: Positions, context: Any = None
     ) -> tuple[Float[Array, "B N W"], AttentionInputs]:
         """Returns the output, and what self-attention was given. `context` goes unread to the attention module."""
+        config, cross_norm = self.config, (self.cross_norm.bias[...], self.cross_norm.scale[...])  # type: ignore[index]
         _, _, attention_gate, shift, scale, gate = self._modulation(embeddings, positions)
         with jax.named_scope("self_attention"):
-            inputs = self.attention_inputs(x, embeddings, positions)
+            inputs, x = self.attention_inputs(x, embeddings, positions)
             attended = self.self_attention.output(self.local(inputs, context))
             beside = self.local.beside(inputs.source, context)
-            x = (x + attention_gate * (attended if beside is None else attended + beside)).astype(x.dtype)
+            if beside is not None:
+                x = (x + attention_gate * beside).astype(x.dtype)
+            x, normalised = norms.add_and_norm(config, x, attended, attention_gate, *cross_norm)
         with jax.named_scope("cross_attention"):
-            attended = text_attention(*self.cross_attention.inputs(self.cross_norm(x), embeddings.text))
-            x = x + self.cross_attention.output(attended)
+            for_k, for_v = norms.operands(config, embeddings.text, count=2)
+            attended = self.cross_attention.output(
+                text_attention(*self.cross_attention.inputs(normalised, for_k, for_v))
+            )
+            x, normalised = norms.add_and_norm(config, x, attended, None, shift, 1 + scale)
         with jax.named_scope("feed_forward"):
-            x = (x + gate * self.feed_forward(layer_norm(x, shift, 1 + scale, self.eps))).astype(x.dtype)
+            x = norms.add(config, x, self.feed_forward(normalised), gate)
         return x, inputs
 
     def attention_inputs(
         self, x: Float[Array, "B N W"], embeddings: Embeddings, positions: Positions
-    ) -> AttentionInputs:
+    ) -> tuple[AttentionInputs, Float[Array, "B N W"]]:
+        """Returns what self-attention is given, and `x` for the residual connection."""
         shift, scale, *_ = self._modulation(embeddings, positions)
-        x = layer_norm(x, shift, 1 + scale, self.eps)
-        return AttentionInputs(*self.self_attention.inputs(x, x, positions.rotary), source=x)
+        for_q, for_k, for_v, residual = norms.norm_for_attention(self.config, x, shift, 1 + scale)
+        # Most kinds of attention never read the source, and then it is not computed.
+        source = norms.layer_norm(x, shift, 1 + scale, self.config.eps) if isinstance(for_q, Scaled) else for_q
+        return AttentionInputs(
+            *self.self_attention.inputs(for_q, for_k, for_v, positions.rotary), source=source
+        ), residual
 
     def _modulation(self, embeddings: Embeddings, positions: Positions) -> list[Float[Array, "B N_or_1 W"]]:
         tables = jnp.unstack(embeddings.modulation + self.modulation[...], axis=2)
@@ -162,7 +175,7 @@ class OutputLayer(nnx.Module):
     ) -> Float[Array, "B N P"]:
         tables = jnp.unstack(embeddings.time[:, :, None] + self.modulation[...], axis=2)
         shift, scale = (_for_each_token(table, timestep_index) for table in tables)
-        return self.out(layer_norm(x, shift, 1 + scale, self.eps))
+        return self.out(norms.layer_norm(x, shift, 1 + scale, self.eps))
 
 
 def _for_each_token(table: Float[Array, "B K W"], index: TimestepIndex) -> Float[Array, "B N_or_1 W"]:

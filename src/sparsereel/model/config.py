@@ -25,6 +25,7 @@ class ModelConfig:
     freq_dim: int = 256  # The timestep's sinusoidal embedding has this width.
     eps: float = 1e-6  # Every LayerNorm and RMSNorm uses this epsilon.
     dtype: str = setting("bfloat16", ON_SAMPLING)  # The model computes in this dtype.
+    fp8: bool = setting(False, ON_RESUMING)  # The blocks' linear layers multiply in FP8.
     remat: str = setting("attention", ON_RESUMING)  # A block saves these activations, and recomputes the rest.
     pretrained: str = setting("", ON_RESUMING)  # This names a Wan checkpoint to start from.
     init_from: str = setting("", AT_ANY_TIME)  # This names another run, or a file of weights, to start from.
@@ -36,6 +37,8 @@ class ModelConfig:
         require_positive("model", self, "eps")
         require_one_of(("bfloat16", "float32"), "model", self, "dtype")
         require_one_of(("inputs", "attention", "projections", "products"), "model", self, "remat")
+        if self.fp8 and self.dtype != "bfloat16":
+            raise InputError(f"model.fp8 needs model.dtype=bfloat16, not {self.dtype}")
         for name in ("head_dim", "freq_dim"):
             if getattr(self, name) % 2:
                 raise InputError(f"model.{name} must be even, not {getattr(self, name)}")

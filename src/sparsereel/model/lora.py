@@ -1,15 +1,12 @@
 """Implements LoRA: a low-rank update beside each of a block's linear layers, trained while the base stays frozen."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import nnx, traverse_util
+from flax import traverse_util
 
-from pallas_kernels.shapes import Array, Float
 from sparsereel.errors import require_at_least
 
 type Tree = Any
@@ -35,23 +32,6 @@ class LoraConfig:
 NO_LORA = LoraConfig()
 
 
-class AdaptedLinear(nnx.Linear):
-    """Adds a LoRA update to a linear layer. Training never merges the two, as bfloat16 would round a small one away."""
-
-    def __init__(self, inputs: int, outputs: int, lora: LoraConfig, *, rngs: nnx.Rngs, **options: Any) -> None:
-        super().__init__(inputs, outputs, rngs=rngs, **options)
-        bound = 1 / math.sqrt(inputs)
-        self.lora_down = nnx.Param(jax.random.uniform(rngs.params(), (inputs, lora.rank), minval=-bound, maxval=bound))
-        self.lora_up = nnx.Param(jnp.zeros((lora.rank, outputs)))
-        self.lora_scale = lora.scale
-
-    def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:  # type: ignore[override]
-        y = super().__call__(x)
-        down, up = self.lora_down[...].astype(y.dtype), (self.lora_scale * self.lora_up[...]).astype(y.dtype)
-        low_rank = jnp.matmul(x.astype(y.dtype), down, precision=self.precision)
-        return y + jnp.matmul(low_rank, up, precision=self.precision)
-
-
 def is_adapted(block: Tree) -> bool:
     """Returns whether a block's weights include LoRA adapters."""
     return DOWN in block["feed_forward"]["up"]
@@ -71,6 +51,12 @@ def split_frozen(part: Tree) -> tuple[Tree, Tree]:
     trained = {path: leaf for path, leaf in flat.items() if is_trained(path)}
     frozen = {path: leaf for path, leaf in flat.items() if path not in trained}
     return traverse_util.unflatten_dict(trained), traverse_util.unflatten_dict(frozen)
+
+
+def with_frozen_base(block: Tree) -> Tree:
+    """Returns a block's weights, of which those that LoRA freezes pass no gradient."""
+    trained, frozen = split_frozen(block)
+    return joined(jax.lax.stop_gradient(frozen), trained)
 
 
 def joined(first: Tree, second: Tree) -> Tree:

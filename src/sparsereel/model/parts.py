@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
+from pallas_kernels import fp8
 from pallas_kernels.shapes import Array
 from sparsereel.model.blocks import AttentionBuilder, Block, OutputLayer, Stem
 from sparsereel.model.config import ModelConfig
@@ -35,6 +36,8 @@ class Parts[T](NamedTuple):
 
 def bind[M: nnx.Module](part: Callable[..., M], config: ModelConfig, weights: Tree, *options: Any) -> M:
     """Returns a module of the class `part` that holds these weights."""
+    # A matrix that is held in FP8 is two arrays in the place of one.
+    weights = jax.tree.map(lambda x: nnx.Param(x) if _is_fp8(x) else x, weights, is_leaf=_is_fp8)
     return nnx.merge(_graph(part, config, options), weights)
 
 
@@ -58,6 +61,10 @@ def weight_shapes(
 
 def part_names(config: ModelConfig) -> list[str]:
     return ["stem", *(f"blocks.{layer}" for layer in range(config.layers)), "head"]
+
+
+def _is_fp8(node: Tree) -> bool:
+    return isinstance(node, fp8.Weights)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
