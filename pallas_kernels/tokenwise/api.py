@@ -42,8 +42,8 @@ def tokenwise(
     Args:
       function: It takes one token's share of each argument in float32, and returns a tuple of vectors as wide. It may
         use arithmetic, and sums over the channels. A vector that it returns twice is stored once.
-      arguments: An array is [B, N, W], or [B, 1, W] or [W] if tokens share it. A `Projection` arrives with its scales
-        and bias applied, and a `Rotary` as a function that rotates a vector, whose tables get no gradient.
+      arguments: An array is [B, N, W], or [B, 1, W], [1, 1, W] or [W] if tokens share it. A `Projection` arrives with
+        its scales and bias applied, and a `Rotary` as a function that rotates a vector. Its tables get no gradient.
       name: The kernel's name in a profile.
       dtype: The dtype of the results, which are [B, N, W].
       in_fp8: The places of the results that are to be quantised for `fp8.product`, each as a `Scaled`.
@@ -51,8 +51,12 @@ def tokenwise(
         other uses, which saves a pass for a residual connection.
       backend: "hopper", "xla", or "auto" for the fastest that can run.
     """
-    batch = next(x.shape[0] for x in jax.tree.leaves(arguments) if x.ndim == 3)
-    arguments = jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, 1, len(x))) if x.ndim == 1 else x, arguments)
+    batch = max(len(x) for x in jax.tree.leaves(arguments) if x.ndim == 3)
+
+    def for_each_sample(x: Array) -> Array:
+        return jnp.broadcast_to(x, (batch, 1, x.shape[-1])) if x.ndim != 2 and x.size == x.shape[-1] else x
+
+    arguments = jax.tree.map(for_each_sample, arguments)
     backend = choose_backend("tokenwise", backend, hopper.unsupported_reasons(_without_carriers(arguments), dtype))
     call = _Call(function, name, dtype, tuple(in_fp8), passes_on, backend)
     uses_fp8 = in_fp8 or any(isinstance(x, Scaled) for x in jax.tree.leaves(arguments, _is_operand))

@@ -25,8 +25,8 @@ from pallas_kernels.tokenwise.operands import Body, Channels, Rotary, Tree, coun
 _WIDTH_UNIT = 256  # a pair of channels for each thread, since RoPE and the conversion to FP8 work on pairs
 # The limits keep a token in the registers, and its sums in shared memory.
 _MOST_CHANNELS, _MOST_CHANNELS_OF_ALL_INPUTS = 14336, 43008
-_TOKENS_A_PROGRAM = 4
-_TOKENS_A_SUMMING_PROGRAM = 32  # more, since each program writes out its own sums
+_TOKENS_A_PROGRAM = 2
+_TOKENS_A_SUMMING_PROGRAM = 64  # more, since each program writes out its own sums
 
 
 def unsupported_reasons(inputs: Tree, dtype: DTypeLike) -> UnsupportedReasons:

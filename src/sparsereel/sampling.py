@@ -187,6 +187,8 @@ def velocity_of(network: Network, parameters: Parameters) -> Velocity:
 
     def velocity(tokens: Float[Array, "B N P"], timesteps: Any, conditions: Conditions) -> Float[Array, "B N P"]:
         nonlocal parameters
+        if network.config.mesh.data == 1 and np.ndim(timesteps) == 1 and len(np.unique(timesteps)) == 1:
+            timesteps = timesteps[:1]  # the samples then share their gates, which go into the matrices
         prediction, reports = network.predict(parameters, network.fill_mesh(ModelInputs(tokens, timesteps, conditions)))
         parameters = parameters._replace(plan=reports.plan)
         return network.mesh.replicate(prediction)[: len(tokens)]

@@ -36,7 +36,7 @@ def fused(name, config, rotary, x, y, gate, shift, gain, bias):
     y = Projection(y, bias)
     return {
         "layer_norm": lambda: (norms.layer_norm(x, shift, gain, EPS),),
-        "norm_for_attention": lambda: norms.norm_for_attention(config, x, shift, gain),
+        "norm_for_branch": lambda: norms.norm_for_branch(config, x, shift, gain, products=3),
         "qk_norm": lambda: (norms.qk_norm(config, y, gain, None),),
         "rope": lambda: (norms.qk_norm(config, y, gain, rotary),),
         "add_and_norm": lambda: norms.add_and_norm(config, x, y, gate, shift, gain),
@@ -55,11 +55,11 @@ def written_out(name, config, rotary, x, y, gate, shift, gain, bias):
     turned = (pairs[..., 0] + 1j * pairs[..., 1]) * (rotary.cos[:, 1::2] + 1j * rotary.signed_sin[:, 1::2])[:, None]
     return {
         "layer_norm": (norm(x),),
-        "norm_for_attention": (norm(x), norm(x), norm(x), x),
+        "norm_for_branch": (norm(x), norm(x), norm(x), x),
         "qk_norm": (q,),
         "rope": (jnp.stack([turned.real, turned.imag], -1).reshape(q.shape),),
-        "add_and_norm": (x + gate * y, norm(x + gate * y)),
-        "ungated": (x + y, norm(x + y)),
+        "add_and_norm": (norm(x + gate * y), x + gate * y),
+        "ungated": (norm(x + y), x + y),
     }[name]
 
 
@@ -74,7 +74,7 @@ def differentiated(function, name, heads, head_dim, tokens):
     return jax.jit(run)
 
 
-NAMES = ["layer_norm", "norm_for_attention", "qk_norm", "rope", "add_and_norm", "ungated"]
+NAMES = ["layer_norm", "norm_for_branch", "qk_norm", "rope", "add_and_norm", "ungated"]
 
 
 @pytest.mark.parametrize("name", NAMES)

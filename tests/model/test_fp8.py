@@ -1,6 +1,7 @@
 """A block whose products are in FP8, against the same block in bfloat16. A CPU runs the same arithmetic, slowly."""
 
 import dataclasses
+import re
 from unittest import mock
 
 import jax
@@ -97,8 +98,8 @@ def test_zeros_stay_zeros():
 def test_every_product_of_a_block_compiles_to_an_fp8_one():
     config, lora = dataclasses.replace(WAN, fp8=True), LoraConfig()
     program = block_pass(config, lora, 4104).lower(block_weights(config, lora)).compile().as_text()
-    assert program.count('custom_call_target="__cublas$lt$matmul$f8"') == 3 * 10
-    assert 'custom_call_target="__cublas$lt$matmul"' not in program
+    assert set(re.findall(r'custom_call_target="(__cublas[^"]*)"', program)) == {"__cublas$lt$matmul$f8"}
+    assert " dot(" not in program
 
 
 @pytest.mark.parametrize(("capability", "can"), [(0, False), (8.0, False), (8.9, True), (9.0, True)])

@@ -26,7 +26,8 @@ class ModelInputs(NamedTuple):
     """Holds what the model is given, with the tokens in its own order."""
 
     tokens: Float[Array, "B N P"]
-    timesteps: Float[Array, " B"] | Float[Array, "B K"]  # from 0, clean, to 1000. With an index, a table of K
+    # From 0, clean, to 1000. With an index they are a table of K. Samples on one device may all share a single one.
+    timesteps: Float[Array, " #B"] | Float[Array, "B K"]
     conditions: Conditions
     timestep_index: TimestepIndex = None  # each token's entry in that table, where a sample's tokens differ in noise
 
@@ -79,7 +80,7 @@ class Stem(nnx.Module):
     @jax.named_scope("stem")
     def __call__(self, inputs: ModelInputs) -> tuple[Float[Array, "B N W"], Embeddings]:
         half = self.freq_dim // 2
-        timesteps = inputs.timesteps.astype(jnp.float32).reshape(len(inputs.tokens), -1, 1)
+        timesteps = inputs.timesteps.astype(jnp.float32).reshape(len(inputs.timesteps), -1, 1)
         angles = timesteps * np.exp(-math.log(10_000) * np.arange(half) / half)
         time = self.time_embedding(jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1))
         modulation = self.time_modulation(jax.nn.silu(time)).reshape(*time.shape[:2], 6, -1)
@@ -114,23 +115,24 @@ class Block(nnx.Module):
         self, x: Float[Array, "B N W"], embeddings: Embeddings, positions: Positions, context: Any = None
     ) -> tuple[Float[Array, "B N W"], AttentionInputs]:
         """Returns the output, and what self-attention was given. `context` goes unread to the attention module."""
-        config, cross_norm = self.config, (self.cross_norm.bias[...], self.cross_norm.scale[...])  # type: ignore[index]
+        own, cross, feed_forward = self.self_attention, self.cross_attention, self.feed_forward
         _, _, attention_gate, shift, scale, gate = self._modulation(embeddings, positions)
+        # XLA adds a residual in place, to a copy, unless it sees that the same matrix of tokens has another reader.
+        x = jax.lax.optimization_barrier(jax.lax.collapse(x, 0, 2)).reshape(x.shape)
         with jax.named_scope("self_attention"):
             inputs, x = self.attention_inputs(x, embeddings, positions)
-            attended = self.self_attention.output(self.local(inputs, context))
+            attended = own.joined(self.local(inputs, context))
             beside = self.local.beside(inputs.source, context)
             if beside is not None:
                 x = (x + attention_gate * beside).astype(x.dtype)
-            x, normalised = norms.add_and_norm(config, x, attended, attention_gate, *cross_norm)
+            cross_norm = self.cross_norm.bias[...], self.cross_norm.scale[...]  # type: ignore[index]
+            normalised, x = own.out.residual_and_norm(x, attended, attention_gate, *cross_norm)
         with jax.named_scope("cross_attention"):
-            for_k, for_v = norms.operands(config, embeddings.text, count=2)
-            attended = self.cross_attention.output(
-                text_attention(*self.cross_attention.inputs(normalised, for_k, for_v))
-            )
-            x, normalised = norms.add_and_norm(config, x, attended, None, shift, 1 + scale)
+            text = norms.operands(self.config, embeddings.text, count=2)
+            attended = cross.joined(text_attention(*cross.inputs(normalised, text[0], text[1])))
+            normalised, x = cross.out.residual_and_norm(x, attended, None, shift, 1 + scale)
         with jax.named_scope("feed_forward"):
-            x = norms.add(config, x, self.feed_forward(normalised), gate)
+            x = feed_forward.down.residual(x, feed_forward.hidden(normalised), gate)
         return x, inputs
 
     def attention_inputs(
@@ -138,7 +140,7 @@ class Block(nnx.Module):
     ) -> tuple[AttentionInputs, Float[Array, "B N W"]]:
         """Returns what self-attention is given, and `x` for the residual connection."""
         shift, scale, *_ = self._modulation(embeddings, positions)
-        for_q, for_k, for_v, residual = norms.norm_for_attention(self.config, x, shift, 1 + scale)
+        for_q, for_k, for_v, residual = norms.norm_for_branch(self.config, x, shift, 1 + scale, products=3)
         # Most kinds of attention never read the source, and then it is not computed.
         source = norms.layer_norm(x, shift, 1 + scale, self.config.eps) if isinstance(for_q, Scaled) else for_q
         return AttentionInputs(

@@ -16,7 +16,7 @@ from pallas_kernels.tokenwise.operands import Projection, Rotary
 from sparsereel.model import norms
 from sparsereel.model.config import ModelConfig
 from sparsereel.model.lora import LoraConfig
-from sparsereel.model.norms import Operand, Tokens
+from sparsereel.model.norms import Modulation, Operand, Tokens
 
 # Rematerialisation policies save activations by these names: those of the model's width, and the feed-forward's hidden.
 PROJECTION = "projection"
@@ -52,7 +52,7 @@ class BlockLinear(nnx.Linear):
         """Returns the product, for one of the functions of `norms` to finish."""
         bias = self.bias[...]  # type: ignore[index]
         if not isinstance(x, fp8.Scaled):
-            return Projection(checkpoint_name(self._product(x), remat_name), bias)
+            return Projection(checkpoint_name(self._affine(x, bias=None), remat_name), bias)
         held = self.kernel.get_value()
         matrix = None if isinstance(held, fp8.Weights) else held.astype(self.dtype)
         weights: Any = held if matrix is None else fp8.Weights.of(matrix)
@@ -62,18 +62,43 @@ class BlockLinear(nnx.Linear):
     def __call__(self, x: Operand, remat_name: str = PROJECTION) -> Tokens:  # type: ignore[override]
         if isinstance(x, fp8.Scaled):
             return norms.finished(self.config, self.project(x, remat_name))
-        y = self._product(x) + self.bias[...].astype(self.dtype)  # type: ignore[index]
-        return checkpoint_name(y, remat_name)
+        return checkpoint_name(self._affine(x, self.bias[...].astype(self.dtype)), remat_name)  # type: ignore[index]
 
-    def _product(self, x: Tokens) -> Tokens:
+    def residual(self, x: Tokens, branch: Operand, gate: Modulation | None) -> Tokens:
+        """Returns x + gate * self(branch)."""
+        if not self._adds_in_product(gate):
+            return norms.add(self.config, x, self.project(branch), gate)  # type: ignore[arg-type]
+        gain = 1 if gate is None else gate.ravel()
+        bias = (self.bias[...] * gain).astype(self.dtype)  # type: ignore[index]
+        return self._affine(branch, bias, gain, onto=x)  # type: ignore[arg-type]
+
+    def residual_and_norm(
+        self, x: Tokens, branch: Operand, gate: Modulation | None, shift: Modulation, gain: Modulation
+    ) -> tuple[Operand, Tokens]:
+        """Returns the LayerNorm of `residual`, for the next branch, and `residual` itself."""
+        if not self._adds_in_product(gate):
+            return norms.add_and_norm(self.config, x, self.project(branch), gate, shift, gain)
+        total = checkpoint_name(self.residual(x, branch, gate), PROJECTION)
+        return norms.norm_for_branch(self.config, total, shift, gain)  # type: ignore[return-value]
+
+    def _adds_in_product(self, gate: Modulation | None) -> bool:
+        """Returns whether cuBLAS can add the residual as it multiplies. A gate must then go into the matrix."""
+        return not self.config.fp8 and (gate is None or gate.size == self.out_features)
+
+    def _affine(self, x: Tokens, bias: Array | None, gain: Array | int = 1, onto: Tokens | None = None) -> Tokens:
+        """Returns onto + (x @ matrix) * gain + bias, in the order in which XLA makes it all one call of cuBLAS."""
+
         def multiply(a: Array, b: Array) -> Array:
             return jnp.matmul(a.astype(self.dtype), b.astype(self.dtype), precision=self.precision)
 
-        y, adapter = multiply(x, self.kernel[...]), self._adapter()
-        if adapter is None:
-            return y
-        down, up = adapter
-        return y + multiply(checkpoint_name(multiply(x, down), PROJECTION), up)
+        shape, x = (*x.shape[:2], -1), jax.lax.collapse(x, 0, 2)
+        onto = None if onto is None else jax.lax.collapse(onto, 0, 2)
+        if adapter := self._adapter():
+            update = multiply(checkpoint_name(multiply(x, adapter[0]), PROJECTION), adapter[1] * gain)
+            onto = update if onto is None else onto + update
+        y = multiply(x, self.kernel[...] * gain)
+        y = y if bias is None else y + bias
+        return (y if onto is None else y + onto).reshape(shape)
 
     def _adapter(self) -> tuple[Array, Array] | None:
         return (self.lora_down[...], self.lora.scale * self.lora_up[...]) if self.lora.rank else None
@@ -113,17 +138,18 @@ class MLP(nnx.Module):
 
 
 class FeedForward(nnx.Module):
-    """Applies a block's two linear layers, with GELU between them."""
+    """Holds a block's two linear layers, which have GELU between them."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs, lora: LoraConfig) -> None:
         self.up = BlockLinear(config.width, config.ffn_dim, config, rngs, lora)
         self.down = BlockLinear(config.ffn_dim, config.width, config, rngs, lora)
         self.config = config
 
-    def __call__(self, x: Operand) -> Projection:
+    def hidden(self, x: Operand) -> Operand:
+        """Returns what the second layer reads."""
         if self.config.fp8:
-            return self.down.project(norms.quantised_gelu(self.config, self.up.project(x, HIDDEN)))
-        return self.down.project(gelu(self.up(x, HIDDEN)))
+            return norms.quantised_gelu(self.config, self.up.project(x, HIDDEN))
+        return gelu(self.up(x, HIDDEN))
 
 
 class AttentionProjections(nnx.Module):
@@ -144,5 +170,6 @@ class AttentionProjections(nnx.Module):
         q, k, v = (y.reshape(*y.shape[:2], self.config.heads, -1) for y in (q, k, self.value(for_v)))
         return q, k, v
 
-    def output(self, attended: Float[Array, "B N H D"]) -> Projection:
-        return self.out.project(*norms.operands(self.config, jax.lax.collapse(attended, 2)))  # type: ignore[arg-type]
+    def joined(self, attended: Float[Array, "B N H D"]) -> Operand:
+        """Returns the heads side by side, as the output projection reads them."""
+        return norms.operands(self.config, jax.lax.collapse(attended, 2))[0]

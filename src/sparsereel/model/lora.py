@@ -61,7 +61,9 @@ def with_frozen_base(block: Tree) -> Tree:
 
 def joined(first: Tree, second: Tree) -> Tree:
     """Returns the union of two trees of weights. Where both have a weight, the second's is taken."""
-    return traverse_util.unflatten_dict(traverse_util.flatten_dict(first) | traverse_util.flatten_dict(second))
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        return second
+    return first | {name: joined(first.get(name), inner) for name, inner in second.items()}
 
 
 def merged(part: Tree, lora: LoraConfig) -> Tree:

@@ -29,18 +29,18 @@ def layer_norm(x: Tokens, shift: Modulation, gain: Modulation, eps: float) -> To
     return tokenwise(of_token, x, shift, gain, name="layer_norm", dtype=x.dtype, backend=_backend(shift))[0]
 
 
-def norm_for_attention(
-    config: ModelConfig, x: Tokens, shift: Modulation, gain: Modulation
-) -> tuple[Operand, Operand, Operand, Tokens]:
-    """Returns `layer_norm` once each for the q, k and v projections, and `x` for the residual connection.
+def norm_for_branch(
+    config: ModelConfig, x: Tokens, shift: Modulation, gain: Modulation, products: int = 1
+) -> tuple[Any, ...]:
+    """Returns `layer_norm` as an operand for each of so many products, and last `x` for the residual connection.
 
-    Only one array is written. Returning all four lets one backward pass add up their gradients.
+    Only one array is written. Returning them all lets one backward pass add up their gradients.
     """
 
     def of_token(x: Channels, shift: Channels, gain: Channels) -> tuple[Channels, ...]:
-        return (_standardised(x, config.eps) * gain + shift,) * 3
+        return (_standardised(x, config.eps) * gain + shift,) * products
 
-    options: dict[str, Any] = {"operands": (0, 1, 2), "passes_on": True, "backend": _backend(shift)}
+    options: dict[str, Any] = {"operands": tuple(range(products)), "passes_on": True, "backend": _backend(shift)}
     return _fused(config, of_token, x, shift, gain, name="layer_norm", **options)
 
 
@@ -56,15 +56,15 @@ def qk_norm(config: ModelConfig, y: Projection, gain: Float[Array, " W"], rotary
 
 def add_and_norm(
     config: ModelConfig, x: Tokens, y: Projection, gate: Modulation | None, shift: Modulation, gain: Modulation
-) -> tuple[Tokens, Operand]:
-    """Adds a gated branch to the residual stream. Returns the sum, and its `layer_norm` for the next branch."""
+) -> tuple[Operand, Tokens]:
+    """Adds a gated branch to the residual stream. Returns the sum's `layer_norm`, and the sum."""
 
     def of_token(x: Channels, y: Channels, gate: Channels | None, shift: Channels, gain: Channels) -> tuple:
         total = x + (y if gate is None else gate * y)
-        return total, _standardised(total, config.eps) * gain + shift
+        return _standardised(total, config.eps) * gain + shift, total
 
     backend = _backend(shift if gate is None else gate)
-    return _fused(config, of_token, x, y, gate, shift, gain, name="add_and_norm", operands=(1,), backend=backend)
+    return _fused(config, of_token, x, y, gate, shift, gain, name="add_and_norm", operands=(0,), backend=backend)
 
 
 def add(config: ModelConfig, x: Tokens, y: Projection, gate: Modulation) -> Tokens:

@@ -109,8 +109,7 @@ def train_step(
         state = state._replace(
             predictors=optimizer.update_predictors(state.predictors, gradients, rate, norm_if_finite)
         )
-    state, metrics = _record(network, state, results, norm, norm_if_finite)
-    return jax.block_until_ready(state), metrics
+    return _record(network, jax.block_until_ready(state), results, norm, norm_if_finite)
 
 
 def _micro_batches(
