@@ -1,5 +1,6 @@
 """Runs the `sparsereel` command: it picks the subcommand, and turns each expected error into one message."""
 
+import gc
 import importlib
 import io
 import logging
@@ -53,7 +54,10 @@ def main(arguments: list[str] | None = None) -> None:
         if member := joining.membership():
             joining.join(member)
         _show_our_logs(logging.ERROR if member and member.rank else logging.INFO)
-        importlib.import_module(f"{__package__}.{command}").main(rest)
+        program = importlib.import_module(f"{__package__}.{command}")
+        if arguments is None:
+            gc.freeze()  # or every full collection would stall a step for a third of a second, walking JAX's modules
+        program.main(rest)
     except (InputError, BackendError, DivergedError, flags.Error, MemoryError, OSError) as error:
         if member:
             joining.abandon(member, str(error))

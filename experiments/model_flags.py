@@ -13,7 +13,7 @@ from sparsereel.launch.environment import size_pinned_pool, take_memory_on_deman
 from sparsereel.parallel import MeshConfig
 from sparsereel.planning.resources import needs
 from sparsereel.runs.workdir import Workdir
-from sparsereel.sampling import for_pretrained
+from sparsereel.sampling.loading import for_pretrained
 from sparsereel.training import RunConfig
 
 

@@ -18,6 +18,7 @@ from sparsereel.parallel.costs import Cost
 from sparsereel.parallel.plan import LayerAssignment
 from sparsereel.planning.fit import Machine, refusal
 from sparsereel.planning.host import host_memory
+from sparsereel.planning.remat import describe_remat, with_remat
 from sparsereel.planning.resources import (
     count_all_weights,
     device_memory,
@@ -49,11 +50,14 @@ def main(arguments: list[str]) -> None:
     require_between(0, 1, "", options, "density", ends="(]")
     recording = _read_recording(Path(options.selections).expanduser(), config) if options.selections else None
 
+    is_auto, config = config.model.remat == "auto", with_remat(config, usable_bytes(config))
     planner, model, mesh = make_planner(config), config.model, config.mesh
     print(
         f"{count_all_weights(config) / 1e6:,.1f}M weights, {planner.work.tokens:,} tokens, "
         f"on {mesh.data} x {mesh.context} devices (data x context). All figures are modelled, for one device."
     )
+    if is_auto:
+        print(f"model.remat=auto takes {describe_remat(config)}.")
     sparse, density = np.zeros(model.layers, bool), np.ones((model.layers, model.heads))
     predicted = np.isin(np.arange(model.layers), config.predicted_layers)
     print("\nStage 1: dense attention" if predicted.any() else f"\n{config.attention.kind.capitalize()} attention")

@@ -12,12 +12,11 @@ from absl import flags
 
 from sparsereel.data.captions.prompts import Prompt, read_prompts
 from sparsereel.data.video.writer import check_video_path, write_video
-from sparsereel.encoders.worker import Worker
 from sparsereel.errors import InputError, no_effect
 from sparsereel.experiments import command_line, model_flags
 from sparsereel.ownership import MARK, is_our_video, refuse_to_replace
-from sparsereel.parallel.processes import barrier, is_leader
-from sparsereel.sampling import sample_videos, to_frames, vae_of
+from sparsereel.parallel.processes import is_leader
+from sparsereel.sampling.videos import Frames, sample_videos
 from sparsereel.training import RunConfig
 
 
@@ -50,12 +49,12 @@ def main(arguments: list[str]) -> None:
     config = model_flags.read("sample", options, overrides)
     config = config if options.seed is None else config.changed({"seed": options.seed})
     jobs = [(prompt.text, _own_config(config, prompt)) for prompt in prompts]
-    with Worker() as worker:
-        for file, (_, own), video in zip(files, jobs, sample_videos(options.workdir, jobs, given), strict=True):
-            if is_leader():
-                write_video(file, to_frames(video, vae_of(own), worker), fps=own.data.fps, comment=MARK)
-                print(f"wrote {file}", flush=True)
-            barrier()
+
+    def save(number: int, frames: Frames) -> None:
+        write_video(files[number], frames, fps=jobs[number][1].data.fps, comment=MARK)
+        print(f"wrote {files[number]}", flush=True)
+
+    sample_videos(options.workdir, jobs, save, given, decodes=is_leader())
 
 
 def _numbered(out: Path, count: int) -> list[Path]:

@@ -38,12 +38,12 @@ def take_memory_on_demand() -> None:
 
 def leave_gpu_memory(size: float) -> None:
     """Keeps JAX's pool small enough to leave so many bytes of each GPU. Call it before anything uses a device."""
-    if size and os.environ.get(_FRACTION) == _DEFAULT_FRACTION and (total := _smallest_gpu_bytes()):
+    if size and os.environ.get(_FRACTION) == _DEFAULT_FRACTION and (total := smallest_gpu_bytes()):
         fraction = min(float(_DEFAULT_FRACTION), max(1 - size / total, 0.5))
         os.environ[_FRACTION] = f"{fraction:.3f}"
 
 
-def _smallest_gpu_bytes() -> int:
+def smallest_gpu_bytes() -> int:
     """Returns the smallest GPU's memory, or 0 with no GPU. It asks the driver, since asking JAX would start it."""
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     try:

@@ -60,7 +60,7 @@ def hopper(q: Float[Array, "B Q H D"], k: Float[Array, "B M H D"], lengths: Int[
 def _kernel(
     q: Ref, k: Ref, lengths: Ref, out: Ref, *, q_buffer: Ref, k_buffer: Ref, q_loaded: Ref, k_loaded: Ref
 ) -> None:
-    _, heads, tiles, queries = out.shape
+    heads, tiles, queries = out.shape[1:]
     # Queries vary fastest, so that neighbouring programs share keys in the L2 cache.
     rest, block = mosaic.divide(lax.axis_index("program"), queries // WARPGROUP_ROWS)
     item, head, run = mosaic.unravel(rest, heads, count_runs(tiles, _TILES_A_PROGRAM))

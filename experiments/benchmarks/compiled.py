@@ -100,7 +100,7 @@ def _states(network: Network) -> dict[str, TrainState]:
 
 def _measure(network: _AbstractNetwork, state: TrainState) -> dict[str, Any]:
     """Returns one stage's compiled and estimated memory, the order of its exchanges and kernels, and its split."""
-    config, plan = network.config, network.with_worst_case_plan(state.parameters()).plan
+    config, plan = network.resolved, network.with_worst_case_plan(state.parameters()).plan
     run = _compile_step(network, state._replace(step=1, plan=plan))
     _, costs = network.planner.plan(*network.densities(state.sparsity))
     row: dict[str, Any] = {

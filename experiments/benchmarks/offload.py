@@ -104,6 +104,7 @@ def _measure(config: RunConfig, repeats: int) -> Figures:
         losses.append(metrics["loss"])
     timed = seconds[1:]
     median = statistics.median(timed)
+    config = network.resolved
     attention = resources.attention_at(
         config, min((metrics["layer_density"][n] for n in config.predicted_layers), default=1)
     )

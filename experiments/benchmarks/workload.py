@@ -1,16 +1,17 @@
 """Makes what the benchmarks of whole steps run: a config at several video sizes, with random weights and data."""
 
+import jax
 import numpy as np
 from absl import flags
 
 from sparsereel.conditions import Conditions
 from sparsereel.data.batches import Batch
-from sparsereel.engine.network import Network
-from sparsereel.engine.state import TrainState, initial_state
+from sparsereel.engine.network import Network, Parameters
+from sparsereel.engine.state import TrainState, frozen_weights, initial_state, new_predictors
 from sparsereel.errors import InputError
 from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import report
-from sparsereel.model.parts import Parts, Tree
+from sparsereel.model.parts import Parts, Tree, draw_weights
 from sparsereel.parallel.mesh import BY_SAMPLE
 from sparsereel.training import RunConfig
 
@@ -56,6 +57,17 @@ def starting_state(network: Network) -> TrainState:
     if state.sparsity is None:
         return state
     return state._replace(sparsity=network.stages.advance(state.sparsity, step=1))
+
+
+def sampling_parameters(network: Network) -> Parameters:
+    """Returns random weights in stage 2, which are placed as those of a pretrained model are."""
+    config, key = network.config, jax.random.key(network.config.seed)
+    weights = frozen_weights(network, draw_weights(config.model, key, config.layers, config.lora))
+    predictors = network.mesh.replicate(new_predictors(config, key))
+    if not predictors:
+        return Parameters(weights, None, None)
+    sparsity = network.stages.initial_state(len(predictors), config.model.heads)
+    return Parameters(weights, predictors, network.stages.advance(sparsity, step=1))
 
 
 def random_batch(network: Network) -> Batch:

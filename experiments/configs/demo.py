@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.steps = 800
     config.data.update(videos=BUNDLED_CLIPS, frames=8, height=32, width=32, batch_size=2)
-    config.model.update(layers=3, heads=2, head_dim=32, ffn_dim=192, patch=(1, 4, 4), dtype="float32", remat="products")
+    config.model.update(layers=3, heads=2, head_dim=32, ffn_dim=192, patch=(1, 4, 4), dtype="float32")
     config.model.update(text_dim=32, text_length=16, vocabulary=512, freq_dim=64)
     config.sparsity.update(density=0.5, min_dense_steps=300, dropped_keys="ignored")
     config.predictor.update(tiles=2, queries=16)

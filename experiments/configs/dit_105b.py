@@ -11,7 +11,7 @@ from sparsereel.experiments.configs import wan_1_3b
 
 def get_config() -> ConfigDict:
     config = wan_1_3b.get_config()
-    config.model.update(layers=43, heads=96, ffn_dim=49152, remat="attention")
+    config.model.update(layers=43, heads=96, ffn_dim=49152)
     config.offload.mode = "stream"
     config.optimizer.update(state="compact", clip_rule="early")
     config.cluster.update(memory_gb=141.0, host_memory_gb=1500.0)

@@ -10,5 +10,5 @@ from sparsereel.experiments.configs import dsv_0_8b
 
 def get_config() -> ConfigDict:
     config = dsv_0_8b.get_config()
-    config.model.update(layers=32, heads=16, head_dim=128, ffn_dim=12288, remat="attention")
+    config.model.update(layers=32, heads=16, head_dim=128, ffn_dim=12288)
     return config

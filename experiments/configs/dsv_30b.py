@@ -11,5 +11,5 @@ from sparsereel.experiments.configs import dsv_0_8b
 
 def get_config() -> ConfigDict:
     config = dsv_0_8b.get_config()
-    config.model.update(layers=42, heads=24, head_dim=256, ffn_dim=32768, remat="attention")
+    config.model.update(layers=42, heads=24, head_dim=256, ffn_dim=32768)
     return config

@@ -11,6 +11,6 @@ from sparsereel.experiments.configs import wan_1_3b
 def get_config() -> ConfigDict:
     config = wan_1_3b.get_config()
     config.data.update(height=720, width=1280)
-    config.model.update(layers=40, heads=40, ffn_dim=13824, remat="attention")
+    config.model.update(layers=40, heads=40, ffn_dim=13824)
     config.flow.shift = 5.0
     return config

@@ -14,7 +14,6 @@ def get_config() -> ConfigDict:
     config.steps = 2200
     config.data.validation_share = 0.0  # A LoRA's clips are few, so none is held out.
     config.lora.rank = 32
-    config.model.remat = "attention"
     config.predictor.warmup_steps = 200
     config.optimizer.learning_rate = 1e-4
     config.checkpoint.every = 200

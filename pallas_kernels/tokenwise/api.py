@@ -109,7 +109,7 @@ def _backward(call: _Call, residuals: Tree, cotangents: tuple[Any, ...]) -> tupl
         values = {place: _differentiable(x) if callable(x) else x for place, x in enumerate(jax.tree.leaves(given))}
 
         def run(varied: dict[int, Channels]) -> dict[int, Channels]:
-            arguments = structure.unflatten((values | varied).values())
+            arguments = jax.tree.unflatten(structure, (values | varied).values())
             results = *_apply(call.function, arguments), arguments[0]
             return {place: results[place] for place in d_own}
 
@@ -119,8 +119,9 @@ def _backward(call: _Call, residuals: Tree, cotangents: tuple[Any, ...]) -> tupl
 
     stored, sums = _map_tokens(call.backend, body, (inputs, d_results), f"{call.name}_backward")
     gradients = _by_place(stored) | {place: x.astype(dtypes[place]) for place, x in zip(shared, sums, strict=True)}
-    in_order = (gradients.get(place) for place in range(len(operands)))
-    return (structure.unflatten(Scaled(None, x.scales, x.values) if _is_operand(x) else x for x in in_order),)  # type: ignore[arg-type, union-attr]
+    in_order: list[Any] = [gradients.get(place) for place in range(len(operands))]
+    in_order = [Scaled(None, x.scales, x.values) if isinstance(x, _Stored) else x for x in in_order]  # type: ignore[arg-type]
+    return (jax.tree.unflatten(structure, in_order),)
 
 
 _tokenwise = jax.custom_vjp(_forward, nondiff_argnums=(0,))

@@ -127,7 +127,7 @@ def _with_plain_additions(function: Callable[[], Tree]) -> Tree:
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
     equations = [x.replace(primitive=lax.add_p) if x.primitive is add_jaxvals_p else x for x in traced.jaxpr.eqns]
     results = jax.core.eval_jaxpr(traced.jaxpr.replace(eqns=equations), traced.consts)
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _rotate(cos: Channels, signed_sin: Channels, x: Channels, *, back: bool = False) -> Channels:

@@ -22,7 +22,7 @@ def map_tokens(body: Body, inputs: Tree) -> tuple[Tree, list[Float[Array, "B 1 W
     is_shared = [not is_rotary(x) and x.shape[1] < tokens for x in leaves]
 
     def one_token(*own: Tree) -> Tree:
-        return body(structure.unflatten([functools.partial(_rotate, x) if is_rotary(x) else x for x in own]))
+        return body(jax.tree.unflatten(structure, [functools.partial(_rotate, x) if is_rotary(x) else x for x in own]))
 
     def real_part(x: Tree, shared: bool) -> Tree:
         return x if is_rotary(x) else x[:, 0] if shared else x[:, :tokens]

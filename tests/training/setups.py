@@ -17,7 +17,8 @@ from sparsereel.engine.state import abstract_state, initial_state
 from sparsereel.experiments.command_line import load_config
 from sparsereel.model.blocks import Positions
 from sparsereel.model.parts import Parts
-from sparsereel.sampling import generate, random_noise, to_frames
+from sparsereel.sampling.denoising import generate, random_noise
+from sparsereel.sampling.videos import to_frames
 from sparsereel.training.objectives import loss_and_gradient, noisy_inputs, objective_of
 from sparsereel.training.step import learn
 

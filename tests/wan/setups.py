@@ -82,6 +82,8 @@ def stand_in_for_torch():
     mixing, requests = np.random.default_rng(0).standard_normal((3, 16), np.float32), []
 
     def call(worker, request, array):
+        if request["task"] == "load":
+            return None
         requests.append(request.get("text", request["task"]))
         if request["task"] == "encode_text":
             words = [*request["text"].split(), "</s>"]
@@ -93,6 +95,7 @@ def stand_in_for_torch():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Worker, "_call", call)
+        patch.setattr(Worker, "start", lambda worker: None)
         patch.setattr(interpreter, "_missing", lambda python, packages: [])
         yield requests
 

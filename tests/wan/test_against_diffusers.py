@@ -24,7 +24,7 @@ from sparsereel.geometry.token_order import from_tokens, to_tokens
 from sparsereel.model import load_wan
 from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.workdir import Workdir
-from sparsereel.sampling import velocity_of
+from sparsereel.sampling.denoising import velocity_of
 from tests import FIXTURES
 from tests.training.setups import flags
 from tests.wan.setups import in_original_naming, with_scheduler, write_mixed_clips

@@ -24,7 +24,8 @@ from sparsereel.model.wan.checkpoint import BUNDLED, WanCheckpoint
 from sparsereel.model.wan.pipeline import SCHEDULER, scheduler_shift, scheduler_solver
 from sparsereel.planning.fit import claim_memory
 from sparsereel.runs.datasets import check_encoders
-from sparsereel.sampling import generate, parameter_reader, velocity_of
+from sparsereel.sampling.denoising import generate, velocity_of
+from sparsereel.sampling.loading import parameter_reader
 from sparsereel.training import RunConfig
 
 PROMPT = "A red kite circles above a windy beach."

@@ -39,7 +39,7 @@ from sparsereel.runs.datasets import open_commonest_size
 from sparsereel.runs.metrics import read_rows
 from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.workdir import Workdir
-from sparsereel.sampling import for_pretrained, parameter_reader
+from sparsereel.sampling.loading import for_pretrained, parameter_reader
 from sparsereel.sparsity.rules import AttentionInputs
 from sparsereel.training.objectives import noisy_inputs
 

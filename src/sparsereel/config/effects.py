@@ -21,6 +21,7 @@ _INPUTS = (
     "model.pretrained model.head_dim model.*channels model.patch model.latent_stride model.text_dim model.vocabulary"
 )
 _ARCHITECTURE = f"{_INPUTS} model.layers model.heads model.ffn_dim model.text_length model.freq_dim model.dtype"
+_ARCHITECTURE += " model.fp8"
 _KINDS = "attention.kind attention.options.* attention.window_share attention.swin_window "
 _KINDS += "attention.deformable_* attention.convolution"
 _SELECTION = "sparsity.density sparsity.granule sparsity.dropped_keys sparsity.dispatch sparsity.break_even "
@@ -157,7 +158,11 @@ _CONDITIONS = (
     _Condition("sampler.negative_prompt", lambda c: c.sampler.guidance != 1, "sampler.guidance is 1"),
     _Condition("checkpoint.keep", lambda c: c.checkpoint.every, "checkpoint.every is 0"),
     _Condition("optimizer.clip_rule", lambda c: c.optimizer.clip_norm, "optimizer.clip_norm is 0"),
-    _Condition("model.remat", lambda c: c.remat == c.model.remat, "a streamed model keeps only each block's inputs"),
+    _Condition(
+        "model.remat",
+        lambda c: not c.offload.streams or c.model.remat == "inputs",
+        "a streamed model keeps only each block's inputs",
+    ),
     _Condition("offload.inputs", lambda c: c.offload.streams, "offload.mode is not stream"),
     _Condition("offload.update_on offload.prefetch", lambda c: c.offload.active, "offload.mode is none"),
     _Condition(

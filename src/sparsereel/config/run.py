@@ -208,9 +208,10 @@ class RunConfig:
         return self.data.batch_size // self.optimizer.accumulation
 
     @property
-    def remat(self) -> str:
-        """What each block keeps for the backward pass: `model.remat`, unless the model is streamed."""
-        return "inputs" if self.offload.streams else self.model.remat
+    def remat(self) -> tuple[str, ...]:
+        """What each block keeps for the backward pass. For `auto`, until it is resolved, this is the least it may."""
+        pattern = ["inputs"] if self.offload.streams or self.model.remat == "auto" else self.model.remat_pattern
+        return tuple(pattern[layer % len(pattern)] for layer in range(self.model.layers))
 
     @property
     def settings(self) -> dict[str, Any]:

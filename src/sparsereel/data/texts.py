@@ -1,5 +1,6 @@
 """Turns a caption or a prompt into the model's text input: word numbers, or a text encoder's output."""
 
+import contextlib
 import logging
 from collections.abc import Collection
 from pathlib import Path
@@ -32,17 +33,20 @@ class Texts:
         if prepared and prepared.empty_text:
             self._arrays = {"": prepared.empty_text} | {clip.caption: clip.text for clip in prepared.clips if clip.text}
 
-    def add(self, texts: Collection[str], encoder: str, *, use_gpu: bool = True) -> None:
-        """Makes these texts ready to look up, running the encoder on those that are neither prepared nor cached."""
+    def add(self, texts: Collection[str], encoder: str, *, use_gpu: bool = True, worker: Worker | None = None) -> None:
+        """Makes these texts ready to look up, running the encoder on those that are neither prepared nor cached.
+
+        It runs in the given worker, or else in one of its own.
+        """
         if self._vocabulary:
             warn_if_cut(texts, self._length)
         elif new := [text for text in texts if text not in self._arrays]:
             if not encoder:
                 raise InputError(f"data.text_encoder is not set, so {new[0]!r:.60} cannot be encoded")
             folder = cache_root() / ("texts" if use_gpu else "float32-texts")  # a GPU encodes in bfloat16
-            with Worker(use_gpu=use_gpu) as worker:
+            with contextlib.nullcontext(worker) if worker else Worker(use_gpu=use_gpu) as running:
                 model = TextEncoder(encoder)
-                self._arrays |= {text: store_prompt(text, folder, model, worker) for text in new}
+                self._arrays |= {text: store_prompt(text, folder, model, running) for text in new}
 
     def __getitem__(self, text: str) -> np.ndarray:
         """Returns word numbers of shape [L], or the text encoder's output of shape [L, text_dim]."""

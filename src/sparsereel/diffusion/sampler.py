@@ -25,7 +25,7 @@ def denoise(
 ) -> Float[Array, "1 N P"]:
     """Follows the guided velocity from noise to a clean sample. It calls `velocity` once a step, on both branches."""
     branches = [conditions] if config.guidance == 1 else [conditions, negative]
-    stacked = jax.tree.map(lambda *arrays: np.concatenate(arrays), *branches)
+    stacked = jax.tree.map(lambda *arrays: jnp.asarray(np.concatenate(arrays)), *branches)  # uploaded once
 
     def guided(x: Float[Array, "1 N P"], timestep: float) -> Float[Array, "1 N P"]:
         both = velocity(jnp.repeat(x, len(branches), axis=0), np.full(len(branches), timestep, np.float32), stacked)

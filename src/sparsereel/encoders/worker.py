@@ -33,6 +33,14 @@ class Worker:
             process.kill()
             process.communicate()
 
+    def start(self) -> None:
+        """Starts the process without waiting for it, so that torch is imported while the caller does other work."""
+        self._running()
+
+    def load(self, vae: Vae) -> None:
+        """Loads the VAE ahead of its first use, in the place of any other model."""
+        self._call({"task": "load", "model": {"folder": str(vae.files[0].parent)}}, np.zeros(0, np.uint8))
+
     def has_gpu(self) -> bool:
         """Returns whether torch can use a GPU. Asking starts the process, and takes none of the GPU's memory."""
         return bool(self._call({"task": "has_gpu", "model": {"folder": "the encoders"}}, np.zeros(0, np.uint8))[0])
@@ -50,12 +58,16 @@ class Worker:
         model = {"folder": folder, "tokenizer": tokenizer, "class_name": encoder.class_name}
         return self._call({"task": "encode_text", "model": model, "text": text}, np.zeros(0, np.uint8))
 
-    def _call(self, request: dict[str, Any], array: np.ndarray) -> np.ndarray:
+    def _running(self) -> subprocess.Popen[bytes]:
         if self._process is None:
             command, pipe = script_command("serve"), subprocess.PIPE
             # A group of its own keeps Ctrl-C from it. It ends with its input.
             self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=self._environment, process_group=0)
-        process, requests, replies = self._process, self._process.stdin, self._process.stdout
+        return self._process
+
+    def _call(self, request: dict[str, Any], array: np.ndarray) -> np.ndarray:
+        process = self._running()
+        requests, replies = process.stdin, process.stdout
         assert requests and replies
         with contextlib.suppress(BrokenPipeError):
             requests.write(json.dumps(request | {"shape": array.shape, "dtype": array.dtype.name}).encode() + b"\n")

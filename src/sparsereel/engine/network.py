@@ -28,6 +28,7 @@ from sparsereel.offload.host import to_device, to_host
 from sparsereel.offload.prefetcher import LayerPrefetcher
 from sparsereel.parallel.mesh import DeviceMesh
 from sparsereel.parallel.plan import ParallelPlan
+from sparsereel.planning.remat import with_remat_here
 from sparsereel.planning.resources import make_planner, make_sampling_planner
 from sparsereel.sparsity.attention import count_slots, sparse_backend
 from sparsereel.sparsity.dispatcher import Dispatcher
@@ -84,10 +85,13 @@ class Network:
             raise InputError(f"model.fp8 cannot run here: {reason}")
         self.config, self.tokens, granule = config, math.prod(config.grid), config.sparsity.granule
         self.mesh = mesh or DeviceMesh.create(config.mesh, self.tokens)
-        self.planner = make_planner(config) if training else make_sampling_planner(config)
-        # Paths are no part of what is computed, so they stay out of the compilation key.
-        model = dataclasses.replace(config.model, pretrained="", init_from="", remat=config.remat)
+        # The estimates of memory and time take this config, in which `model.remat=auto` is resolved.
+        self.resolved = with_remat_here(config, self.mesh) if training else config
+        self.planner = make_planner(self.resolved) if training else make_sampling_planner(config)
+        # Paths are no part of what is computed, and remat is each layer's own, so they stay out of the compilation key.
+        model = dataclasses.replace(config.model, pretrained="", init_from="", remat="auto")
         self.model = ShardedModel(model, self.mesh, config.lora)
+        self._remat = self.resolved.remat
         self.predicted_layers = config.predicted_layers
         # A device's share under head-wise parallelism. Under other splits the operators check their own sizes.
         heads = count_runs(model.heads, config.mesh.context)
@@ -174,6 +178,7 @@ class Network:
         config, attention, parallel = self.config, self.config.layers[layer], parameters.plan
         grid = config.grid if self._reads_grid(layer) else None
         spec = LayerSpec(self.model, attention, grid, config.attention.backend, config.attention.deterministic)
+        spec = spec._replace(remat=self._remat[layer])
         routing = Routing(placement=self.layout(parallel).placement)
         if parallel is not None and attention.kind.uses_exchange:
             spec = spec._replace(split=parallel.layers[layer].split)
@@ -240,7 +245,9 @@ class Network:
     def _profile(self, spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> Any:
         # One compiled profile serves every stage and split, unless it has to make the rule's own lists.
         sparse = None if self.config.selection_rule.fills_budgets else spec.sparse
-        return programs.block_profile(spec._replace(sparse=sparse, split=None), self.config.sparsity, inputs, routing)
+        return programs.block_profile(
+            spec._replace(sparse=sparse, split=None, remat="inputs"), self.config.sparsity, inputs, routing
+        )
 
     def _checked(self, plan: ParallelPlan | None, reports: list[LayerReport]) -> ParallelPlan | None:
         """Raises if a rule gave bad lists, and returns the plan with room for all that the layers wanted."""

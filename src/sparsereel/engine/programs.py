@@ -86,6 +86,7 @@ class LayerSpec(NamedTuple):
     predictor: PredictorSpec | None = None
     sparse: SparseOptions | None = None  # None in a DSV layer that attends densely, and under the other kinds
     split: Split | None = None  # how the planner shares the layer out, under context parallelism
+    remat: str = "inputs"
 
 
 class BlockInputs(NamedTuple):
@@ -157,7 +158,7 @@ def block_forward(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tup
     """Runs a block, and also returns the activations that `block_backward` needs besides `inputs`."""
     run = on_shards(_run_block, spec, routing, (BY_SAMPLE_AND_TOKEN, SHARED))
     # The two passes are separate programs, so XLA cannot merge the recomputation away and needs no barrier.
-    run = jax.checkpoint(run, policy=_REMAT_POLICIES[spec.model.config.remat], prevent_cse=False)
+    run = jax.checkpoint(run, policy=_REMAT_POLICIES[spec.remat], prevent_cse=False)
     # Returning the inputs among the activations would copy them, weights and all.
     y, activations, report = jax.vjp(run, *inputs, has_aux=True, saveable_args=False, in_nzs=(True, True, True, False))
     return y, activations, report

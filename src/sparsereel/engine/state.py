@@ -93,6 +93,16 @@ def frozen_weights(network: Network, parts: Iterable[Tree]) -> Parts[Tree]:
     return Parts.of([_freeze(network, number, part, is_saved=False) for number, part in enumerate(parts)])
 
 
+def freeze_blocks(network: Network, weights: Parts[Tree]) -> None:
+    """Casts or quantises the blocks' matrices once, which every step of sampling would otherwise do again.
+
+    It replaces them in `weights`, one at a time, so that the two forms never both take the device's memory.
+    """
+    if not network.config.offload.active:
+        for layer, block in enumerate(weights.blocks):
+            weights.blocks[layer] = _freeze(network, layer + 1, block, is_saved=False)
+
+
 def abstract_state(network: Network, *, with_moments: bool = True) -> TrainState:
     """Returns the shapes and shardings of a state's arrays, beside its small NumPy ones. It allocates nothing.
 

@@ -6,6 +6,8 @@ import math
 from sparsereel.errors import InputError, require_at_least, require_one_of, require_positive
 from sparsereel.settings import AT_ANY_TIME, ON_RESUMING, ON_SAMPLING, setting
 
+REMAT_POLICIES = ("inputs", "attention", "projections", "products")  # each keeps more than the last
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
@@ -26,7 +28,7 @@ class ModelConfig:
     eps: float = 1e-6  # Every LayerNorm and RMSNorm uses this epsilon.
     dtype: str = setting("bfloat16", ON_SAMPLING)  # The model computes in this dtype.
     fp8: bool = setting(False, ON_RESUMING)  # The blocks' linear layers multiply in FP8.
-    remat: str = setting("attention", ON_RESUMING)  # A block saves these activations, and recomputes the rest.
+    remat: str = setting("auto", ON_RESUMING)  # A block saves these activations, and recomputes the rest.
     pretrained: str = setting("", ON_RESUMING)  # This names a Wan checkpoint to start from.
     init_from: str = setting("", AT_ANY_TIME)  # This names another run, or a file of weights, to start from.
 
@@ -36,7 +38,13 @@ class ModelConfig:
         require_at_least(0, "model", self, "condition_channels")
         require_positive("model", self, "eps")
         require_one_of(("bfloat16", "float32"), "model", self, "dtype")
-        require_one_of(("inputs", "attention", "projections", "products"), "model", self, "remat")
+        if self.remat != "auto" and not set(self.remat_pattern) <= set(REMAT_POLICIES):
+            choices = ", ".join(REMAT_POLICIES)
+            raise InputError(
+                f"model.remat must be auto, or one or more of {choices} between commas, not {self.remat!r}"
+            )
+        if len(self.remat_pattern) > self.layers:
+            raise InputError(f"model.remat lists {len(self.remat_pattern)} layers, and model.layers is {self.layers}")
         if self.fp8 and self.dtype != "bfloat16":
             raise InputError(f"model.fp8 needs model.dtype=bfloat16, not {self.dtype}")
         for name in ("head_dim", "freq_dim"):
@@ -48,6 +56,10 @@ class ModelConfig:
                 raise InputError(f"model.{name} must be three positive sizes (frames, height, width), not {sides}")
         if self.vocabulary < 0 or self.vocabulary == 1:
             raise InputError(f"model.vocabulary must be 0, or 2 or more, not {self.vocabulary}")
+
+    @property
+    def remat_pattern(self) -> list[str]:
+        return [policy.strip() for policy in self.remat.split(",")]
 
     @property
     def width(self) -> int:

@@ -54,7 +54,7 @@ class BlockLinear(nnx.Linear):
         if not isinstance(x, fp8.Scaled):
             return Projection(checkpoint_name(self._affine(x, bias=None), remat_name), bias)
         held = self.kernel.get_value()
-        matrix = None if isinstance(held, fp8.Weights) else held.astype(self.dtype)
+        matrix = None if isinstance(held, fp8.Weights) else self._matrix()
         weights: Any = held if matrix is None else fp8.Weights.of(matrix)
         y = fp8.product(x, weights, matrix, self._adapter())
         return Projection(y._replace(values=checkpoint_name(y.values, remat_name)), bias, weights.scales)
@@ -96,9 +96,17 @@ class BlockLinear(nnx.Linear):
         if adapter := self._adapter():
             update = multiply(checkpoint_name(multiply(x, adapter[0]), PROJECTION), adapter[1] * gain)
             onto = update if onto is None else onto + update
-        y = multiply(x, self.kernel[...] * gain)
+        y = multiply(x, self._matrix() * gain)
         y = y if bias is None else y + bias
         return (y if onto is None else y + onto).reshape(shape)
+
+    def _matrix(self) -> Array:
+        """Returns the matrix at the computation's precision, so that its float32 and its rounded copy give one result.
+
+        XLA would skip a cast that more arithmetic follows.
+        """
+        precision = jnp.finfo(self.dtype)
+        return jax.lax.reduce_precision(self.kernel[...].astype(jnp.float32), precision.nexp, precision.nmant)
 
     def _adapter(self) -> tuple[Array, Array] | None:
         return (self.lora_down[...], self.lora.scale * self.lora_up[...]) if self.lora.rank else None

@@ -9,7 +9,7 @@ from sparsereel.planning.storage import Storage
 
 # What each `model.remat` keeps of a block besides self-attention's results, in arrays of the model's and the
 # feed-forward's width. The first is the block's input, and the second cross-attention's output.
-_SAVED = {"inputs": (1, 0), "attention": (2, 0), "projections": (9, 0), "products": (9, 1)}
+_SAVED = {"inputs": (1, 0), "attention": (2, 0), "projections": (8, 0), "products": (8, 1)}
 _RECOMPUTED = (12, 2)  # the same, for what a block's backward pass holds at once, besides attention's arrays
 _DECODER_BYTES = 3.0e9  # torch's CUDA context, the VAE's weights, and one tile's activations
 _DECODED_COPIES = 5  # in float32: the overlapping tiles, their rows, the joined video, and its conversion to bytes
@@ -76,8 +76,10 @@ def pinned_memory(storage: Storage, work: Workload, attention: Sequence[Cost]) -
 
 def saved_activations(storage: Storage, work: Workload, attention: Sequence[Cost]) -> float:
     """Estimates the bytes that the forward pass keeps for the backward pass, in all the layers."""
-    block = _arrays(storage, work, *_SAVED[storage.model.remat])
-    return storage.model.layers * block + sum(cost.saved_bytes for cost in attention)
+    blocks = sum(_arrays(storage, work, *_SAVED[policy]) for policy in storage.remat)
+    if storage.keeps_last_product(work.samples):
+        blocks += _arrays(storage, work, sum(policy in ("projections", "products") for policy in storage.remat), 0)
+    return blocks + sum(cost.saved_bytes for cost in attention)
 
 
 def decoder_bytes(frames: int, height: int, width: int) -> float:

@@ -64,7 +64,7 @@ def needs(config: RunConfig, attention: Sequence[Cost] | None = None, *, trainin
         memory = device_memory(config, attention or attention_at(config, fixed if predicts and fixed else 1))
         device, state_on_device = memory.peak, memory.state + memory.gradients
         # The pool cannot grow later, so it has room for the longest lists that the profiler could ask for.
-        longest = attention_at(config, min(fixed or 1, _NEARLY_DENSE) if predicts else 1)
+        longest = attention_at(config, longest_lists(config))
         pinned = pinned_memory(storage, _workload(config), longest)
         state = storage.weights * storage.state_bytes
         state_on_host = state + storage.frozen * offload.streams if offload.active else 0
@@ -73,11 +73,18 @@ def needs(config: RunConfig, attention: Sequence[Cost] | None = None, *, trainin
         buffers += devices * block * offload.updates_on_cpu
     else:
         resident = {"none": storage.weight_bytes, "optimizer": storage.computed_bytes, "stream": 0}[offload.mode]
+        if config.model.fp8 and not offload.active:  # the least that it can be: a pretrained model's arrive quantised
+            resident = 1
         device, pinned = storage.weights * resident, storage.weights * storage.weight_bytes * offload.active
         device, pinned = device + storage.frozen * (not offload.streams), pinned + storage.frozen * offload.streams
         state_on_device, state_on_host, saved_copy = device, pinned, 0
     pool = _POOL_SLACK * pinned + block + storage.frozen_block if pinned else 0
     return Needs(device, pool, buffers, devices, Counted(state_on_device, state_on_host, saved_copy))
+
+
+def longest_lists(config: RunConfig) -> float:
+    """Returns the highest density at which a layer may be sparse, or 1 if none will be."""
+    return min(config.sparsity.density or 1, _NEARLY_DENSE) if config.predicts else 1
 
 
 def unknown_costs(config: RunConfig) -> list[str]:
@@ -156,7 +163,9 @@ def _planned_cost(planner: Planner, density: float) -> Cost:
 def _storage(config: RunConfig, *, training: bool = True) -> Storage:
     """Returns how the config stores its weights. Sampling keeps no moments, and so needs no optimizer class."""
     return Storage(
-        model=dataclasses.replace(config.model, remat=config.remat),
+        model=config.model,
+        remat=config.remat,
+        frozen_in_fp8=config.model.fp8 and bool(config.model.pretrained) and not config.model.init_from,
         offload=config.offload,
         devices=config.mesh.size,
         weight_bytes=4 if config.lora.rank else jnp.dtype(config.optimizer.matrix_dtype).itemsize,
@@ -180,5 +189,5 @@ def _workload(config: RunConfig) -> Workload:
         rank=config.selection_rank,
         granule=config.sparsity.granule,
         pooled_keys_cost=config.pooled_keys_cost,
-        keeps_output=config.remat != "inputs",
+        keeps_output=set(config.remat) != {"inputs"},
     )

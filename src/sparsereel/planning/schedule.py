@@ -1,5 +1,6 @@
 """Estimates a training step's FLOPs, its time on one device, and the bytes that it moves to and from the host."""
 
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,9 +10,8 @@ from sparsereel.parallel.costs import Cost, Workload
 from sparsereel.planning.memory import saved_activations
 from sparsereel.planning.storage import Storage
 
+_FP8_TIME = 0.8  # of the products and the work between them, as a share of that in bfloat16
 _CPU_WEIGHTS_PER_SECOND = 0.5e9  # of a compact update on 16 cores, with its copy back into pinned memory
-# The share of a block's products that the backward pass repeats, under each `model.remat`.
-_REPEATED = {"inputs": 1, "attention": 1, "projections": 0.25, "products": 0}
 
 
 class Schedule(NamedTuple):
@@ -42,10 +42,14 @@ def step_schedule(storage: Storage, work: Workload, attention: Sequence[Cost], c
     """
     model, offload = storage.model, storage.offload
     products = work.samples * training_flops(model, work.tokens, 0) / (3e12 * work.devices * cluster.matmul_tflops)
+    products *= _FP8_TIME if model.fp8 else 1
     attending = sum(cost.seconds for cost in attention) / 4  # forward; the backward pass takes three times as long
     forward = products + attending
     gradient_products = 1 if storage.lora_rank else 2  # the inputs', and the weights' unless those are frozen
-    backward = (gradient_products + _REPEATED[model.remat]) * products + (3 + (model.remat == "inputs")) * attending
+    repeated = statistics.mean(_repeated_share(storage, policy, work.samples) for policy in storage.remat)
+    backward = (gradient_products + repeated) * products + (
+        3 + storage.remat.count("inputs") / model.layers
+    ) * attending
     if not offload.active:
         return Schedule(storage.micro_batches * (forward + backward), 0, 0)
 
@@ -72,3 +76,11 @@ def step_schedule(storage: Storage, work: Workload, attention: Sequence[Cost], c
 
     _, uploaded, downloaded = map(sum, zip(*loops, strict=True))
     return Schedule(sum(map(seconds, loops)), uploaded, downloaded)
+
+
+def _repeated_share(storage: Storage, policy: str, samples: int) -> float:
+    """Returns the share of a block's products that the backward pass computes again under a remat policy."""
+    model = storage.model
+    half = model.ffn_dim / (6 * model.width + 2 * model.ffn_dim)  # each of the feed-forward's two
+    nearly_all = 1 if storage.keeps_last_product(samples) else 1 - half
+    return {"inputs": nearly_all, "attention": nearly_all, "projections": half, "products": 0}[policy]

@@ -41,7 +41,9 @@ def count_largest_array(model: ModelConfig) -> int:
 class Storage:
     """Describes how a run stores its weights, their gradients and the optimizer's state."""
 
-    model: ModelConfig  # with the `remat` that is in effect
+    model: ModelConfig
+    remat: tuple[str, ...]  # of each layer
+    frozen_in_fp8: bool
     offload: OffloadConfig
     devices: int  # in the whole mesh
     weight_bytes: int
@@ -67,7 +69,7 @@ class Storage:
     @property
     def frozen_block(self) -> float:
         """Returns the bytes of one block's frozen weights on one device, or 0 without a LoRA."""
-        itemsize = jnp.dtype(self.model.dtype).itemsize
+        itemsize = 1 if self.frozen_in_fp8 else jnp.dtype(self.model.dtype).itemsize
         return count_block_weights(self.model) * itemsize / self.devices if self.lora_rank else 0
 
     @property
@@ -75,6 +77,10 @@ class Storage:
         """Returns the bytes of all frozen weights on one device. The stem and the output layer are float32."""
         ends = count_weights(self.model) - self.model.layers * count_block_weights(self.model)
         return self.model.layers * self.frozen_block + 4 * ends / self.devices if self.lora_rank else 0
+
+    def keeps_last_product(self, samples: int) -> bool:
+        """Returns whether the gate's gradient needs the feed-forward's output, as when it is not part of the matrix."""
+        return self.model.fp8 or (samples > 1 and not self.lora_rank)
 
     @property
     def state_bytes(self) -> float:

@@ -9,7 +9,7 @@ from sparsereel.model.blocks import ModelInputs
 from sparsereel.optimizers import AdamW, Optimizer, OptimizerConfig
 from sparsereel.runs.exporting import export
 from sparsereel.runs.writers import MetricWriter
-from sparsereel.sampling import sample
+from sparsereel.sampling.videos import sample
 from sparsereel.training.loop import train
 from sparsereel.training.objectives import FlowMatching, Objective, TrainedModel
 

@@ -20,7 +20,8 @@ from sparsereel.parallel.mesh import BY_SAMPLE
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.parallel.processes import barrier, decided_by_leader, is_leader
 from sparsereel.runs.workdir import Workdir
-from sparsereel.sampling import generate, random_noise, to_frames, vae_of
+from sparsereel.sampling.denoising import generate, random_noise
+from sparsereel.sampling.videos import to_frames, vae_of
 from sparsereel.training.buckets import BucketNetworks
 from sparsereel.training.objectives import noisy_inputs
 from sparsereel.training.stopping import reading_data

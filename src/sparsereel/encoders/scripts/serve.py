@@ -105,6 +105,8 @@ class Server:
             log(logging.INFO, f"loading {request['model']['folder']} with torch, on {self.device}")
             self.loaded = (TextEncoder if is_text else Vae)(self.device, **request["model"])
             self.description = request["model"]
+        if request["task"] == "load":
+            return np.zeros(0, np.uint8)
         with torch.inference_mode():
             result = getattr(self.loaded, request["task"])(request["text"] if is_text else array)
         if not result.isfinite().all():

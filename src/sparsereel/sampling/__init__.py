@@ -1,0 +1,1 @@
+"""Turns prompts into frames, with a run's newest checkpoint or with a pretrained model."""
