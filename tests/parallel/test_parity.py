@@ -38,7 +38,8 @@ NOISE = fixed_noise(2, shift=3)
 
 def set_up(**settings):
     """A dense layer and a sparse one, whose heads have different budgets."""
-    network = Network(smoke(**UNEVEN | {"model__layers": 2, "sparsity__switch_step": 1} | settings))
+    # Under this seed no two granules score within rounding of each other, which would let a mesh rank them otherwise.
+    network = Network(smoke(**UNEVEN | {"model__layers": 2, "sparsity__switch_step": 1, "seed": 1} | settings))
     state, heads = shaken_state(network), network.config.model.heads
     budgets = np.ceil(np.resize([0.2, 0.7, 0.1, 0.3, 0.1], (2, heads)) * network.stages.granules).astype(np.int32)
     return network, state._replace(sparsity=state.sparsity._replace(sparse=np.array([False, True]), budgets=budgets))
