@@ -61,6 +61,7 @@ _ARMS: dict[str, dict[str, Any]] = {
     "dense": {"attention.kind": "dense"},
     "dsv_fp8": {"attention.kind": "dsv", "model.fp8": True},
 }
+_SOLVER_STEPS = 3  # by which UniPC has used each of its small programs
 _BASELINES = ("dense", *diffusers_arms.ARMS)
 
 
@@ -189,7 +190,7 @@ def _time_sampling(network: Network, parameters: Parameters, batch: Batch, repea
         sampler = dataclasses.replace(config.sampler, steps=steps)
         return Call(lambda: denoise(velocity, noise, text, text, sampler, config.flow.shift)).seconds(1) / steps
 
-    seconds_a_step(1)  # compiles it
+    seconds_a_step(min(repeats, _SOLVER_STEPS))  # compiles it
     return seconds_a_step(repeats)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.backends import count_multiprocessors
 from pallas_kernels.shapes import Array, Int
-from pallas_kernels.sparse_attention.selection import Selection
+from pallas_kernels.sparse_attention.selection import Selection, selection_mask
 from pallas_kernels.tiles import TILE, count_runs, pad_to_multiple
 
 _EVEN = 0.3  # a head's lists are even if their lengths deviate by no more than this share of their mean
@@ -31,11 +31,12 @@ def find_readers(selection: Selection, keys: int, granule: int) -> Readers:
     """Returns the query tiles that read each tile of keys, and which of its keys they read."""
     indices, counts, key_counts = selection
     key_tiles, tiles, pieces = count_runs(keys), counts.shape[-1], TILE // granule
-    item = jnp.expand_dims(jnp.arange(counts.shape[0]), (1, 2, 3))
-    head = jnp.expand_dims(jnp.arange(counts.shape[1]), (0, 2, 3))
-    tile = jnp.expand_dims(jnp.arange(tiles), (0, 1, 3))
-    key_tile, bit = (jnp.where(selection.in_use(), x, 0) for x in (indices // pieces, 1 << (indices % pieces)))
-    bits = jnp.zeros((*counts.shape[:2], key_tiles, tiles), jnp.int32).at[item, head, key_tile, tile].add(bit)
+    if pieces == 1:  # the pooled keys' bias needs the same mask, so XLA makes it once
+        bits = selection_mask(selection, key_tiles).swapaxes(2, 3)
+    else:
+        item, head, tile, _ = jnp.indices(indices.shape, sparse=True)
+        key_tile, bit = (jnp.where(selection.in_use(), x, 0) for x in (indices // pieces, 1 << (indices % pieces)))
+        bits = jnp.zeros((*counts.shape[:2], key_tiles, tiles), jnp.int32).at[item, head, key_tile, tile].add(bit)
     readers = jnp.sort(jnp.where(bits != 0, jnp.arange(tiles, dtype=jnp.int32), tiles), axis=-1, stable=False)
     granule_bits = jnp.take_along_axis(bits, readers, axis=-1, mode="clip") if pieces > 1 else None
 
