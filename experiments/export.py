@@ -21,12 +21,19 @@ def main(arguments: list[str]) -> None:
     )
     flags.DEFINE_string("format", None, "Chooses diffusers, lora, weights or predictor.", options, required=True)
     flags.DEFINE_string("dtype", "float32", "Stores the blocks' matrices as float32 or bfloat16.", options)
+    flags.DEFINE_integer("step", None, "Exports the checkpoint of this step, and not the newest.", 1, None, options)
     command_line.define_overwrite(options)
     overrides = command_line.parse(options, arguments, __doc__)
     require_effect(command_line.overridden_keys(overrides), "export")
     given = command_line.override(RunConfig(), overrides)
     moved = {"pretrained": given.model.pretrained, "vae": given.data.vae, "text_encoder": given.data.text_encoder}
     export(
-        options.workdir, options.out, format=options.format, dtype=options.dtype, overwrite=options.overwrite, **moved
+        options.workdir,
+        options.out,
+        format=options.format,
+        dtype=options.dtype,
+        step=options.step,
+        overwrite=options.overwrite,
+        **moved,
     )
     print(f"wrote {options.out}")

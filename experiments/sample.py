@@ -2,7 +2,7 @@
 sparsereel sample --config=C --config.model.pretrained=P --prompts=FILE --out=DIR
 
 Makes videos from a run's newest checkpoint, or from a pretrained model. --config.KEY=VALUE overrides the sampler
-(steps, guidance, solver, negative_prompt, dense_steps), flow.shift, the size, the attention, the mesh and offload. A
+(steps, guidance, solver, schedule and more), flow.shift, the size, the attention, the mesh and offload. A
 file that sparsereel did not sample is not replaced, unless --overwrite is given.
 """
 
@@ -10,10 +10,12 @@ from pathlib import Path
 
 from absl import flags
 
+from sparsereel.config.effects import require_effect
 from sparsereel.data.captions.prompts import Prompt, read_prompts
 from sparsereel.data.video.writer import check_video_path, write_video
 from sparsereel.errors import InputError, no_effect
 from sparsereel.experiments import command_line, model_flags
+from sparsereel.model.wan.lora_file import LoraSource
 from sparsereel.ownership import MARK, is_our_video, refuse_to_replace
 from sparsereel.parallel.processes import is_leader
 from sparsereel.sampling.videos import Frames, sample_videos
@@ -33,6 +35,10 @@ def main(arguments: list[str]) -> None:
         required=True,
     )
     flags.DEFINE_integer("seed", None, "Chooses the noise. By default it is the config's seed.", flag_values=options)
+    flags.DEFINE_integer(
+        "step", None, "Samples the run's checkpoint of this step, and not its newest.", 1, None, options
+    )
+    flags.DEFINE_multi_string("lora", [], "Merges in a LoRA, given as FILE or FILE:STRENGTH", options)
     command_line.define_overwrite(options)
     overrides = command_line.parse(options, arguments, __doc__)
     if (options.prompt is None) == (options.prompts is None):
@@ -54,7 +60,8 @@ def main(arguments: list[str]) -> None:
         write_video(files[number], frames, fps=jobs[number][1].data.fps, comment=MARK)
         print(f"wrote {files[number]}", flush=True)
 
-    sample_videos(options.workdir, jobs, save, given, decodes=is_leader())
+    loras = list(map(LoraSource.parse, options.lora))
+    sample_videos(options.workdir, jobs, save, given, decodes=is_leader(), step=options.step, loras=loras)
 
 
 def _numbered(out: Path, count: int) -> list[Path]:
@@ -69,6 +76,9 @@ def _numbered(out: Path, count: int) -> list[Path]:
 def _own_config(config: RunConfig, prompt: Prompt) -> RunConfig:
     """Returns the config with any settings that the prompt's row gives."""
     try:
-        return config.changed(prompt.settings)
+        own = config.changed(prompt.settings)
+        if own.sampler.has_levels:
+            require_effect(prompt.settings.keys() - {"sampler.negative_prompt"}, "sample", own)
+        return own
     except InputError as error:
         raise InputError(f"for the prompt {prompt.text!r:.60}: {error}") from error

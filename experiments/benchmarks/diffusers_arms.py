@@ -35,7 +35,7 @@ def measure(arm: str, config: RunConfig, work: list[str], repeats: int) -> dict[
         "text_length": config.model.text_length,
         "batch_size": config.data.batch_size,
         "lora_rank": config.lora.rank,
-        "branches": 1 if config.sampler.guidance == 1 else 2,
+        "branches": 1 if config.sampler.in_effect().guidance == 1 else 2,
         "checkpointed": "checkpointed" in arm,
         "compiled": "compiled" in arm,
         "work": work,

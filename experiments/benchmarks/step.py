@@ -187,7 +187,7 @@ def _time_sampling(network: Network, parameters: Parameters, batch: Batch, repea
     velocity = velocity_of(network, planned_for_sampling(network, parameters, noise, text))
 
     def seconds_a_step(steps: int) -> float:
-        sampler = dataclasses.replace(config.sampler, steps=steps)
+        sampler = dataclasses.replace(config.sampler.in_effect(), steps=steps, levels=())
         return Call(lambda: denoise(velocity, noise, text, text, sampler, config.flow.shift)).seconds(1) / steps
 
     seconds_a_step(min(repeats, _SOLVER_STEPS))  # compiles it

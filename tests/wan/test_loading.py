@@ -68,10 +68,11 @@ def test_every_float_type_is_read_exactly(tmp_path, dtype):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"blocks.0.attn2.add_k_proj.weight": np.zeros(1)}, "an image-to-video model"),
-        ({"patch_embedding.weight": np.zeros((64, 36, 1, 2, 2))}, "an image-to-video model .it takes 36 channels"),
+        ({"blocks.0.attn2.add_k_proj.weight": np.zeros(1)}, "add_k_proj.weight is unknown"),
+        ({"blocks.0.to_gate_compress.weight": np.zeros(1)}, "a FastWan model"),
+        ({"blocks.0.self_attn.attn_op.local_attn.proj_l.weight": np.zeros(1)}, "a TurboWan model"),
         ({"vace_blocks.0.proj_in.weight": np.zeros(1)}, "a VACE model"),
-        ({"blocks.0.attn1.to_q.scale_weight": np.zeros(1)}, "quantised with scales"),
+        ({"blocks.0.attn1.to_q.scale_weight": np.zeros((64, 2))}, "quantised in a form that is not supported"),
         ({"proj_out.bias": np.zeros(64, np.int8)}, "proj_out.bias is I8, not a float"),
         ({"patch_embedding.weight": np.zeros((64, 64))}, r"patch_embedding.weight is \(64, 64\)"),
     ],

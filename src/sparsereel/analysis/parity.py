@@ -63,6 +63,8 @@ def compare_with_diffusers(
     network = Network(config, training=False)
     read = parameter_reader(workdir, network, given)
     check_encoders(config)
+    if config.sampler.has_levels or config.sampler.solver == "fresh_noise" or config.model.loras:
+        raise InputError("parity covers neither sampler.levels, sampler.schedule, fresh_noise nor model.loras")
     if config.sampler.guidance < 1:
         raise InputError("diffusers takes a sampler.guidance below 1 for 1, so the two cannot be compared there")
     noise = np.random.default_rng(config.seed).standard_normal((1, *config.latent_size, config.model.channels), "f")

@@ -155,7 +155,15 @@ _CONDITIONS = (
         "data.validation_share or validation.every is 0",
     ),
     _Condition("validation.prompts", lambda c: c.validation.sample_every, "validation.sample_every is 0"),
-    _Condition("sampler.negative_prompt", lambda c: c.sampler.guidance != 1, "sampler.guidance is 1"),
+    _Condition("sampler.steps", lambda c: not c.sampler.has_levels, "sampler.levels or sampler.schedule sets them"),
+    _Condition(
+        "flow.shift",
+        lambda c: not c.sampler.has_levels,
+        "the levels of sampler.levels or sampler.schedule are not shifted",
+        but_not_in="train",
+    ),
+    _Condition("sampler.guidance sampler.solver", lambda c: not c.sampler.schedule, "sampler.schedule sets it"),
+    _Condition("sampler.negative_prompt", lambda c: c.sampler.in_effect().guidance != 1, "sampler.guidance is 1"),
     _Condition("checkpoint.keep", lambda c: c.checkpoint.every, "checkpoint.every is 0"),
     _Condition("optimizer.clip_rule", lambda c: c.optimizer.clip_norm, "optimizer.clip_norm is 0"),
     _Condition(

@@ -12,6 +12,7 @@ from sparsereel.diffusion.config import DEFAULT_SHIFT
 from sparsereel.errors import InputError
 from sparsereel.model.wan.architecture import FIXED_KEYS, TEXT_LENGTH
 from sparsereel.model.wan.checkpoint import WanCheckpoint
+from sparsereel.model.wan.lora_file import LoraSource
 from sparsereel.model.wan.pipeline import scheduler_shift, scheduler_solver
 
 _logger = logging.getLogger(__name__)
@@ -34,6 +35,11 @@ def resolve_config(values: Mapping[str, Any], explicit: Collection[str] = ()) ->
     if model.pretrained:
         checkpoint = WanCheckpoint(model.pretrained, model.head_dim)
         pipeline = checkpoint.pipeline
+        if checkpoint.model.condition_channels:
+            raise InputError(
+                f"{model.pretrained} is an image-to-video model (it takes {checkpoint.model.condition_channels} "
+                "channels of conditions), which only `load_wan` runs: use a Wan text-to-video transformer"
+            )
         changes = {key: getattr(checkpoint.model, key) for key in FIXED_KEYS}
         for key, value in changes.items():
             if f"model.{key}" in explicit and getattr(model, key) != value:
@@ -44,7 +50,8 @@ def resolve_config(values: Mapping[str, Any], explicit: Collection[str] = ()) ->
             _logger.warning(
                 "%s has no config, so model.head_dim=%d stands. Wan's is 128", model.pretrained, model.head_dim
             )
-    model = dataclasses.replace(model, pretrained=hub.anchored(model.pretrained), **changes)
+    loras = tuple(str(Path(lora).expanduser().absolute()) for lora in model.loras)
+    model = dataclasses.replace(model, pretrained=hub.anchored(model.pretrained), loras=loras, **changes)
     data = dataclasses.replace(data, vae=hub.anchored(data.vae), text_encoder=hub.anchored(data.text_encoder))
     config = RunConfig.from_dict({**values, "model": dataclasses.asdict(model), "data": dataclasses.asdict(data)})
     return _with_scheduler(config, pipeline)
@@ -55,7 +62,7 @@ def _with_scheduler(config: RunConfig, pipeline: Path | None) -> RunConfig:
     if not config.flow.shift:
         changes["flow.shift"] = scheduler_shift(pipeline) or DEFAULT_SHIFT
     if config.sampler.solver == "auto":
-        changes["sampler.solver"] = scheduler_solver(pipeline) or "unipc"
+        changes["sampler.solver"] = "euler" if config.sampler.levels else scheduler_solver(pipeline) or "unipc"
     return config.changed(changes)
 
 
@@ -65,7 +72,7 @@ def with_defaults_of(trained: RunConfig, config: RunConfig) -> RunConfig:
     if not config.flow.shift:
         changes["flow.shift"] = trained.flow.shift
     if config.sampler.solver == "auto":
-        changes["sampler.solver"] = trained.sampler.solver
+        changes["sampler.solver"] = "euler" if config.sampler.levels else trained.sampler.solver
     return config.changed(changes)
 
 
@@ -78,10 +85,12 @@ def open_pretrained(config: RunConfig, digest: str = "") -> WanCheckpoint:
     """Opens `model.pretrained`. With a `digest`, it must be the base model that a LoRA's checkpoints left out."""
     if not config.model.pretrained:
         raise InputError("model.pretrained is not set: name a Wan checkpoint")
-    checkpoint = WanCheckpoint(config.model.pretrained, config.model.head_dim)
+    loras = list(map(LoraSource.parse, config.model.loras))
+    checkpoint = WanCheckpoint(config.model.pretrained, config.model.head_dim, loras)
     if digest and checkpoint.digest() != digest:
+        sources = " and ".join([config.model.pretrained, *config.model.loras])
         raise InputError(
-            f"the files of {config.model.pretrained} are not those that this LoRA was trained on. "
+            f"the files of {sources} are not those that this LoRA was trained on. "
             "If they have moved, name their new place with model.pretrained"
         )
     return checkpoint

@@ -1,11 +1,18 @@
 """Defines the `flow`, `objective` and `sampler` sections of a config."""
 
 import dataclasses
+import itertools
 
 from sparsereel.errors import InputError, require_at_least, require_between, require_one_of
 from sparsereel.settings import Options, options
 
 DEFAULT_SHIFT = 3.0  # without a pretrained model that has a scheduler
+# The solver and the noise levels that each family of distilled checkpoints was trained for.
+SCHEDULES = {
+    "lightx2v": ("euler", (1.0, 0.9375, 5 / 6, 0.625)),
+    "fastwan": ("fresh_noise", (1.0, 0.757, 0.522)),
+    "rcm": ("fresh_noise", (80 / 81, 0.9338, 0.8529, 0.609)),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,11 +57,33 @@ class SamplerConfig:
     steps: int = 30
     guidance: float = 2.0  # This is the scale of classifier-free guidance, which 1 turns off.
     solver: str = "euler"
+    levels: tuple[float, ...] = ()  # These noise levels, as they are, take the place of `steps` and the shift.
+    schedule: str = ""  # This names a distilled checkpoint's levels and solver, with no guidance.
     negative_prompt: str = ""
     dense_steps: int = 0  # For this many first steps, sparse layers attend to every key.
 
     def __post_init__(self) -> None:
         require_at_least(1, "sampler", self, "steps")
         require_at_least(0, "sampler", self, "dense_steps")
-        require_one_of(("euler", "unipc", "auto"), "sampler", self, "solver")
+        require_one_of(("euler", "unipc", "fresh_noise", "auto"), "sampler", self, "solver")
         require_between(0, float("inf"), "sampler", self, "guidance", ends="[)")
+        if self.schedule:
+            require_one_of(tuple(SCHEDULES), "sampler", self, "schedule")
+        if self.levels and not (self.levels[0] <= 1 and all(a > b for a, b in itertools.pairwise((*self.levels, 0)))):
+            raise InputError(f"sampler.levels must fall, from at most 1 to above 0, and cannot be {self.levels}")
+        if self.levels and self.schedule:
+            raise InputError(f"sampler.schedule={self.schedule} has its own levels, so sampler.levels cannot be set")
+        if self.levels and self.solver == "unipc":
+            raise InputError("sampler.levels takes sampler.solver=euler or fresh_noise, and not unipc")
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether the noise levels are listed, or named by a schedule, and so are not made from `steps`."""
+        return bool(self.levels or self.schedule)
+
+    def in_effect(self) -> "SamplerConfig":
+        """Returns these settings with any schedule written out, and with `steps` counting any levels."""
+        if self.schedule:
+            solver, levels = SCHEDULES[self.schedule]
+            return dataclasses.replace(self, schedule="", solver=solver, levels=levels, steps=len(levels), guidance=1.0)
+        return dataclasses.replace(self, steps=len(self.levels) or self.steps)

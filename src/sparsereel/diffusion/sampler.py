@@ -10,7 +10,7 @@ import numpy as np
 from pallas_kernels.shapes import Array, Float
 from sparsereel.conditions import Conditions
 from sparsereel.diffusion.config import SamplerConfig
-from sparsereel.diffusion.solvers import SOLVERS
+from sparsereel.diffusion.solvers import euler, even_levels, fresh_noise, unipc
 
 type Velocity = Callable[[Array, Any, Any], Array]  # (tokens, timesteps, conditions) -> velocity
 
@@ -24,6 +24,7 @@ def denoise(
     shift: float,
 ) -> Float[Array, "1 N P"]:
     """Follows the guided velocity from noise to a clean sample. It calls `velocity` once a step, on both branches."""
+    config = config.in_effect()
     branches = [conditions] if config.guidance == 1 else [conditions, negative]
     stacked = jax.tree.map(lambda *arrays: jnp.asarray(np.concatenate(arrays)), *branches)  # uploaded once
 
@@ -31,7 +32,10 @@ def denoise(
         both = velocity(jnp.repeat(x, len(branches), axis=0), np.full(len(branches), timestep, np.float32), stacked)
         return _guide(both, config.guidance)
 
-    return SOLVERS[config.solver](guided, noise, config.steps, shift)
+    if config.solver == "unipc":
+        return unipc(guided, noise, config.steps, shift)
+    solver = {"euler": euler, "fresh_noise": fresh_noise}[config.solver]
+    return solver(guided, noise, config.levels or even_levels(config.steps, shift))
 
 
 @jax.jit

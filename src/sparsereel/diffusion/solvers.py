@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,10 +16,28 @@ type Field = Callable[[Array, float], Array]  # (x, timestep) -> velocity
 _BELOW_PURE_NOISE = 1e-6  # where UniPC starts, since the signal-to-noise ratio must have a logarithm
 
 
-def euler(field: Field, x: Array, steps: int, shift: float) -> Array:
-    """Returns the sample that Euler's method reaches from the noise `x`, on evenly spaced levels after the shift."""
-    for level, next_level in itertools.pairwise(shifted(np.linspace(1, 0, steps + 1), shift)):
+def even_levels(steps: int, shift: float) -> list[float]:
+    """Returns the noise level of each step, evenly spaced before the shift."""
+    return list(shifted(np.linspace(1, 0, steps + 1), shift)[:-1])
+
+
+def euler(field: Field, noise: Array, levels: Sequence[float]) -> Array:
+    """Returns the sample that Euler's method reaches from the noise, with a step from each of these levels."""
+    x = _combine((levels[0],), (noise,))
+    for level, next_level in itertools.pairwise((*levels, 0)):
         x = _combine((1.0, next_level - level), (x, field(x, TIMESTEPS * level)))
+    return x
+
+
+def fresh_noise(field: Field, noise: Array, levels: Sequence[float]) -> Array:
+    """Estimates the clean sample at each level, and noises it anew for the next, as distilled models were trained.
+
+    The later noise follows from the first, so one seed decides it all.
+    """
+    x, key = _combine((levels[0],), (noise,)), jax.random.key(noise.ravel()[0].view(np.uint32))
+    for step, (level, next_level) in enumerate(itertools.pairwise((*levels, 0))):
+        clean = _combine((1.0, -level), (x, field(x, TIMESTEPS * level)))
+        x = _combine((1 - next_level, next_level), (clean, jax.random.normal(jax.random.fold_in(key, step), x.shape)))
     return x
 
 
@@ -78,6 +96,3 @@ def _log_snr(level: float) -> float:
 @jax.jit
 def _combine(weights: tuple[float, ...], arrays: tuple[Array, ...]) -> Array:
     return sum((weight * array for weight, array in zip(weights[1:], arrays[1:], strict=True)), weights[0] * arrays[0])
-
-
-SOLVERS = {"euler": euler, "unipc": unipc}

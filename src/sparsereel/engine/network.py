@@ -89,7 +89,7 @@ class Network:
         self.resolved = with_remat_here(config, self.mesh) if training else config
         self.planner = make_planner(self.resolved) if training else make_sampling_planner(config)
         # Paths are no part of what is computed, and remat is each layer's own, so they stay out of the compilation key.
-        model = dataclasses.replace(config.model, pretrained="", init_from="", remat="auto")
+        model = dataclasses.replace(config.model, pretrained="", loras=(), init_from="", remat="auto")
         self.model = ShardedModel(model, self.mesh, config.lora)
         self._remat = self.resolved.remat
         self.predicted_layers = config.predicted_layers

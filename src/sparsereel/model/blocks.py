@@ -15,7 +15,15 @@ from pallas_kernels.tokenwise.operands import Rotary
 from sparsereel.conditions import Conditions
 from sparsereel.model import norms
 from sparsereel.model.config import ModelConfig
-from sparsereel.model.layers import MLP, AttentionProjections, FeedForward, gelu, linear, modulation_table
+from sparsereel.model.layers import (
+    MLP,
+    AttentionProjections,
+    FeedForward,
+    ImageProjections,
+    gelu,
+    linear,
+    modulation_table,
+)
 from sparsereel.model.lora import NO_LORA, LoraConfig
 from sparsereel.sparsity import AttentionInputs
 
@@ -38,6 +46,7 @@ class Embeddings(NamedTuple):
     time: Float[Array, "B K W"]
     modulation: Float[Array, "B K 6 W"]  # adaLN's shift, scale and gate, for self-attention and for the feed-forward
     text: Float[Array, "B L W"]
+    image: Float[Array, "B M W"] | None = None
 
 
 class Positions(NamedTuple):
@@ -65,8 +74,24 @@ class WordEmbedding(nnx.Module):
         return jnp.matmul(one_hot, self.words[...], precision="highest") + self.positions[...]
 
 
+class ImageEmbedding(nnx.Module):
+    """Embeds an image encoder's tokens. Unlike the rest of Wan, it uses the exact GELU and torch's default epsilon."""
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        sizes = config.image_dim, config.image_dim, config.width
+        self.norm_in, self.norm_out = (nnx.LayerNorm(size, epsilon=1e-5, rngs=rngs) for size in sizes[1:])
+        self.mlp = MLP(sizes, _exact_gelu, config.dtype, rngs)
+        shape = config.image_positions, config.image_dim
+        self.positions = nnx.Param(jnp.zeros(shape)) if config.image_positions else None
+
+    def __call__(self, tokens: Float[Array, "B M image_dim"]) -> Float[Array, "B M W"]:
+        if self.positions is not None:
+            tokens = tokens + self.positions[...]
+        return self.norm_out(self.mlp(self.norm_in(tokens)).astype(jnp.float32))
+
+
 class Stem(nnx.Module):
-    """Embeds the patches, the timesteps and the text."""
+    """Embeds the patches, the timesteps, the text and any image tokens."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         width = config.width
@@ -75,6 +100,7 @@ class Stem(nnx.Module):
         self.time_modulation = linear(width, 6 * width, jnp.float32, rngs)
         self.text_embedding = MLP((config.text_dim, width, width), gelu, config.dtype, rngs)
         self.word_embedding = WordEmbedding(config, rngs) if config.vocabulary else None
+        self.image_embedding = ImageEmbedding(config, rngs) if config.image_dim else None
         self.freq_dim, self.patch_size = config.freq_dim, math.prod(config.patch)
 
     @jax.named_scope("stem")
@@ -86,7 +112,9 @@ class Stem(nnx.Module):
         modulation = self.time_modulation(jax.nn.silu(time)).reshape(*time.shape[:2], 6, -1)
         text = inputs.conditions.per_sample["text"]
         text = self.text_embedding(text if self.word_embedding is None else self.word_embedding(text))
-        return self.patch_embedding(self._all_channels(inputs)), Embeddings(time, modulation, text.astype(jnp.float32))
+        image = None if self.image_embedding is None else self.image_embedding(inputs.conditions.per_sample["image"])
+        embeddings = Embeddings(time, modulation, text.astype(jnp.float32), image)
+        return self.patch_embedding(self._all_channels(inputs)), embeddings
 
     def _all_channels(self, inputs: ModelInputs) -> Float[Array, "B N input_values"]:
         """Joins the conditions' channels to the video's, at each position within a patch."""
@@ -109,6 +137,7 @@ class Block(nnx.Module):
         self.feed_forward = FeedForward(config, rngs, lora)
         # Checkpoints hold the attention module's weights under this name: they are local to a layer's kind.
         self.local: Any = nnx.data(DenseAttention() if attention is None else attention.build(config, rngs))
+        self.image_attention = ImageProjections(config, rngs) if config.image_dim else None
         self.config = config
 
     def __call__(
@@ -129,8 +158,11 @@ class Block(nnx.Module):
             normalised, x = own.out.residual_and_norm(x, attended, attention_gate, *cross_norm)
         with jax.named_scope("cross_attention"):
             text = norms.operands(self.config, embeddings.text, count=2)
-            attended = cross.joined(text_attention(*cross.inputs(normalised, text[0], text[1])))
-            normalised, x = cross.out.residual_and_norm(x, attended, None, shift, 1 + scale)
+            q, k, v = cross.inputs(normalised, text[0], text[1])
+            read = text_attention(q, k, v)
+            if self.image_attention is not None and embeddings.image is not None:
+                read += text_attention(q, *self.image_attention(embeddings.image))
+            normalised, x = cross.out.residual_and_norm(x, cross.joined(read), None, shift, 1 + scale)
         with jax.named_scope("feed_forward"):
             x = feed_forward.down.residual(x, feed_forward.hidden(normalised), gate)
         return x, inputs
@@ -178,6 +210,10 @@ class OutputLayer(nnx.Module):
         tables = jnp.unstack(embeddings.time[:, :, None] + self.modulation[...], axis=2)
         shift, scale = (_for_each_token(table, timestep_index) for table in tables)
         return self.out(norms.layer_norm(x, shift, 1 + scale, self.eps))
+
+
+def _exact_gelu(x: Array) -> Array:
+    return jax.nn.gelu(x, approximate=False)
 
 
 def _for_each_token(table: Float[Array, "B K W"], index: TimestepIndex) -> Float[Array, "B N_or_1 W"]:

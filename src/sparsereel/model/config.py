@@ -24,18 +24,23 @@ class ModelConfig:
     text_dim: int = 256
     text_length: int = 32
     vocabulary: int = 8192  # Words are hashed into this many embeddings. 0 takes a text encoder's output instead.
+    image_dim: int = 0  # Cross-attention also reads an image encoder's tokens of this width. 0 has none.
+    image_positions: int = 0  # So many image tokens each get a learned position, as for a first and a last frame.
     freq_dim: int = 256  # The timestep's sinusoidal embedding has this width.
     eps: float = 1e-6  # Every LayerNorm and RMSNorm uses this epsilon.
     dtype: str = setting("bfloat16", ON_SAMPLING)  # The model computes in this dtype.
     fp8: bool = setting(False, ON_RESUMING)  # The blocks' linear layers multiply in FP8.
     remat: str = setting("auto", ON_RESUMING)  # A block saves these activations, and recomputes the rest.
     pretrained: str = setting("", ON_RESUMING)  # This names a Wan checkpoint to start from.
+    loras: tuple[str, ...] = ()  # These LoRA files, each FILE or FILE:STRENGTH, are merged into the pretrained model.
     init_from: str = setting("", AT_ANY_TIME)  # This names another run, or a file of weights, to start from.
 
     def __post_init__(self) -> None:
         require_at_least(1, "model", self, "layers", "heads", "ffn_dim", "channels", "text_dim", "text_length")
         require_at_least(6, "model", self, "head_dim", "freq_dim")
-        require_at_least(0, "model", self, "condition_channels")
+        require_at_least(0, "model", self, "condition_channels", "image_dim", "image_positions")
+        if (self.image_positions and not self.image_dim) or (self.image_dim and not self.condition_channels):
+            raise InputError("model.image_positions needs model.image_dim, which needs model.condition_channels")
         require_positive("model", self, "eps")
         require_one_of(("bfloat16", "float32"), "model", self, "dtype")
         if self.remat != "auto" and not set(self.remat_pattern) <= set(REMAT_POLICIES):
@@ -45,6 +50,8 @@ class ModelConfig:
             )
         if len(self.remat_pattern) > self.layers:
             raise InputError(f"model.remat lists {len(self.remat_pattern)} layers, and model.layers is {self.layers}")
+        if self.loras and not self.pretrained:
+            raise InputError("model.loras are merged into model.pretrained, which is not set")
         if self.fp8 and self.dtype != "bfloat16":
             raise InputError(f"model.fp8 needs model.dtype=bfloat16, not {self.dtype}")
         for name in ("head_dim", "freq_dim"):

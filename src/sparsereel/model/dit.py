@@ -26,6 +26,7 @@ from sparsereel.model.config import ModelConfig
 from sparsereel.sparsity import AttentionInputs, SparseAttention
 
 type Text = Float[Array, "B L text_dim"] | Int[Array, "B L"]  # a text encoder's output, or word numbers
+type ImageTokens = Float[Array, "B M image_dim"] | None
 type Timesteps = Float[Array, " B"] | Float[Array, "B T"]
 
 
@@ -39,14 +40,14 @@ class DiT(nnx.Module):
         self.head = OutputLayer(config, rngs)
 
     def __call__(
-        self, latents: Float[Array, "B T Y X C"], timesteps: Timesteps, text: Text
+        self, latents: Float[Array, "B T Y X C"], timesteps: Timesteps, text: Text, image_tokens: ImageTokens = None
     ) -> Float[Array, "B T Y X channels"]:
         """Returns the velocity, which is noise - clean.
 
         `latents` has any condition channels after its own. Timesteps run from 0, clean, to 1000, and there is one for
-        each sample or for each of its frames.
+        each sample or for each of its frames. `image_tokens` are the image encoder's, for a model that has one.
         """
-        grid, x, embeddings, positions = self._embed(latents, timesteps, text)
+        grid, x, embeddings, positions = self._embed(latents, timesteps, text, image_tokens)
         for block in self.blocks:
             x, _ = block(x, embeddings, positions, grid)
         return from_tokens(self.head(x, embeddings, positions.timestep_index), grid, self.config.patch)
@@ -58,12 +59,18 @@ class DiT(nnx.Module):
             block.local = nnx.data(_SparseLayer(attention))
 
     def predictor_loss(
-        self, latents: Float[Array, "B T Y X C"], timesteps: Timesteps, text: Text, *, key: Array
+        self,
+        latents: Float[Array, "B T Y X C"],
+        timesteps: Timesteps,
+        text: Text,
+        image_tokens: ImageTokens = None,
+        *,
+        key: Array,
     ) -> Float[Array, ""]:
         """Returns the mean of the predictors' losses, after `sparsify`. Its gradient reaches no other weight."""
         if not all(isinstance(block.local, _SparseLayer) for block in self.blocks):
             raise InputError("this model has no predictors: call sparsify first")
-        grid, x, embeddings, positions = self._embed(latents, timesteps, text)
+        grid, x, embeddings, positions = self._embed(latents, timesteps, text, image_tokens)
         losses = []
         for block in self.blocks:
             x, inputs = block(x, embeddings, positions, grid)
@@ -71,16 +78,28 @@ class DiT(nnx.Module):
             losses.append(block.local.attention.loss(q, k, grid=grid, key=key))
         return jnp.stack(losses).mean()
 
-    def _embed(self, latents: Array, timesteps: Array, text: Array) -> tuple[Grid, Array, Embeddings, Positions]:
+    def _embed(
+        self, latents: Array, timesteps: Array, text: Array, image: ImageTokens
+    ) -> tuple[Grid, Array, Embeddings, Positions]:
         latents, timesteps, text = map(jnp.asarray, (latents, timesteps, text))
         self._check_shapes(latents, timesteps, text)
+        self._check_image(image, len(latents))
+        conditions = Conditions({"text": text} if image is None else {"text": text, "image": jnp.asarray(image)})
         patch = self.config.patch
         grid = patch_grid(latents.shape[1:4], patch)
         index = None
         if timesteps.ndim == 2:
             index = jnp.asarray(np.tile(patch[0] * token_positions(grid)[:, 0], (len(latents), 1)))
-        x, embeddings = self.stem(ModelInputs(to_tokens(latents, patch), timesteps, Conditions.of_text(text)))
+        x, embeddings = self.stem(ModelInputs(to_tokens(latents, patch), timesteps, conditions))
         return grid, x, embeddings, Positions(rotary_tables(grid, self.config.head_dim), index)
+
+    def _check_image(self, image: ImageTokens, batch: int) -> None:
+        width, found = self.config.image_dim, None if image is None else np.shape(image)
+        if not width and found is not None:
+            raise InputError("this model takes no image_tokens")
+        count = self.config.image_positions or (found[1] if found and len(found) == 3 else "tokens")
+        if width and found != (batch, count, width):
+            raise InputError(f"this model needs image_tokens of shape [{batch}, {count}, {width}], not {found}")
 
     def _check_shapes(self, latents: Array, timesteps: Array, text: Array) -> None:
         config, batch = self.config, len(latents)

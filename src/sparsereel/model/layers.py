@@ -15,7 +15,7 @@ from pallas_kernels.shapes import Array, Float
 from pallas_kernels.tokenwise.operands import Projection, Rotary
 from sparsereel.model import norms
 from sparsereel.model.config import ModelConfig
-from sparsereel.model.lora import LoraConfig
+from sparsereel.model.lora import NO_LORA, LoraConfig
 from sparsereel.model.norms import Modulation, Operand, Tokens
 
 # Rematerialisation policies save activations by these names: those of the model's width, and the feed-forward's hidden.
@@ -181,3 +181,19 @@ class AttentionProjections(nnx.Module):
     def joined(self, attended: Float[Array, "B N H D"]) -> Operand:
         """Returns the heads side by side, as the output projection reads them."""
         return norms.operands(self.config, jax.lax.collapse(attended, 2))[0]
+
+
+class ImageProjections(nnx.Module):
+    """Holds the projections with which cross-attention's queries also read an image, in a softmax of their own."""
+
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+        self.key, self.value = (BlockLinear(config.width, config.width, config, rngs, NO_LORA) for _ in range(2))
+        self.key_norm = nnx.RMSNorm(config.width, epsilon=config.eps, rngs=rngs)
+        self.config = config
+
+    def __call__(self, image: Float[Array, "B M W"]) -> tuple[Float[Array, "B M H D"], Float[Array, "B M H D"]]:
+        """Returns the image's keys and values."""
+        for_k, for_v = norms.operands(self.config, image, count=2)
+        k = norms.qk_norm(self.config, self.key.project(for_k), self.key_norm.scale[...], None)  # type: ignore[index]
+        k, v = (y.reshape(*y.shape[:2], self.config.heads, -1) for y in (k, self.value(for_v)))
+        return k, v

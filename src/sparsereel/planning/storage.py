@@ -13,7 +13,8 @@ from sparsereel.offload import OffloadConfig
 
 def count_block_weights(model: ModelConfig) -> int:
     """Returns the number of weights in one transformer block, without any that its attention kind adds."""
-    return model.width * (8 * model.width + 2 * model.ffn_dim + 21) + model.ffn_dim
+    for_image = model.width * (2 * model.width + 3) if model.image_dim else 0
+    return model.width * (8 * model.width + 2 * model.ffn_dim + 21) + model.ffn_dim + for_image
 
 
 def count_weights(model: ModelConfig) -> int:
@@ -23,7 +24,8 @@ def count_weights(model: ModelConfig) -> int:
         width * (model.input_values + model.patch_values + model.freq_dim + model.text_dim + 8 * width + 13)
         + model.patch_values
     )
-    return model.layers * count_block_weights(model) + ends + words
+    image = model.image_dim and model.image_dim * (model.image_dim + width + model.image_positions + 3) + 3 * width
+    return model.layers * count_block_weights(model) + ends + words + image
 
 
 def count_adapter_weights(model: ModelConfig, rank: int) -> int:

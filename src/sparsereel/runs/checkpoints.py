@@ -14,7 +14,7 @@ from sparsereel.errors import InputError
 from sparsereel.model.parts import Tree
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.parallel.processes import decided_by_leader
-from sparsereel.runs.checkpoint_folder import newest_whole_step, read_metadata
+from sparsereel.runs.checkpoint_folder import newest_whole_step, read_metadata, whole_steps
 
 _SEPARATOR = "-"
 MOMENTS = f"{_SEPARATOR}moments{_SEPARATOR}"  # marks the names of the optimizers' arrays
@@ -38,6 +38,13 @@ class Checkpoint:
         """
         unread = None if with_moments else MOMENTS
         return cls(folder, decided_by_leader(lambda: newest_whole_step(folder, unread)), buffer_gb=buffer_gb)
+
+    @classmethod
+    def of_step(cls, folder: Path, step: int | None, *, buffer_gb: int | None = None) -> "Checkpoint":
+        """Opens the checkpoint of this step, whose weights must be undamaged, or with None the newest that is."""
+        if step is None:
+            return cls.newest(folder, buffer_gb=buffer_gb)
+        return cls(folder, decided_by_leader(lambda: whole_steps(folder, [step], MOMENTS)[0]), buffer_gb=buffer_gb)
 
     def restore(self, like: TrainState) -> TrainState:
         """Returns the stored state, with only the leaves that `like` has, so that parts set to None cost nothing.

@@ -1,4 +1,4 @@
-"""Exports a run's newest weights for other tools, or for other runs. It uses no device."""
+"""Exports a run's weights for other tools, or for other runs. It uses no device."""
 
 import dataclasses
 import logging
@@ -43,6 +43,7 @@ def export(
     *,
     format: str,
     dtype: str = "float32",
+    step: int | None = None,
     pretrained: str = "",
     vae: str = "",
     text_encoder: str = "",
@@ -50,6 +51,7 @@ def export(
 ) -> None:
     """Writes a `diffusers` folder, one `lora` file, one file of `weights` for `model.init_from`, or the `predictor`.
 
+    `step` chooses a checkpoint other than the newest.
     The weights are their moving average, if one was kept, and all but `lora` merge any LoRA. Any predictor gets a file
     of its own beside them. `pretrained`, `vae` and `text_encoder` name the run's own, if they have moved. Only files
     that the same run exported are replaced, unless `overwrite` is set.
@@ -60,7 +62,7 @@ def export(
     moved = {key: place for key, place in (("data.vae", vae), ("data.text_encoder", text_encoder)) if place}
     if moved and format != "diffusers":
         raise no_effect(min(moved), "only --format=diffusers holds the encoders")
-    saved = Workdir(workdir).saved_weights(pretrained)
+    saved = Workdir(workdir).saved_weights(pretrained, step)
     saved = dataclasses.replace(saved, config=saved.config.changed(moved))
     _check_has_trained(saved, format, dtype)
     out = Path(out).expanduser().absolute()
@@ -139,6 +141,8 @@ def _export_lora(saved: SavedWeights, out: Path, dtype: np.dtype) -> None:
     config = saved.config
     if not saved.base_digest:
         _logger.warning("this LoRA adapts the weights of %s, so load it on an export of those", config.model.init_from)
+    if config.model.loras:
+        _logger.warning("this LoRA was trained on top of %s, so load it with those", " and ".join(config.model.loras))
     write_lora(out, config.model, config.lora, saved.trained_parts(averaged=True), dtype, saved.run_id)
 
 

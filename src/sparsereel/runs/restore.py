@@ -1,7 +1,7 @@
 """Puts a run's state on its devices: all of it to train on, or what sampling needs."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from sparsereel.config.pretrained import open_pretrained
 from sparsereel.config.run import RunConfig
@@ -10,6 +10,7 @@ from sparsereel.engine.optimizer import WeightsAndMoments
 from sparsereel.engine.state import Base, TrainState, abstract_state, frozen_weights, initial_state, with_working_copy
 from sparsereel.errors import InputError
 from sparsereel.model.parts import Parts
+from sparsereel.model.wan.lora_file import LoraFile, with_loras
 from sparsereel.parallel.processes import is_leader
 from sparsereel.planning.resources import checkpoint_buffer_gb
 from sparsereel.runs.changes import NEW_RUN, changed_settings, changed_sources, check_can_sample, source_digests
@@ -17,7 +18,7 @@ from sparsereel.runs.checkpoint_folder import saved_steps
 from sparsereel.runs.checkpoints import Checkpoint
 from sparsereel.runs.origin import new_origin, write_origin
 from sparsereel.runs.predictor_file import read_predictors
-from sparsereel.runs.starting_weights import starting_weights
+from sparsereel.runs.starting_weights import inherited_parts, starting_weights
 from sparsereel.runs.workdir import Workdir
 
 _logger = logging.getLogger(__name__)
@@ -50,16 +51,22 @@ def starting_state(
     return with_working_copy(config, _restore(checkpoint, network, abstract_state(network)))
 
 
-def read_parameters(run: Workdir, network: Network, step: int | None = None, given: Collection[str] = ()) -> Parameters:
+def read_parameters(
+    run: Workdir, network: Network, step: int | None = None, given: Collection[str] = (), loras: Sequence[LoraFile] = ()
+) -> Parameters:
     """Returns what sampling needs from the newest checkpoint, or from that of `step`: the averaged weights, if any.
 
-    The keys that were `given` by name, and any of `sparsity` that differ from the run's, must have an effect.
+    The keys that were `given` by name, and any of `sparsity` that differ from the run's, must have an effect. Any
+    `loras` are merged in.
     """
     wanted, trained = network.config, run.read_config()
     check_can_sample(run, wanted)
     for name in changed_sources(run, source_digests(wanted)):
         _logger.warning("the source file of %s has changed since %s was trained with it", name, run.path)
-    parameters = with_working_copy(wanted, _read_weights(run, network, step)).parameters()
+    if loras:
+        parameters = _read_with_loras(run, network, step, loras)
+    else:
+        parameters = with_working_copy(wanted, _read_weights(run, network, step)).parameters()
     if (wanted.grid, wanted.sparsity) != (trained.grid, trained.sparsity):
         parameters = network.resized(parameters)
     if parameters.sparsity is None:
@@ -73,13 +80,22 @@ def buffer_gb(config: RunConfig) -> int | None:
     return checkpoint_buffer_gb(config) if config.offload.active else None
 
 
+def _read_with_loras(run: Workdir, network: Network, step: int | None, loras: Sequence[LoraFile]) -> Parameters:
+    """Reads the weights through the host, so that the LoRAs are merged before any rounding."""
+    config = network.config
+    saved = run.saved_weights(config.model.pretrained, step)
+    parts = inherited_parts(saved.parts(averaged=True), saved.config, config, complete=True)
+    weights = frozen_weights(network, with_loras(parts, config.model, loras))
+    if not config.predicts:
+        return Parameters(weights, None, None)
+    predictors, sparsity = saved.predictors()
+    return Parameters(weights, network.mesh.replicate(predictors), sparsity)
+
+
 def _read_weights(run: Workdir, network: Network, step: int | None) -> TrainState:
     """Returns a state with no moments, and with any average in the place of the weights."""
     limit, averaged = buffer_gb(network.config), bool(network.config.optimizer.ema)
-    if step:
-        checkpoint = Checkpoint(run.checkpoints, step, buffer_gb=limit)
-    else:
-        checkpoint = Checkpoint.newest(run.checkpoints, buffer_gb=limit)
+    checkpoint = Checkpoint.of_step(run.checkpoints, step, buffer_gb=limit)
     _logger.info("reading the %sweights of %s at step %d", "averaged " if averaged else "", run.path, checkpoint.step)
     like = abstract_state(network, with_moments=False)
     if averaged:

@@ -38,9 +38,11 @@ def starting_weights(config: RunConfig, *, complete: bool = False) -> StartingWe
         source = _init_source(config.model.init_from)
         if source.is_file():
             own, parts = read_weights(source)
+            _check_same_loras(own, config)
             _logger.info("starting from the weights in %s", source)
             return StartingWeights(inherited_parts(parts, own, config, complete), lambda: files_digest([source]))
         saved = Workdir(source).saved_weights(config.model.pretrained)
+        _check_same_loras(saved.config, config)
         if config.lora.rank and saved.base_digest and not config.model.pretrained:
             raise InputError(
                 f"model.init_from: {saved.run} is a LoRA on {saved.config.model.pretrained}, "
@@ -55,6 +57,15 @@ def starting_weights(config: RunConfig, *, complete: bool = False) -> StartingWe
         parts = checkpoint.read_parts()
         return StartingWeights(parts, checkpoint.digest, checkpoint.digest() if config.lora.rank else "")
     return StartingWeights(None, lambda: "")
+
+
+def _check_same_loras(own: RunConfig, new: RunConfig) -> None:
+    """Raises if `model.loras` would be ignored, or if a LoRA that is carried on would lose those beneath it."""
+    if own.model.loras != new.model.loras and (new.model.loras or (own.lora.rank and new.lora.rank)):
+        raise InputError(
+            f"model.init_from: {new.model.init_from} was trained with model.loras={own.model.loras}, "
+            f"which cannot change to {new.model.loras}"
+        )
 
 
 def weights_digest(source: str) -> str:

@@ -80,10 +80,10 @@ class Workdir:
                 data = read_metadata(self.checkpoints / str(step))["data"]
         return Origin(digest(str(self.path.resolve())), "", data, {})
 
-    def saved_weights(self, pretrained: str = "") -> SavedWeights:
-        """Opens the newest checkpoint's weights. `pretrained` is where the run's own has moved to."""
+    def saved_weights(self, pretrained: str = "", step: int | None = None) -> SavedWeights:
+        """Opens the weights of `step`, or else the newest. `pretrained` is where the run's own has moved to."""
         config = self.read_config().changed({"model.pretrained": pretrained} if pretrained else {})
-        return SavedWeights(Checkpoint.newest(self.checkpoints), config, self.origin().id)
+        return SavedWeights(Checkpoint.of_step(self.checkpoints, step), config, self.origin().id)
 
     def sample_file(self, step: int, index: int) -> Path:
         """Returns the path of one of a step's validation videos."""

@@ -37,7 +37,9 @@ def generate(
     config = network.config
     wanted, negative = (Conditions.of_text(texts[text][None]) for text in (prompt, config.sampler.negative_prompt))
     velocities = _velocities(network, parameters, noise, wanted)
-    with tqdm(total=config.sampler.steps, desc="sampling", delay=1, leave=False, disable=not progress) as bar:
+    with tqdm(
+        total=config.sampler.in_effect().steps, desc="sampling", delay=1, leave=False, disable=not progress
+    ) as bar:
 
         def velocity(*arguments: Any) -> Array:
             result = next(velocities)(*arguments).block_until_ready()

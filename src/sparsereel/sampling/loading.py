@@ -1,7 +1,7 @@
 """Loads the model that is to be sampled: a run's, or a pretrained one."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import jax
@@ -11,6 +11,7 @@ from sparsereel.config.run import RunConfig
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.state import freeze_blocks, frozen_weights, new_predictors
 from sparsereel.errors import InputError, no_effect
+from sparsereel.model.wan.lora_file import LoraFile, LoraSource, with_loras
 from sparsereel.runs.changes import check_can_sample
 from sparsereel.runs.predictor_file import read_predictors
 from sparsereel.runs.restore import read_parameters
@@ -47,13 +48,20 @@ def for_pretrained(config: RunConfig, *, for_profile: bool = False) -> RunConfig
 
 
 def parameter_reader(
-    workdir: str | Path | None, network: Network, given: Collection[str] = ()
+    workdir: str | Path | None,
+    network: Network,
+    given: Collection[str] = (),
+    step: int | None = None,
+    loras: Sequence[LoraSource] = (),
 ) -> Callable[[], Parameters]:
-    """Returns a function that loads the model. The checks that cost little are made at once."""
+    """Returns a function that loads the model, with these LoRAs merged. The cheap checks are made at once."""
+    files = [LoraFile(source, network.config.model) for source in loras]
     if workdir is not None:
         run = Workdir(workdir)
         check_can_sample(run, network.config)
-        return functools.partial(_read_run, run, network, given)
+        return functools.partial(_read_run, run, network, step, given, files)
+    if step is not None:
+        raise no_effect("a step", "only a training run has checkpoints")
     config, predictors, sparsity = network.config, None, None
     parts = starting_weights(config, complete=True).parts
     assert parts is not None  # `for_pretrained` has seen to that
@@ -64,10 +72,12 @@ def parameter_reader(
         sparsity = network.stages.initial_state(len(predictors), config.model.heads)
     if sparsity is not None:
         sparsity = network.stages.for_sampling(sparsity, {*given, "sparsity.density"})
-    return lambda: Parameters(frozen_weights(network, parts), predictors, sparsity)
+    return lambda: Parameters(frozen_weights(network, with_loras(parts, config.model, files)), predictors, sparsity)
 
 
-def _read_run(run: Workdir, network: Network, given: Collection[str]) -> Parameters:
-    parameters = read_parameters(run, network, given=given)
+def _read_run(
+    run: Workdir, network: Network, step: int | None, given: Collection[str], loras: list[LoraFile]
+) -> Parameters:
+    parameters = read_parameters(run, network, step, given, loras)
     freeze_blocks(network, parameters.weights)
     return parameters

@@ -21,6 +21,7 @@ from sparsereel.encoders.interpreter import torch_python
 from sparsereel.encoders.worker import Worker
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.errors import InputError
+from sparsereel.model.wan.lora_file import LoraSource
 from sparsereel.parallel.processes import barrier, is_leader, leader_first
 from sparsereel.planning.exhaustion import explaining_exhaustion
 from sparsereel.planning.fit import claim_memory, this_machine
@@ -34,12 +35,19 @@ type Frames = Int[np.ndarray, "T Y X 3"]
 
 
 def sample(
-    workdir: str | Path | None, prompt: str, *, seed: int | None = None, config: RunConfig | None = None
+    workdir: str | Path | None,
+    prompt: str,
+    *,
+    seed: int | None = None,
+    config: RunConfig | None = None,
+    step: int | None = None,
+    loras: Sequence[tuple[str | Path, float]] = (),
 ) -> Frames:
     """Returns uint8 frames from a run's newest checkpoint or, with no `workdir`, from `model.pretrained`.
 
     For a run, `config` may change the sampler, shift, size, attention, mesh or offload.
-    `seed` chooses the noise, and is the config's by default.
+    `seed` chooses the noise, and is the config's by default. `step` chooses another of the run's checkpoints. Each of
+    `loras` is a LoRA file and its strength.
     """
     if config is None:
         if workdir is None:
@@ -51,7 +59,7 @@ def sample(
         trained = Workdir(workdir).read_config()
         config = with_defaults_of(trained, config)
     prompts, videos = [(prompt, config if seed is None else config.changed({"seed": seed}))], dict[int, Frames]()
-    sample_videos(workdir, prompts, videos.__setitem__, decodes=True)
+    sample_videos(workdir, prompts, videos.__setitem__, decodes=True, step=step, loras=[LoraSource(*x) for x in loras])
     return videos[0]
 
 
@@ -62,6 +70,8 @@ def sample_videos(
     given: Collection[str] = (),
     *,
     decodes: bool,
+    step: int | None = None,
+    loras: Sequence[LoraSource] = (),
 ) -> None:
     """Samples each prompt and, in a process that `decodes`, calls `save` with its number and its frames.
 
@@ -74,7 +84,7 @@ def sample_videos(
         if decodes and config.model.takes_latents:
             worker.start()
         networks = [Network(own, training=False) for _, own in prompts]
-        read = parameter_reader(workdir, networks[0], given)
+        read = parameter_reader(workdir, networks[0], given, step, loras)
         check_encoders(config)
         vae = vae_of(config)  # so that it fails now, and not after the sampling
         texts = Texts(config.model.text_length, config.model.vocabulary)
@@ -149,7 +159,7 @@ def _load(network: Network, read: Callable[[], Parameters], encoding: Future[Non
         parameters = read()
         if encoding and not encoding.done() and config.mesh.size == 1 and jax.default_backend() == "gpu":
             blank = Conditions.of_text(np.zeros((1, model.text_length, model.text_dim), np.float32))
-            one_step = dataclasses.replace(config.sampler, steps=1, dense_steps=0)
+            one_step = dataclasses.replace(config.sampler.in_effect(), steps=1, levels=(), dense_steps=0)
             denoise(velocity_of(network, parameters), random_noise(network, 0), blank, blank, one_step, 1)
     if encoding:
         encoding.result()

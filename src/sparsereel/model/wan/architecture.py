@@ -13,14 +13,14 @@ type Shapes = Mapping[str, tuple[int, ...]]
 # The keys of `model` that a checkpoint determines.
 FIXED_KEYS = ["layers", "heads", "head_dim", "ffn_dim", "freq_dim", "eps"]
 FIXED_KEYS += ["channels", "condition_channels", "patch", "latent_stride", "text_dim", "vocabulary"]
+FIXED_KEYS += ["image_dim", "image_positions"]
 TEXT_LENGTH = 512
 
-_IMAGE_TO_VIDEO = "an image-to-video model"
 _VARIANT_TENSORS = {
-    r"img_emb|image_embedder|k_img|add_k_proj": _IMAGE_TO_VIDEO,
     r"vace_": "a VACE model",
     r"lora_(A|B|up|down)": "a LoRA, without the model that it adapts",
-    r"scaled_fp8|scale_weight|weight_scale": "quantised with scales",
+    r"to_gate_compress": "a FastWan model, tuned for another sparse attention",
+    r"proj_l\.": "a TurboWan model, tuned for another sparse attention",
 }
 
 
@@ -29,8 +29,6 @@ def from_diffusers_config(source: str, settings: Mapping[str, Any]) -> ModelConf
     kind = settings.get("_class_name", "WanTransformer3DModel")
     if kind != "WanTransformer3DModel":
         raise _unsupported(source, f"a {kind}")
-    if settings.get("image_dim") or settings.get("added_kv_proj_dim"):
-        raise _unsupported(source, _IMAGE_TO_VIDEO)
     try:
         return _model(
             source,
@@ -40,6 +38,8 @@ def from_diffusers_config(source: str, settings: Mapping[str, Any]) -> ModelConf
             heads=settings["num_attention_heads"],
             head_dim=settings["attention_head_dim"],
             patch=tuple(settings["patch_size"]),
+            image_dim=settings.get("image_dim") or 0,
+            image_positions=settings.get("pos_embed_seq_len") or 0,
             **{name: settings[name] for name in ("ffn_dim", "text_dim", "freq_dim", "eps")},
         )
     except KeyError as error:
@@ -53,10 +53,12 @@ def to_diffusers_config(model: ModelConfig) -> dict[str, Any]:
         "num_layers": model.layers,
         "num_attention_heads": model.heads,
         "attention_head_dim": model.head_dim,
-        "in_channels": model.channels,
+        "in_channels": model.channels + model.condition_channels,
         "out_channels": model.channels,
         "patch_size": model.patch,
         **{name: getattr(model, name) for name in ("ffn_dim", "text_dim", "freq_dim", "eps")},
+        **({"image_dim": model.image_dim, "added_kv_proj_dim": model.width} if model.image_dim else {}),
+        **({"pos_embed_seq_len": model.image_positions} if model.image_positions else {}),
         "cross_attn_norm": True,
         "qk_norm": "rms_norm_across_heads",
         "rope_max_seq_len": 1024,
@@ -79,6 +81,9 @@ def from_shapes(
             raise InputError(f"{source} is not a Wan transformer: {fault}")
         return found
 
+    def size_if_present(path: str, axes: int, axis: int) -> int:
+        return shape(path, axes)[axis] if rename(path, naming) in shapes else 0
+
     width, channels, frames, rows, columns = shape("stem.patch_embedding.kernel", 5)
     head_dim = width // settings["num_heads"] if "num_heads" in settings else head_dim
     if head_dim < 1 or width % head_dim:
@@ -95,23 +100,28 @@ def from_shapes(
         patch=(frames, rows, columns),
         text_dim=shape("stem.text_embedding.up.kernel", 2)[1],
         freq_dim=shape("stem.time_embedding.up.kernel", 2)[1],
+        image_dim=size_if_present("stem.image_embedding.mlp.up.kernel", 2, axis=1),
+        image_positions=size_if_present("stem.image_embedding.positions", 3, axis=1),
         eps=settings.get("eps", 1e-6),
     )
 
 
 def refuse_variant_tensors(source: str, shapes: Shapes) -> None:
-    """Raises if a tensor's name shows an unsupported variant, such as an image-to-video model."""
+    """Raises if a tensor's name shows an unsupported variant, such as VACE."""
     for pattern, variant in _VARIANT_TENSORS.items():
         if name := next((name for name in shapes if re.search(pattern, name)), None):
             raise _unsupported(source, f"{variant} (it has {name})")
 
 
 def _model(source: str, *, channels: int, outputs: int, **sizes: Any) -> ModelConfig:
-    if channels > outputs:
-        raise _unsupported(source, f"{_IMAGE_TO_VIDEO} (it takes {channels} channels, and gives {outputs})")
-    stride = {3: (1, 1, 1), 48: (4, 16, 16)}.get(channels, (4, 8, 8))  # pixels, Wan 2.2's VAE and Wan 2.1's
-    return ModelConfig(channels=channels, latent_stride=stride, text_length=TEXT_LENGTH, vocabulary=0, **sizes)
+    if channels < outputs:
+        raise InputError(f"{source} is not a Wan transformer: it takes {channels} channels, and gives {outputs}")
+    if sizes["image_dim"] and channels == outputs:
+        raise _unsupported(source, "an image-to-video model with no channels for the image")
+    stride = {3: (1, 1, 1), 48: (4, 16, 16)}.get(outputs, (4, 8, 8))  # pixels, Wan 2.2's VAE and Wan 2.1's
+    sizes |= {"channels": outputs, "condition_channels": channels - outputs}
+    return ModelConfig(latent_stride=stride, text_length=TEXT_LENGTH, vocabulary=0, **sizes)
 
 
 def _unsupported(source: str, what: str) -> InputError:
-    return InputError(f"{source} is {what}, which is not supported: use a Wan text-to-video transformer")
+    return InputError(f"{source} is {what}, which is not supported: use one of Wan's own transformers")

@@ -1,9 +1,9 @@
-"""Loads a Wan text-to-video transformer, a part at a time."""
+"""Loads a Wan transformer, a part at a time."""
 
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,16 @@ from flax import nnx, traverse_util
 from jax.typing import DTypeLike
 
 from sparsereel import hub
-from sparsereel.digests import files_digest
+from sparsereel.digests import digest, files_digest
 from sparsereel.errors import InputError
 from sparsereel.files import read_json
 from sparsereel.model.config import ModelConfig
 from sparsereel.model.dit import DiT
 from sparsereel.model.parts import Parts, Tree, part_names, weight_shapes
 from sparsereel.model.wan import architecture, names
+from sparsereel.model.wan.lora_file import LoraFile, LoraSource, with_loras
 from sparsereel.model.wan.pipeline import INDEX, read_settings
-from sparsereel.model.wan.stored_tensors import FLOAT_TYPES, StoredTensor, list_tensors
+from sparsereel.model.wan.stored_tensors import FLOAT_TYPES, StoredTensor, list_tensors, with_scales
 
 WEIGHTS_STEM = "diffusion_pytorch_model"
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.")
@@ -33,13 +34,16 @@ _SECOND_EXPERTS = ("transformer_2", "low_noise_model")
 _EXPERTS = ("transformer", "high_noise_model", *_SECOND_EXPERTS)
 
 
-def load_wan(path: str | Path, *, dtype: DTypeLike, head_dim: int = 128) -> DiT:
+def load_wan(
+    path: str | Path, *, dtype: DTypeLike, head_dim: int = 128, loras: Sequence[tuple[str | Path, float]] = ()
+) -> DiT:
     """Loads a diffusers folder, a Hub name, or safetensors in diffusers' naming or the original one.
 
     `dtype`, bfloat16 or float32, is that of the computation: the weights are held in float32.
     `head_dim` serves files that have no config beside them.
+    Each of `loras` is a LoRA file and its strength, and is merged in.
     """
-    checkpoint = WanCheckpoint(str(path), head_dim)
+    checkpoint = WanCheckpoint(str(path), head_dim, [LoraSource(*lora) for lora in loras])
     config = dataclasses.replace(checkpoint.model, dtype=jnp.dtype(dtype).name)
     parts = Parts.of([jax.device_put(part) for part in checkpoint.read_parts()])
     graph = nnx.graphdef(nnx.eval_shape(lambda: DiT(config, rngs=nnx.Rngs(0))))
@@ -49,7 +53,8 @@ def load_wan(path: str | Path, *, dtype: DTypeLike, head_dim: int = 128) -> DiT:
 class WanCheckpoint:
     """Opens a Wan transformer in a file, in a folder or on the Hub. Weights are downloaded only when needed."""
 
-    def __init__(self, source: str, head_dim: int) -> None:
+    def __init__(self, source: str, head_dim: int, loras: Sequence[LoraSource] = ()) -> None:
+        self._lora_sources = loras
         self.source, self._head_dim, place = source, head_dim, hub.locate(source)
         self.pipeline = _pipeline_of(place)
         _refuse_experts(source, place, self.pipeline)
@@ -79,8 +84,9 @@ class WanCheckpoint:
         return hub.weight_files(self.source, self._place, WEIGHTS_STEM)
 
     def digest(self) -> str:
-        """Returns a digest of the contents of the weight files."""
-        return files_digest(self.files)
+        """Returns a digest of the contents of the weight files, and of any LoRAs with their strengths."""
+        own = files_digest(self.files)
+        return digest(own, [(files_digest([x.path]), x.strength) for x in self._loras]) if self._loras else own
 
     def check(self) -> None:
         """Raises an InputError that names any tensors that are missing, extra or misshapen. It reads only headers."""
@@ -99,12 +105,14 @@ class WanCheckpoint:
         faults += [f"{name} is unknown" for name in found if name not in wanted and ".norm_added_q." not in name]
         if faults:
             more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-            raise InputError(f"{self.source} is not a Wan text-to-video transformer: {'; '.join(faults[:5])}{more}")
+            raise InputError(f"{self.source} is not a Wan transformer: {'; '.join(faults[:5])}{more}")
+        _ = self._loras
 
     def read_parts(self) -> Iterator[Tree]:
         """Checks the tensors, and yields the weights of each part of the model in turn, as float32 NumPy arrays."""
         self.check()
-        return map(self._read_part, part_names(self.model), weight_shapes(self.model))
+        parts = map(self._read_part, part_names(self.model), weight_shapes(self.model))
+        return with_loras(parts, self.model, self._loras)
 
     def _read_part(self, part: str, shapes: Tree) -> Tree:
         def read(keys: tuple[Any, ...], _: Any) -> Any:
@@ -114,11 +122,15 @@ class WanCheckpoint:
         return traverse_util.path_aware_map(read, shapes)
 
     @functools.cached_property
+    def _loras(self) -> list[LoraFile]:
+        return [LoraFile(source, self.model) for source in self._lora_sources]
+
+    @functools.cached_property
     def _tensors(self) -> dict[str, StoredTensor]:
         own = [tensor for tensor in list_tensors(self.files) if not tensor.name.startswith(BUNDLED)]
         tensors = {functools.reduce(str.removeprefix, _PREFIXES, tensor.name): tensor for tensor in own}
         architecture.refuse_variant_tensors(self.source, {name: t.shape for name, t in tensors.items()})
-        return tensors
+        return with_scales(tensors)
 
     @functools.cached_property
     def _naming(self) -> names.Renames:

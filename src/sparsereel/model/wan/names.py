@@ -12,6 +12,13 @@ type Renames = Sequence[tuple[str, str]]  # applied in order, to a path such as 
 _LEAVES = ((r"\.(kernel|scale)$", ".weight"), (r"\.(q|k)(uery|ey)_norm\.", r".norm_\1."), (r"^stem\.", ""))
 DIFFUSERS: Renames = (
     *_LEAVES,
+    (r"^image_embedding\.norm_in", "condition_embedder.image_embedder.norm1"),
+    (r"^image_embedding\.mlp\.up", "condition_embedder.image_embedder.ff.net.0.proj"),
+    (r"^image_embedding\.mlp\.down", "condition_embedder.image_embedder.ff.net.2"),
+    (r"^image_embedding\.norm_out", "condition_embedder.image_embedder.norm2"),
+    (r"^image_embedding\.positions", "condition_embedder.image_embedder.pos_embed"),
+    (r"image_attention\.norm_k", "attn2.norm_added_k"),
+    (r"image_attention\.(k|v)(ey|alue)", r"attn2.add_\1_proj"),
     (r"^(time|text)_embedding\.up", r"condition_embedder.\1_embedder.linear_1"),
     (r"^(time|text)_embedding\.down", r"condition_embedder.\1_embedder.linear_2"),
     (r"^time_modulation", "condition_embedder.time_proj"),
@@ -27,6 +34,13 @@ DIFFUSERS: Renames = (
 )
 ORIGINAL: Renames = (
     *_LEAVES,
+    (r"^image_embedding\.norm_in", "img_emb.proj.0"),
+    (r"^image_embedding\.mlp\.up", "img_emb.proj.1"),
+    (r"^image_embedding\.mlp\.down", "img_emb.proj.3"),
+    (r"^image_embedding\.norm_out", "img_emb.proj.4"),
+    (r"^image_embedding\.positions", "img_emb.emb_pos"),
+    (r"image_attention\.norm_k", "cross_attn.norm_k_img"),
+    (r"image_attention\.(k|v)(ey|alue)", r"cross_attn.\1_img"),
     (r"^time_modulation", "time_projection.1"),
     (r"head\.out", "head.head"),
     (r"(self|cross)_attention", r"\1_attn"),
@@ -38,6 +52,7 @@ ORIGINAL: Renames = (
 )
 
 _PATCHES = "stem.patch_embedding.kernel"
+_TABLES = (".modulation", "image_embedding.positions")  # which Wan stores with a leading axis of 1
 
 
 def rename(path: str, naming: Renames) -> str:
@@ -50,21 +65,21 @@ def rename(path: str, naming: Renames) -> str:
 def stored_shape(path: str, ours: tuple[int, ...], config: ModelConfig) -> tuple[int, ...]:
     """Returns the shape in which Wan stores a weight that has the shape `ours` here."""
     if path == _PATCHES:
-        return config.width, config.channels, *config.patch
-    return (1, *ours) if path.endswith(".modulation") else ours[::-1]
+        return config.width, config.channels + config.condition_channels, *config.patch
+    return (1, *ours) if path.endswith(_TABLES) else ours[::-1]
 
 
 def to_our_layout(path: str, tensor: np.ndarray) -> np.ndarray:
     """Rearranges a stored tensor into the layout that our model uses."""
     if path == _PATCHES:  # the convolution has channels first, and our patches have them last
         return tensor.transpose(2, 3, 4, 1, 0).reshape(-1, len(tensor))
-    return tensor[0] if path.endswith(".modulation") else tensor.T
+    return tensor[0] if path.endswith(_TABLES) else tensor.T
 
 
 def to_stored_layout(path: str, weight: np.ndarray, config: ModelConfig) -> np.ndarray:
     """Rearranges one of our weights into the layout in which Wan stores it."""
     if path == _PATCHES:
-        weight = weight.reshape(*config.patch, config.channels, -1).transpose(4, 3, 0, 1, 2)
+        weight = weight.reshape(*config.patch, -1, config.width).transpose(4, 3, 0, 1, 2)
     else:
-        weight = weight[None] if path.endswith(".modulation") else weight.T
+        weight = weight[None] if path.endswith(_TABLES) else weight.T
     return np.ascontiguousarray(weight)

@@ -1,6 +1,7 @@
 """Reads tensors from safetensors files, one at a time. The library's own NumPy reader lacks the 8-bit floats."""
 
 import math
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,10 @@ FLOAT_TYPES = {
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E5M2": ml_dtypes.float8_e5m2,
 }
+_NUMBER_TYPES = FLOAT_TYPES | {"I32": np.int32, "I64": np.int64}
+_SCALE = re.compile(r"(.*)\.(?:scale_weight|weight_scale)")
+# ComfyUI's markers of a quantised file, and its scales for the activations, which are not needed in float32.
+_QUANTISATION_NOTES = re.compile(r"scaled_fp8|.*\.(scale_input|input_scale|comfy_quant)")
 
 
 class StoredTensor(NamedTuple):
@@ -30,11 +35,13 @@ class StoredTensor(NamedTuple):
     type: str
     file: Path
     offset: int
+    scale: "StoredTensor | None" = None  # of a quantised weight: one for all of it, or one for each row
 
     def read(self) -> np.ndarray:
         """Reads the tensor, and returns it in float32."""
-        values = np.fromfile(self.file, FLOAT_TYPES[self.type], math.prod(self.shape), offset=self.offset)
-        return values.reshape(self.shape).astype(np.float32, copy=False)
+        values = np.fromfile(self.file, _NUMBER_TYPES[self.type], math.prod(self.shape), offset=self.offset)
+        values = values.reshape(self.shape).astype(np.float32, copy=False)
+        return values if self.scale is None else values * self.scale.read().reshape(-1, *[1] * (values.ndim - 1))
 
 
 def list_tensors(files: list[Path]) -> list[StoredTensor]:
@@ -46,6 +53,24 @@ def list_tensors(files: list[Path]) -> list[StoredTensor]:
                 raise InputError(f"{tensor.name} is in both {tensors[tensor.name].file} and {file}")
             tensors[tensor.name] = tensor
     return list(tensors.values())
+
+
+def with_scales(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Joins each quantised weight to its scale, as ComfyUI and LightX2V store them, and drops their notes."""
+    joined = {name: tensor for name, tensor in tensors.items() if not _QUANTISATION_NOTES.fullmatch(name)}
+    for name, scale in tensors.items():
+        match = _SCALE.fullmatch(name)
+        if match is None or f"{match[1]}.weight" not in tensors:
+            continue
+        weight = tensors[f"{match[1]}.weight"]
+        is_per_row = scale.shape[:1] == weight.shape[:1] == (math.prod(scale.shape),)
+        if scale.type not in FLOAT_TYPES or not (is_per_row or math.prod(scale.shape) == 1):
+            raise InputError(
+                f"{scale.file} is quantised in a form that is not supported: {name} is {scale.type} {scale.shape}, "
+                "and not one float for the weight or for each of its rows"
+            )
+        joined[f"{match[1]}.weight"] = weight._replace(scale=joined.pop(name))
+    return joined
 
 
 def _list_file(file: Path) -> list[StoredTensor]:
