@@ -156,7 +156,7 @@ def test_cudnn_runs_forward_once_a_step(remat):
 
 @pytest.mark.slow
 def test_remat_keeps_attentions_results_and_no_copy_of_the_inputs():
-    *_, activations = block_programs(smoke(), "xla")
+    *_, activations = block_programs(smoke(model__remat="attention"), "xla")
     shapes = sorted(leaf.shape for leaf in jax.tree.leaves(activations))
     assert shapes == [(2, 3, 4), (2, 3, 4, 4), (2, 3, 512), (2, 512, 3, 16)]  # counts, indices, log-sum-exp, output
 

@@ -42,6 +42,8 @@ def test_a_lora_stacks_on_a_run_and_a_merged_export_holds_those_beneath(root, ru
     assert abs(sample(run, "a kite", loras=[(file, -1)]) - pretrained(root, (BENEATH, 0.5))).max() <= 1
     export(run, tmp_path / "merged", format="diffusers")
     assert abs(pretrained(root, model__pretrained=tmp_path / "merged") - sample(run, "a kite")).max() <= 1
+    export(run, file, format="weights")
+    assert abs(pretrained(root, model__init_from=file) - sample(run, "a kite")).max() <= 1
 
 
 def test_the_commands_take_a_step_and_loras(root, run, tmp_path):

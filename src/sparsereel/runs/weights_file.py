@@ -26,7 +26,7 @@ def write_weights(path: Path, config: RunConfig, parts: Iterable[Tree], run_id: 
     named = dict(zip(part_names(config.model), parts, strict=True))
     tensors = {name: np.ascontiguousarray(x) for name, x in traverse_util.flatten_dict(named, sep=".").items()}
     settings = {
-        "model": dataclasses.asdict(dataclasses.replace(config.model, pretrained="", init_from="")),
+        "model": dataclasses.asdict(dataclasses.replace(config.model, pretrained="", loras=(), init_from="")),
         "attention": dataclasses.asdict(config.attention),
         "data": {name: getattr(config.data, name) for name in ("frames", "height", "width")},
     }
