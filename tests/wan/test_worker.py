@@ -1,5 +1,6 @@
 """What a user is told when torch is missing, or its process fails."""
 
+import subprocess
 import sys
 
 import numpy as np
@@ -32,3 +33,34 @@ def test_a_failing_process_gives_an_error_and_no_hang(tmp_path, monkeypatch, pro
     monkeypatch.setattr(worker, "script_command", lambda name: [sys.executable, "-c", program])
     with worker.Worker() as failing, pytest.raises(InputError, match=message):
         failing.encode_video(Vae(str(write_pipeline(tmp_path))), np.zeros((9, 256, 256, 3), np.uint8))
+
+
+SHORT_OF_MEMORY = """
+import runpy, sys, types, numpy, torch
+server = runpy.run_path(sys.argv[1])["Server"].__init__.__globals__
+torch.cuda.is_available, torch.cuda.empty_cache, devices = lambda: True, lambda: None, []
+
+def text_encoder(device, folder):
+    devices.append(device)
+    if device == "cuda":
+        raise RuntimeError("CUDA out of memory")
+    return types.SimpleNamespace(encode_text=lambda text: torch.zeros(1))
+
+class Vae:
+    def __init__(self, device, folder):
+        devices.append(device)
+        self.model = types.SimpleNamespace(clear_cache=lambda: None)
+
+server.update(TextEncoder=text_encoder, Vae=Vae)
+own, text = server["Server"](), {"task": "encode_text", "text": "", "model": {"folder": "text"}}
+for request in (text, text, {"task": "load", "model": {"folder": "vae"}}):
+    own.answer(request, numpy.zeros(0))
+assert devices == ["cuda", "cpu", "cuda"], devices
+"""
+
+
+@pytest.mark.torch
+def test_the_vae_gets_the_gpu_after_a_text_encoder_that_did_not_fit():
+    python, script = interpreter.script_command("serve")
+    result = subprocess.run([python, "-c", SHORT_OF_MEMORY, script], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr

@@ -35,7 +35,7 @@ def _linear_options(dtype: DTypeLike, zero: bool = False) -> dict[str, Any]:
 
 
 class BlockLinear(nnx.Linear):
-    """Is one of a block's linear layers, with any LoRA adapter. It multiplies in FP8 if its input is quantised.
+    """Applies one of a block's linear layers, with any LoRA adapter. It multiplies in FP8 if its input is quantised.
 
     Training never merges the adapter into the matrix, as bfloat16 would round a small update away.
     """

@@ -71,6 +71,8 @@ class Server:
 
     def answer(self, request: dict[str, Any], array: np.ndarray) -> np.ndarray:
         """Runs the request on the GPU: whole if it fits, and else in tiles. The CPU is the last resort."""
+        if request["model"] != self.description:  # the VAE may fit where the text encoder did not
+            self.device = "cuda" if torch.cuda.is_available() else "cpu"
         if request["task"] == "has_gpu":
             return np.array([self.device == "cuda"])
         if self.device == "cuda":
