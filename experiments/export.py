@@ -2,8 +2,9 @@
 
 Writes a run's newest weights as a diffusers folder, with any LoRA merged, as one LoRA file that diffusers and ComfyUI
 read, or as one file of weights for model.init_from. Any predictor goes into a file beside them. If the run's pretrained
-model or encoders have moved, name them with --config.model.pretrained, --config.data.vae and
---config.data.text_encoder. Only the same run's exports are replaced, unless --overwrite is given.
+model or encoders have moved, name them with --config.model.pretrained, --config.data.vae,
+--config.data.text_encoder and --config.data.image_encoder. Two experts get a file each.
+Only the same run's exports are replaced, unless --overwrite is given.
 """
 
 from absl import flags
@@ -21,19 +22,21 @@ def main(arguments: list[str]) -> None:
     )
     flags.DEFINE_string("format", None, "Chooses diffusers, lora, weights or predictor.", options, required=True)
     flags.DEFINE_string("dtype", "float32", "Stores the blocks' matrices as float32 or bfloat16.", options)
-    flags.DEFINE_integer("step", None, "Exports the checkpoint of this step, and not the newest.", 1, None, options)
+    flags.DEFINE_integer("step", None, "Exports what was saved at this step, and not the newest.", 1, None, options)
     command_line.define_overwrite(options)
     overrides = command_line.parse(options, arguments, __doc__)
     require_effect(command_line.overridden_keys(overrides), "export")
     given = command_line.override(RunConfig(), overrides)
-    moved = {"pretrained": given.model.pretrained, "vae": given.data.vae, "text_encoder": given.data.text_encoder}
-    export(
+    encoders = {name: getattr(given.data, name) for name in ("vae", "text_encoder", "image_encoder")}
+    written = export(
         options.workdir,
         options.out,
         format=options.format,
         dtype=options.dtype,
         step=options.step,
         overwrite=options.overwrite,
-        **moved,
+        pretrained=given.model.pretrained,
+        **encoders,
     )
-    print(f"wrote {options.out}")
+    for path in written:
+        print(f"wrote {path}")

@@ -49,7 +49,9 @@ def read(
         if starts := given & {"model.init_from", "predictor.init_from"}:
             raise no_effect(min(starts), f"{run.path} has its own weights and predictors. Use --config for others")
         # The memory is sized as if for one device, since counting the devices would start JAX.
-        _set_up_memory(command_line.override(dataclasses.replace(run.read_config(), mesh=MeshConfig()), overrides))
+        _set_up_memory(
+            command_line.override(dataclasses.replace(run.first_run.read_config(), mesh=MeshConfig()), overrides)
+        )
         config = command_line.override(run.read_config_for_inference(), overrides)
     require_effect(given, command, config)
     return config

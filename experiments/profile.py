@@ -25,8 +25,9 @@ def main(arguments: list[str]) -> None:
     flags.DEFINE_list("steps", None, "Lists the checkpoints to measure. By default all are measured.", options)
     flags.DEFINE_list(
         "noise_levels",
-        ",".join(map(str, profiling.NOISE_LEVELS)),
-        "Lists the noise levels to measure, where 1 is pure noise.",
+        None,
+        "Lists the noise levels to measure, where 1 is pure noise. By default they are 0.3, 0.6 and 0.9, or as far "
+        "through an expert's own range.",
         options,
     )
     flags.DEFINE_integer(
@@ -55,7 +56,7 @@ def main(arguments: list[str]) -> None:
         options.workdir,
         config=config,
         steps=_numbers(options, "steps", int),
-        noise_levels=_numbers(options, "noise_levels", float) or [],
+        noise_levels=_numbers(options, "noise_levels", float),
         clips=options.clips,
         tiles=options.tiles,
         query=_numbers(options, "query", int),

@@ -1,4 +1,4 @@
-"""sparsereel sample --workdir=DIR --prompt=TEXT --out=FILE.mp4
+"""sparsereel sample --workdir=DIR --prompt=TEXT [--image=FILE] --out=FILE.mp4
 sparsereel sample --config=C --config.model.pretrained=P --prompts=FILE --out=DIR
 
 Makes videos from a run's newest checkpoint, or from a pretrained model. --config.KEY=VALUE overrides the sampler
@@ -18,6 +18,7 @@ from sparsereel.experiments import command_line, model_flags
 from sparsereel.model.wan.lora_file import LoraSource
 from sparsereel.ownership import MARK, is_our_video, refuse_to_replace
 from sparsereel.parallel.processes import is_leader
+from sparsereel.sampling.requests import Request, checked_request
 from sparsereel.sampling.videos import Frames, sample_videos
 from sparsereel.training import RunConfig
 
@@ -35,10 +36,12 @@ def main(arguments: list[str]) -> None:
         required=True,
     )
     flags.DEFINE_integer("seed", None, "Chooses the noise. By default it is the config's seed.", flag_values=options)
-    flags.DEFINE_integer(
-        "step", None, "Samples the run's checkpoint of this step, and not its newest.", 1, None, options
+    flags.DEFINE_integer("step", None, "Samples what the run saved at this step, and not its newest.", 1, None, options)
+    flags.DEFINE_multi_string(
+        "lora", [], "Merges in a LoRA, as FILE or FILE:STRENGTH. For one of two experts, add @high or @low", options
     )
-    flags.DEFINE_multi_string("lora", [], "Merges in a LoRA, given as FILE or FILE:STRENGTH", options)
+    flags.DEFINE_string("image", None, "Names the video's first frame, for an image-to-video model.", options)
+    flags.DEFINE_string("last_image", None, "Names the video's last frame, for a model that takes one.", options)
     command_line.define_overwrite(options)
     overrides = command_line.parse(options, arguments, __doc__)
     if (options.prompt is None) == (options.prompts is None):
@@ -54,14 +57,17 @@ def main(arguments: list[str]) -> None:
         raise no_effect("--config.seed", "--seed takes its place")
     config = model_flags.read("sample", options, overrides)
     config = config if options.seed is None else config.changed({"seed": options.seed})
-    jobs = [(prompt.text, _own_config(config, prompt)) for prompt in prompts]
+    for name in ("image", "last_image"):
+        if options[name].value is not None and all(getattr(prompt, name) for prompt in prompts):
+            raise no_effect(f"--{name}", "every prompt names its own")
+    requests = [_request(config, prompt, options, given) for prompt in prompts]
 
     def save(number: int, frames: Frames) -> None:
-        write_video(files[number], frames, fps=jobs[number][1].data.fps, comment=MARK)
+        write_video(files[number], frames, fps=requests[number].config.data.fps, comment=MARK)
         print(f"wrote {files[number]}", flush=True)
 
     loras = list(map(LoraSource.parse, options.lora))
-    sample_videos(options.workdir, jobs, save, given, decodes=is_leader(), step=options.step, loras=loras)
+    sample_videos(options.workdir, requests, save, given, decodes=is_leader(), step=options.step, loras=loras)
 
 
 def _numbered(out: Path, count: int) -> list[Path]:
@@ -73,12 +79,14 @@ def _numbered(out: Path, count: int) -> list[Path]:
     return [out / f"{number:03}.mp4" for number in range(count)]
 
 
-def _own_config(config: RunConfig, prompt: Prompt) -> RunConfig:
-    """Returns the config with any settings that the prompt's row gives."""
+def _request(config: RunConfig, prompt: Prompt, options: flags.FlagValues, given: set[str]) -> Request:
+    """Returns the request with any settings and images that the prompt's row gives."""
     try:
         own = config.changed(prompt.settings)
         if own.sampler.has_levels:
             require_effect(prompt.settings.keys() - {"sampler.negative_prompt"}, "sample", own)
-        return own
+        keeps_size = bool({"data.height", "data.width"} & {*given, *prompt.settings})
+        images = prompt.image or options.image, prompt.last_image or options.last_image
+        return checked_request(prompt.text, own, *images, keeps_size=keeps_size)
     except InputError as error:
         raise InputError(f"for the prompt {prompt.text!r:.60}: {error}") from error

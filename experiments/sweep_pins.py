@@ -91,7 +91,8 @@ def _weights_digest(config: RunConfig) -> str:
 
 def _needs_encoders(config: RunConfig) -> bool:
     data = config.encoded_data
-    return bool(data.vae or data.text_encoder) and not is_prepared(Path(data.videos).expanduser())
+    are_prepared = all(is_prepared(Path(folder).expanduser()) for folder, _ in data.folders)
+    return bool(data.vae or data.text_encoder) and not are_prepared
 
 
 def _has_saved(job: Job) -> bool:

@@ -81,6 +81,10 @@ def plan_jobs(sweep: Sweep, folder: SweepFolder, overrides: list[str]) -> Jobs:
     ]
     if not all(config.validation.every and config.data.validation_share for _, config in arms):
         raise InputError("a sweep compares held-out losses, so it needs validation.every and data.validation_share")
+    if any(config.model.expert == "both" for _, config in (*trunk, *arms)):
+        raise InputError("each run of a sweep trains one expert: set model.expert to high or low")
+    if trunk and trunk[0].config.epochs:
+        raise InputError("the arms start from a known step of the trunk, so give it steps, and not epochs")
     if trunk and not trunk[0].config.checkpoint.every:
         raise InputError("the arms start from the trunk's checkpoint, so it needs checkpoint.every above 0")
     jobs = Jobs(trunk, arms)

@@ -1,6 +1,7 @@
 """sparsereel train --config=C --workdir=DIR
 
 Trains a model, and plots its loss and density, and any offsets. The same command resumes an unfinished run.
+A model with two experts trains each in turn, in high_noise/ and low_noise/ within the work directory.
 """
 
 import jax
@@ -14,6 +15,7 @@ from sparsereel.ownership import save_plot
 from sparsereel.parallel.processes import is_leader
 from sparsereel.planning.resources import needs, validation_decoder_bytes
 from sparsereel.runs.changes import refuse_overridden_defaults
+from sparsereel.runs.experts import training_runs
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import train
 
@@ -31,14 +33,16 @@ def main(arguments: list[str]) -> None:
     command_line.define_overwrite(options)
     overrides = command_line.parse(options, arguments, __doc__)
     config = command_line.load_for("train", options.config, overrides)
-    run = Workdir(options.workdir)
-    refuse_overridden_defaults(run, config, command_line.overridden_keys(overrides))
+    runs = training_runs(Workdir(options.workdir), config)
+    for run, own in runs:
+        refuse_overridden_defaults(run, own, command_line.overridden_keys(overrides))
     size_pinned_pool(needs(config).pool)
     leave_gpu_memory(validation_decoder_bytes(config))
-    train(config, run.path, overwrite=options.overwrite)
-    plots = {run.curves_plot: plot_curves(run.path)} if is_leader() else {}
-    if has_offsets(config) and config.checkpoint.every and jax.process_count() == 1:
-        plots[run.offsets_plot] = plot_offsets(run.path)
-    for path, figure in plots.items():
-        save_plot(figure, path)
-        print(f"wrote {path}")
+    train(config, options.workdir, overwrite=options.overwrite)
+    for run, _ in runs:
+        plots = {run.curves_plot: plot_curves(run.path)} if is_leader() else {}
+        if has_offsets(config) and config.checkpoint.every and jax.process_count() == 1:
+            plots[run.offsets_plot] = plot_offsets(run.path)
+        for path, figure in plots.items():
+            save_plot(figure, path)
+            print(f"wrote {path}")

@@ -19,7 +19,6 @@ from jax.experimental import topologies
 from pallas_kernels import TILE
 from pallas_kernels.backends import assuming_hopper
 from pallas_kernels.tokenwise.operands import Rotary
-from sparsereel.conditions import Conditions
 from sparsereel.data.batches import Batch
 from sparsereel.engine.gradients import OptimizerStep
 from sparsereel.engine.layout import Layout
@@ -139,9 +138,8 @@ def _abstract_batch(network: Network) -> Batch:
     config, model = network.config, network.config.model
     array = functools.partial(jax.ShapeDtypeStruct, sharding=network.mesh.sharding(BY_SAMPLE))
     video = array((config.data.batch_size, *config.latent_size, model.channels), np.float32)
-    words = config.data.batch_size, model.text_length
-    text = array(words, np.int32) if model.vocabulary else array((*words, model.text_dim), np.float32)
-    return Batch(video, Conditions.of_text(text))  # type: ignore[arg-type]
+    conditions = jax.tree.map(lambda x: array(x.shape, x.dtype), config.condition_shapes(config.data.batch_size))
+    return Batch(video, conditions)  # type: ignore[arg-type]
 
 
 def _abstract_rotary(network: Network, plan: ParallelPlan | None) -> Rotary:

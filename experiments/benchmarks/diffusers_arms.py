@@ -15,7 +15,7 @@ ARMS = ("diffusers", "diffusers_checkpointed", "diffusers_compiled", "diffusers_
 
 def unavailable_reason(config: RunConfig) -> str | None:
     """Returns why diffusers cannot run this config's step here, or None if it can."""
-    if config.model.vocabulary or config.model.condition_channels:
+    if config.model.vocabulary or config.model.condition_channels or config.given_frames != "none":
         return "diffusers' Wan transformer takes a text encoder's output, and no other condition"
     if config.mesh.size > 1 or config.offload.active or config.optimizer.accumulation > 1:
         return "it is timed on one device, with no offload and no accumulation"
@@ -35,7 +35,7 @@ def measure(arm: str, config: RunConfig, work: list[str], repeats: int) -> dict[
         "text_length": config.model.text_length,
         "batch_size": config.data.batch_size,
         "lora_rank": config.lora.rank,
-        "branches": 1 if config.sampler.in_effect().guidance == 1 else 2,
+        "branches": 1 if config.sampler_in_effect.guidance == 1 else 2,
         "checkpointed": "checkpointed" in arm,
         "compiled": "compiled" in arm,
         "work": work,

@@ -41,6 +41,7 @@ from sparsereel.experiments.benchmarks.timing import Call
 from sparsereel.files import read_json
 from sparsereel.launch.environment import size_pinned_pool, smallest_gpu_bytes, take_memory_on_demand
 from sparsereel.launch.joining import own_program
+from sparsereel.model.blocks import in_patches
 from sparsereel.planning.fit import claim_memory
 from sparsereel.planning.remat import describe_remat
 from sparsereel.planning.resources import needs
@@ -182,12 +183,13 @@ def _time_training(network: Network, state: TrainState, batch: Batch, repeats: i
 
 
 def _time_sampling(network: Network, parameters: Parameters, batch: Batch, repeats: int) -> float:
-    config, text = network.config, jax.tree.map(lambda x: np.asarray(x[:1]), batch.conditions)
+    config = network.config
+    text = in_patches(jax.tree.map(lambda x: np.asarray(x[:1]), batch.conditions), config.model.patch)
     noise = jax.random.normal(jax.random.key(0), (1, network.tokens, config.model.patch_values))
     velocity = velocity_of(network, planned_for_sampling(network, parameters, noise, text))
 
     def seconds_a_step(steps: int) -> float:
-        sampler = dataclasses.replace(config.sampler.in_effect(), steps=steps, levels=())
+        sampler = dataclasses.replace(config.sampler_in_effect, steps=steps, levels=())
         return Call(lambda: denoise(velocity, noise, text, text, sampler, config.flow.shift)).seconds(1) / steps
 
     seconds_a_step(min(repeats, _SOLVER_STEPS))  # compiles it

@@ -4,7 +4,6 @@ import jax
 import numpy as np
 from absl import flags
 
-from sparsereel.conditions import Conditions
 from sparsereel.data.batches import Batch
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.state import TrainState, frozen_weights, initial_state, new_predictors
@@ -74,9 +73,11 @@ def random_batch(network: Network) -> Batch:
     config, model, mesh = network.config, network.config.model, network.mesh
     rng, samples = np.random.default_rng(config.seed), config.data.batch_size
     video = rng.standard_normal((samples, *config.latent_size, model.channels), np.float32)
-    if model.vocabulary:
-        text = rng.integers(model.vocabulary, size=(samples, model.text_length), dtype=np.int32)
-    else:
-        text = rng.standard_normal((samples, model.text_length, model.text_dim), np.float32)  # type: ignore[assignment]
-    own = mesh.local_rows(samples, BY_SAMPLE)
-    return mesh.from_local_rows(Batch(video[own], Conditions.of_text(text[own])), samples, BY_SAMPLE)
+
+    def draw(like: jax.ShapeDtypeStruct) -> np.ndarray:
+        if like.dtype == np.int32:
+            return rng.integers(model.vocabulary, size=like.shape, dtype=np.int32)
+        return rng.standard_normal(like.shape, np.float32)
+
+    batch, own = Batch(video, jax.tree.map(draw, config.condition_shapes(samples))), mesh.local_rows(samples, BY_SAMPLE)
+    return mesh.from_local_rows(jax.tree.map(lambda x: x[own], batch), samples, BY_SAMPLE)

@@ -17,5 +17,5 @@ def get_config() -> ConfigDict:
     # Each head keeps most of its attention mass, so that the weights also serve tools that attend densely.
     config.sparsity.update(cap_density=1.0, dropped_keys="ignored")
     config.optimizer.learning_rate = 2e-5
-    config.sampler.update(steps=50, guidance=5.0, solver="auto")
+    config.sampler.update(steps=0, guidance=-1.0, solver="auto")  # Each takes the model's own.
     return config

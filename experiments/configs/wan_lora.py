@@ -1,6 +1,6 @@
 """sparsereel train --config=wan_lora --config.model.pretrained=P --config.data.videos=DIR --workdir=runs/mine
 
-Trains a LoRA of rank 32 on any Wan text-to-video checkpoint, with the usual recipe. The predictors, which choose the
+Trains a LoRA of rank 32 on any Wan checkpoint, with the usual recipe. The predictors, which choose the
 keys for sparse attention, are warmed up first. It has not been run on Wan's published weights.
 """
 

@@ -5,6 +5,11 @@ from typing import Any
 
 import jax
 
+# The names of the conditions that come from images. The last is per token, and the others are per sample.
+IMAGE_TOKENS = "image"  # [B, M, image_dim], from an image encoder
+FIRST_FRAME = "first_frame"  # [B, 1, Y, X, channels], clean latents that take the place of the first frame's
+GIVEN_FRAMES = "given_frames"  # a mask, and the latents of a video that is grey but for the given frames
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

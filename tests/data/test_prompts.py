@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -98,8 +99,7 @@ def test_a_column_that_is_not_read_is_named(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "caption,image_path\nx,\ny,first.png", "line 3 gives image_path, but sampling is text-to-video only"),
-        ("a.txt", "# one\nA dog --w 32 --i first.png", "line 2 gives --i, but sampling is text-to-video only"),
+        ("a.txt", "# one\nA dog --w 32 --cn depth.mp4", "line 2 gives --cn, but no model here takes a control image"),
         ("a.txt", "A dog --ar 16:9", "line 1 has --ar, and the options are"),
         ("a.txt", "A dog --seed 5", "line 1 has --seed, and the options are"),
         ("a.txt", "A dog --w --h 32", "line 1 gives --w no value"),
@@ -128,3 +128,16 @@ def test_a_bad_prompt_file_is_named_with_the_cause(tmp_path, name, content, mess
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(InputError, match=r"a\.txt cannot be read: No such file"):
         read_prompts(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "caption,image_path,end_image_path\nx,,\ny,my first.png,/else/last.png"),
+        ("a.txt", "x\ny --i my first.png --ei /else/last.png"),
+    ],
+)
+def test_a_rows_images_are_found_from_the_files_own_folder(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    images = tmp_path / "my first.png", Path("/else/last.png")
+    assert read_prompts(tmp_path / name) == [Prompt("x", {}), Prompt("y", {}, *images)]

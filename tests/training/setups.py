@@ -65,7 +65,10 @@ def assert_close(got, want, tolerance):
 def sampled(network, state, prompt):
     """In levels of 0 to 255."""
     texts = Texts(network.config.model.text_length, network.config.model.vocabulary)
-    video = generate(network, state.parameters(), texts, prompt, random_noise(network, seed=0))
+    wanted, negative = (Conditions.of_text(texts[text][None]) for text in (prompt, ""))
+    video = generate(
+        network.config, lambda _: (network, state.parameters()), wanted, negative, random_noise(network, 0)
+    )
     return to_frames(video, None, None).astype(int)
 
 

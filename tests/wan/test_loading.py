@@ -85,8 +85,8 @@ def test_another_kind_of_file_is_refused_by_name(tmp_path, changes, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"image_dim": 1280}, "image-to-video"),
-        ({"in_channels": 36}, "image-to-video"),
+        ({"image_dim": 1280}, "only those take an image with no image encoder"),
+        ({"in_channels": 36}, "only those take an image with no image encoder"),
         ({"_class_name": "FluxTransformer2DModel"}, "is a FluxTransformer2DModel"),
     ],
 )
@@ -96,18 +96,13 @@ def test_another_kind_of_config_is_refused_without_its_weights(tmp_path, changes
         load_config("wan_lora", flags(model__pretrained=tmp_path))
 
 
-def test_a_lora_two_experts_and_several_models_are_refused(tmp_path):
+def test_a_lora_and_several_models_are_refused(tmp_path):
     with pytest.raises(InputError, match="is a LoRA, without the model that it adapts"):
         read(WAN / "lora.safetensors")
     for name in "ab":
         saved(tmp_path, TENSORS, f"{name}.safetensors")
     with pytest.raises(InputError, match=r"several models, so name one: a.safetensors, b.safetensors"):
         read(tmp_path)
-    (tmp_path / "transformer_2").mkdir()
-    (tmp_path / "transformer").mkdir()
-    for named in ("", "transformer", "transformer_2"):
-        with pytest.raises(InputError, match="holds two experts"):
-            read(tmp_path / named)
 
 
 def test_encoders_are_found_beside_a_transformer_and_behind_a_link(root, tmp_path):
@@ -167,36 +162,6 @@ def test_an_all_in_one_checkpoint_gives_its_transformer(tmp_path):
     bundled = {"vae.conv1.weight": np.zeros(3), "text_encoders.umt5xxl.transformer.scaled_fp8": np.zeros(1)}
     file = saved(tmp_path, in_original_naming(TENSORS, "model.diffusion_model.") | bundled)
     np.testing.assert_equal(read(file), read(WAN))
-
-
-@pytest.mark.parametrize(
-    ("file", "named"),
-    [
-        ("wan2.2_t2v_high_noise_14B_fp16.safetensors", None),
-        ("Wan2_2-T2V-A14B-LOW_fp8_e4m3fn.safetensors", None),
-        ("wan22-t2v-high.safetensors", None),
-        ("Wan-LowNoise/wan.safetensors", "Wan-LowNoise"),
-        ("high_noise_model/wan.safetensors", "high_noise_model"),
-        ("high_noise_model/wan.safetensors", None),
-        ("low_noise_model/wan.safetensors", None),
-        ("transformer_2/wan.safetensors", None),
-    ],
-)
-def test_a_lone_expert_is_refused(tmp_path, file, named):
-    (tmp_path / file).parent.mkdir(exist_ok=True)
-    saved(tmp_path, TENSORS, file)
-    with pytest.raises(InputError, match="two experts"):
-        read(tmp_path / (named or file))
-
-
-def test_an_expert_is_known_by_its_pipeline_and_not_by_a_folder_above(root, tmp_path):
-    pipeline = shutil.copytree(root / "pipeline", tmp_path / "low_noise_clips" / "wan2.2_ti2v_5B")
-    (pipeline / "model_index.json").write_text('{"boundary_ratio": null}')
-    np.testing.assert_equal(read(pipeline), read(WAN))
-    (pipeline / "model_index.json").write_text('{"boundary_ratio": 0.875}')
-    for named in ("", "transformer", f"transformer/{WEIGHTS.name}"):
-        with pytest.raises(InputError, match="has a boundary_ratio"):
-            read(pipeline / named)
 
 
 def test_the_checkpoints_scheduler_gives_the_shift_and_solver_unless_they_are_set(root, tmp_path):

@@ -5,24 +5,26 @@ import threading
 import pytest
 
 from sparsereel.encoders.worker import Worker
+from sparsereel.sampling import model as sampled_model
 from sparsereel.sampling import videos
 from sparsereel.sampling.loading import for_pretrained
+from sparsereel.sampling.requests import Request
 from tests.wan.setups import wan_config
 
 
 def sampled(root, prompts, save):
     config = for_pretrained(wan_config(root, attention__kind="dense", sampler__steps=1))
-    videos.sample_videos(None, [(prompt, config) for prompt in prompts], save, decodes=True)
+    videos.sample_videos(None, [Request(prompt, config) for prompt in prompts], save, decodes=True)
 
 
 def test_one_worker_starts_before_the_model_and_does_all_the_work(root, monkeypatch):
-    events, call, network = [], Worker._call, videos.Network
+    events, call, network = [], Worker._call, sampled_model.Network
     monkeypatch.setattr(Worker, "start", lambda worker: events.append(("start", worker)))
     monkeypatch.setattr(
         Worker, "_call", lambda worker, *own: events.append((own[0]["task"], worker)) or call(worker, *own)
     )
     monkeypatch.setattr(
-        videos, "Network", lambda *own, **more: events.append(("network", None)) or network(*own, **more)
+        sampled_model, "Network", lambda *own, **more: events.append(("network", None)) or network(*own, **more)
     )
     sampled(root, ["a prompt that no other test has"], lambda number, frames: None)
     tasks = [task for task, _ in events]
@@ -31,30 +33,30 @@ def test_one_worker_starts_before_the_model_and_does_all_the_work(root, monkeypa
 
 
 def test_a_video_is_saved_while_the_next_denoises(root, monkeypatch):
-    second_began, generate, overlapped = threading.Event(), videos.generate, []
+    second_began, generate, overlapped = threading.Event(), videos.denoised, []
 
-    def watched(network, parameters, texts, prompt, *rest, **options):
-        if prompt == "second":
+    def watched(model, request, encoded):
+        if request.prompt == "second":
             second_began.set()
-        return generate(network, parameters, texts, prompt, *rest, **options)
+        return generate(model, request, encoded)
 
-    monkeypatch.setattr(videos, "generate", watched)
+    monkeypatch.setattr(videos, "denoised", watched)
     sampled(root, ["first", "second"], lambda number, frames: overlapped.append((number, second_began.wait(60))))
     assert overlapped == [(0, True), (1, True)]
 
 
 def test_a_finished_video_is_kept_if_the_next_fails_and_a_failed_save_is_raised(root, monkeypatch):
-    saved, generate = [], videos.generate
+    saved, generate = [], videos.denoised
 
-    def failing(network, parameters, texts, prompt, *rest, **options):
-        if prompt == "second":
+    def failing(model, request, encoded):
+        if request.prompt == "second":
             raise MemoryError
-        return generate(network, parameters, texts, prompt, *rest, **options)
+        return generate(model, request, encoded)
 
     def full_disk(number, frames):
         raise OSError("no space")
 
-    monkeypatch.setattr(videos, "generate", failing)
+    monkeypatch.setattr(videos, "denoised", failing)
     with pytest.raises(MemoryError):
         sampled(root, ["first", "second"], lambda number, frames: saved.append(number))
     assert saved == [0]

@@ -25,7 +25,8 @@ _logger = logging.getLogger(__name__)
 # What decides the held-out samples and their noise, beside how many there are.
 _SCORING: tuple[str, ...] = ("flow.shift", "data.videos", "data.validation_share", "data.vae", "data.zoom", "data.fps")
 _SCORING += ("data.frames", "data.height", "data.width", "data.frame_buckets", "data.aspect_ratios")
-_SCORING += ("data.require_captions", "data.windows", "data.deinterlace")
+_SCORING += ("data.require_captions", "data.windows", "data.deinterlace", "data.more_videos", "data.given_frames")
+_SCORING += ("model.expert", "model.boundary")
 
 # Each figure's heading and format.
 FIGURES = {

@@ -1,31 +1,41 @@
 """Compares our text input, transformer, sampler and frames with diffusers', in float32 on a small video."""
 
+import functools
 import os
 import subprocess
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from PIL import Image
 
-from sparsereel.conditions import Conditions
-from sparsereel.data.texts import Texts
-from sparsereel.encoders.folders import TextEncoder, Vae
+from sparsereel.conditions import FIRST_FRAME
+from sparsereel.data.config import GIVEN_FRAMES_BY_COUNT
+from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
 from sparsereel.encoders.interpreter import script_command
 from sparsereel.encoders.worker import Worker
-from sparsereel.engine.network import Network
 from sparsereel.errors import InputError
 from sparsereel.files import write_json
 from sparsereel.geometry.token_order import from_tokens, to_tokens
+from sparsereel.model.blocks import in_patches
+from sparsereel.model.config import EXPERTS
 from sparsereel.model.wan.architecture import to_diffusers_config
 from sparsereel.model.wan.checkpoint import BUNDLED, WanCheckpoint
-from sparsereel.model.wan.pipeline import SCHEDULER, scheduler_shift, scheduler_solver
-from sparsereel.planning.fit import claim_memory
+from sparsereel.model.wan.pipeline import (
+    INDEX,
+    SCHEDULER,
+    index_for_export,
+    read_settings,
+    scheduler_shift,
+    scheduler_solver,
+)
 from sparsereel.runs.datasets import check_encoders
 from sparsereel.sampling.denoising import generate, velocity_of
-from sparsereel.sampling.loading import parameter_reader
+from sparsereel.sampling.model import SampledModel
+from sparsereel.sampling.requests import EncodedRequests, Request
 from sparsereel.training import RunConfig
 
 PROMPT = "A red kite circles above a windy beach."
@@ -37,7 +47,6 @@ SETTINGS: dict[str, object] = {
     "mesh.context": 1,
 }
 SETTINGS |= {"mesh.data": 1, "data.frames": 9, "data.height": 160, "data.width": 224, "sampler.steps": 5}
-_TIMESTEP = 637.0
 
 
 class Difference(NamedTuple):
@@ -55,81 +64,111 @@ class Difference(NamedTuple):
 def compare_with_diffusers(
     config: RunConfig, workdir: str | None = None, exported: str = "", given: Collection[str] = ()
 ) -> list[Difference]:
-    """Runs sparsereel and diffusers on the same prompt and noise, and returns their differences at each stage.
+    """Runs sparsereel and diffusers on the same prompt, images and noise, and returns their differences at each stage.
 
     With no `workdir`, both load `model.pretrained`. Otherwise sparsereel loads the run, and diffusers loads its
     `exported` folder or LoRA file.
     """
-    network = Network(config, training=False)
-    read = parameter_reader(workdir, network, given)
+    model, sampler = SampledModel(workdir, config, given), config.sampler_in_effect
     check_encoders(config)
-    if config.sampler.has_levels or config.sampler.solver == "fresh_noise" or config.model.loras:
+    if config.sampler.has_levels or sampler.solver == "fresh_noise" or config.model.loras:
         raise InputError("parity covers neither sampler.levels, sampler.schedule, fresh_noise nor model.loras")
-    if config.sampler.guidance < 1:
-        raise InputError("diffusers takes a sampler.guidance below 1 for 1, so the two cannot be compared there")
+    if sampler.guidance < 1 or (sampler.guidance == 1 and sampler.low_noise_guidance != 1):
+        raise InputError("diffusers does not guide at a sampler.guidance of 1 or below, so the two cannot be compared")
     noise = np.random.default_rng(config.seed).standard_normal((1, *config.latent_size, config.model.channels), "f")
-    timesteps = np.full(1, _TIMESTEP, np.float32)
-    data, patch = config.encoded_data, config.model.patch
-    theirs = _run_diffusers(config, exported, given, {"noise": noise, "timesteps": timesteps})
+    with tempfile.TemporaryDirectory() as name:
+        request = Request(PROMPT, config, _write_images(config, Path(name)))
+        inputs = {"noise": noise, **({"images": request.pixels()} if request.images else {})}
+        theirs = _run_diffusers(config, exported, given, inputs, Path(name))
+        encoded = EncodedRequests(config)
+        encoded.add([request], use_gpu=False)
 
-    texts = Texts(config.model.text_length, vocabulary=0)
-    texts.add([PROMPT, config.sampler.negative_prompt], data.text_encoder, use_gpu=False)
-    claim_memory(network.config, network.mesh, training=False)
-    parameters, tokens = read(), to_tokens(jax.numpy.asarray(noise), patch)
-    velocity = from_tokens(
-        velocity_of(network, parameters)(tokens, timesteps, Conditions.of_text(texts[PROMPT][None])), config.grid, patch
-    )[0]
-    latents = generate(network, parameters, texts, PROMPT, tokens)
+    (wanted, negative), patch = encoded.conditions(request), config.model.patch
+    load, tokens = functools.partial(model.load, config), to_tokens(jax.numpy.asarray(noise), patch)
+    first_expert = model.first_network(config).config.model.expert
+    velocity = velocity_of(*load(first_expert))(tokens, theirs["timestep"][None], in_patches(wanted, patch))
+    latents = generate(config, load, wanted, negative, tokens)
     with Worker(use_gpu=False) as worker:
-        frames = worker.decode_video(Vae(data.vae), latents) / 255
-
-    def difference(what: str, name: str, ours: np.ndarray, limit: float) -> Difference:
-        return Difference(what, float(abs(ours - theirs[name]).max() / max(abs(theirs[name]).max(), 1)), limit)
-
+        frames = worker.decode_video(Vae(config.encoded_data.vae), latents) / 255
+    denoised = slice(1 if FIRST_FRAME in wanted.per_sample else 0, None)  # a pinned frame shows in the decoded ones
     return [
-        difference("the encoded prompt", "text", texts[PROMPT], 1e-4),
-        difference("the transformer's output", "velocity", np.asarray(velocity), 1e-4),
-        difference(f"the latents after {config.sampler.steps} {config.sampler.solver} steps", "latents", latents, 1e-3),
-        difference("the decoded frames", "frames", frames, 1 / 255),
+        _difference("the encoded prompt", wanted.per_sample["text"][0], theirs["text"], 1e-4),
+        _difference("the transformer's output", from_tokens(velocity, config.grid, patch)[0], theirs["velocity"], 1e-4),
+        _difference(
+            f"the latents after {sampler.steps} {sampler.solver} steps",
+            latents[denoised],
+            theirs["latents"][denoised],
+            1e-3,
+        ),
+        _difference("the decoded frames", frames, theirs["frames"], 1 / 255),
     ]
 
 
+def _difference(what: str, ours: Any, theirs: np.ndarray, limit: float) -> Difference:
+    return Difference(what, float(abs(np.asarray(ours) - theirs).max() / max(abs(theirs).max(), 1)), limit)
+
+
+def _write_images(config: RunConfig, folder: Path) -> tuple[Path, ...]:
+    """Writes a picture of random colours for each frame that the model is given."""
+    files = tuple(folder / f"{number}.png" for number in range(GIVEN_FRAMES_BY_COUNT.index(config.given_frames)))
+    for number, file in enumerate(files):
+        colours = np.random.default_rng(number).integers(256, size=(5, 7, 3), dtype=np.uint8)
+        Image.fromarray(colours).resize((config.data.width, config.data.height)).save(file)
+    return files
+
+
 def _run_diffusers(
-    config: RunConfig, exported: str, given: Collection[str], inputs: dict[str, np.ndarray]
+    config: RunConfig, exported: str, given: Collection[str], inputs: dict[str, np.ndarray], folder: Path
 ) -> dict[str, np.ndarray]:
-    lora = Path(exported).expanduser().absolute() if exported and Path(exported).expanduser().is_file() else None
-    checkpoint = WanCheckpoint(config.model.pretrained if lora or not exported else exported, config.model.head_dim)
-    data, sampler = config.encoded_data, config.sampler
-    text_encoder = TextEncoder(data.text_encoder).fetched()
+    model, data, sampler = config.model, config.encoded_data, config.sampler_in_effect
+    is_folder = bool(exported) and not exported.endswith(".safetensors")
+    experts = EXPERTS if model.expert else ("",)
+    checkpoints = [WanCheckpoint(exported if is_folder else model.pretrained, model.head_dim, (), e) for e in experts]
+    loras = _lora_files(Path(exported).expanduser().absolute(), model.expert) if exported and not is_folder else {}
+    text_encoder, pipeline = TextEncoder(data.text_encoder).fetched(), checkpoints[0].pipeline
+    image_encoder = ImageEncoder(data.image_encoder).fetched() if model.image_dim else None
+    # An export must say these things for itself.
+    index = read_settings(pipeline, INDEX) if is_folder else {}
+    index = index or index_for_export(None, model)
     case = {
-        "files": list(map(str, checkpoint.files)),
-        "is_diffusers_folder": checkpoint.has_diffusers_config,
+        "transformers": [
+            {"files": list(map(str, own.files)), "is_diffusers_folder": own.has_diffusers_config, "lora": loras.get(e)}
+            for e, own in zip(experts, checkpoints, strict=True)
+        ],
         "bundled": BUNDLED,
-        "lora": str(lora) if lora else None,
+        "settings": {name: index[name] for name in ("boundary_ratio", "expand_timesteps") if name in index},
         "vae": str(Vae(data.vae).fetched().folder),
         "text_encoder": str(text_encoder.folder),
         "text_class": text_encoder.class_name,
         "tokenizer": str(text_encoder.tokenizer_files[0].parent),
-        "text_length": config.model.text_length,
+        "image_encoder": str(image_encoder.folder) if image_encoder else None,
+        "image_processor": str(image_encoder.processor_file.parent) if image_encoder else None,
+        "text_length": model.text_length,
         "prompt": PROMPT,
         "shift": config.flow.shift,
-        "scheduler": _own_scheduler(config, checkpoint, given, is_export=bool(exported) and not lora),
+        "scheduler": _own_scheduler(config, checkpoints[0], given, is_export=is_folder),
+        "low_noise_guidance": sampler.low_noise_guidance if model.expert else None,
         **{name: getattr(data, name) for name in ("frames", "height", "width")},
         **{name: getattr(sampler, name) for name in ("solver", "steps", "guidance", "negative_prompt")},
     }
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_json(folder / "case.json", case)
-        write_json(folder / "config.json", to_diffusers_config(checkpoint.model))
-        np.savez(folder / "inputs.npz", allow_pickle=False, **inputs)
-        also_needed = ["peft"] if lora else []
-        command = [*script_command("reference", *also_needed), name]
-        ended = subprocess.run(
-            command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, stderr=subprocess.PIPE, text=True
-        )
-        if ended.returncode:
-            raise InputError(f"diffusers ended with status {ended.returncode}:\n{ended.stderr[-2000:]}")
-        return dict(np.load(folder / "outputs.npz"))
+    write_json(folder / "case.json", case)
+    write_json(folder / "config.json", to_diffusers_config(checkpoints[0].model))
+    np.savez(folder / "inputs.npz", allow_pickle=False, **inputs)
+    command = [*script_command("reference", *(["peft"] if loras else [])), str(folder)]
+    ended = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, stderr=subprocess.PIPE, text=True)
+    if ended.returncode:
+        raise InputError(f"diffusers ended with status {ended.returncode}:\n{ended.stderr[-2000:]}")
+    return dict(np.load(folder / "outputs.npz"))
+
+
+def _lora_files(exported: Path, expert: str) -> dict[str, str]:
+    """Returns the LoRA files that `export` wrote for this name, by expert. For both, it made two names of the one."""
+    files = {expert: exported}
+    if expert and not exported.exists():
+        files = {name: exported.with_stem(f"{exported.stem}_{name}_noise") for name in EXPERTS}
+    if not all(file.is_file() for file in files.values()):
+        raise InputError(f"there is no file or folder {exported}")
+    return {name: str(file) for name, file in files.items()}
 
 
 def _own_scheduler(config: RunConfig, checkpoint: WanCheckpoint, given: Collection[str], is_export: bool) -> str | None:

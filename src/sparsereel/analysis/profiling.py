@@ -53,7 +53,7 @@ def profile(
     *,
     config: RunConfig | None = None,
     steps: Sequence[int] | None = None,
-    noise_levels: Sequence[float] = NOISE_LEVELS,
+    noise_levels: Sequence[float] | None = None,
     clips: int = CLIPS,
     tiles: int = TILES,
     query: Sequence[int] | None = None,
@@ -65,7 +65,8 @@ def profile(
     It profiles a run's checkpoints at `steps`, by default all of them, or with no `workdir` the config's
     `model.pretrained`. Each is run on `clips` held-out crops at each noise level, and measured on `tiles` query tiles
     of each. The trace's example follows `query`, by default the middle token, in `head`, by default each layer's
-    sparsest. The config keys in `given` must have an effect.
+    sparsest. The default noise levels are spread over those that the model, or its expert, serves. The config keys
+    in `given` must have an effect.
     """
     if workdir is None and (config is None or steps):
         raise InputError("with no work directory, a profile needs a config with model.pretrained, and takes no steps")
@@ -74,8 +75,13 @@ def profile(
         config = for_pretrained(config, for_profile=True)  # type: ignore[arg-type]
     elif config is None:
         config = run.read_config_for_inference()
-    if not (len(noise_levels) and all(0 <= level <= 1 for level in noise_levels)) or min(clips, tiles) < 1:
-        raise InputError("a profile needs one or more noise levels in [0, 1], and one or more clips and tiles")
+    low, high = config.model.level_range
+    if noise_levels is None:
+        noise_levels = [round(low + (high - low) * level, 6) for level in NOISE_LEVELS]
+    if not (len(noise_levels) and all(low <= level <= high for level in noise_levels)) or min(clips, tiles) < 1:
+        raise InputError(
+            f"a profile needs one or more noise levels in [{low:g}, {high:g}], and one or more clips and tiles"
+        )
     if head not in (None, *range(config.model.heads)):
         raise InputError(f"head must be from 0 to {config.model.heads - 1}, not {head}")
     if run:

@@ -69,7 +69,7 @@ def record_selections(workdir: str | Path, samples: int) -> Recording:
     if parameters.sparsity is None or len(network.predicted_layers) < config.model.layers:
         raise InputError(f"{run.path} was trained with {config.attention.kind} attention, and this needs dsv alone")
     sparsity = parameters.sparsity._replace(sparse=np.ones_like(parameters.sparsity.sparse))
-    noise, recorded = fixed_noise(samples, config.flow.shift), []
+    noise, recorded = fixed_noise(samples, config.flow.shift, config.model.level_range), []
     for sample in range(samples):
         clip = dataset.training_batch(config.seed, step=sample + 1, share=slice(1))
         own_noise: Noise = jax.tree.map(lambda x, sample=sample: x[sample : sample + 1], noise)

@@ -21,7 +21,8 @@ def clips_named(config: RunConfig) -> DataConfig:
 
 def weights_named(config: RunConfig) -> str:
     """Returns the run, file or checkpoint that a run starts from, or "" for random weights."""
-    return config.model.init_from or config.model.pretrained
+    expert = f" ({config.model.expert} noise)" if config.model.expert else ""
+    return config.model.init_from or config.model.pretrained + expert
 
 
 def find_mismatches(runs: Mapping[SweepRun, RunConfig]) -> Mismatches:

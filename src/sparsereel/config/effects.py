@@ -14,9 +14,9 @@ from sparsereel.errors import no_effect
 from sparsereel.extensions import is_users
 
 _SIZE = "data.frames data.height data.width"
-_ENCODERS = "data.vae data.text_encoder"
+_ENCODERS = "data.vae data.text_encoder data.image_encoder"
 _PREPARATION = "data.fps data.zoom data.require_captions data.validation_share data.frame_buckets data.aspect_ratios "
-_PREPARATION += "data.windows data.deinterlace"
+_PREPARATION += "data.windows data.deinterlace data.given_frames"
 _INPUTS = (
     "model.pretrained model.head_dim model.*channels model.patch model.latent_stride model.text_dim model.vocabulary"
 )
@@ -40,11 +40,11 @@ _TRAINING_STEP = (
 # The keys that each command reads, between spaces. `*` stands for any text.
 _READ_BY = {
     "prepare": f"{_SIZE} {_ENCODERS} {_PREPARATION} {_INPUTS}",
-    "train": f"{_TRAINING_STEP} steps log_every max_skipped_steps data.* model.* sampler.* validation.* "
+    "train": f"{_TRAINING_STEP} steps epochs log_every max_skipped_steps data.* model.* sampler.* validation.* "
     "checkpoint.* logging.*",
-    "sample": f"{_FORWARD_PASS} seed data.fps flow.shift sampler.* mesh.data",
-    "parity": f"{_FORWARD_PASS} seed flow.shift sampler.* mesh.data",
-    "profile": f"{_FORWARD_PASS} {_PREPARATION} data.videos",
+    "sample": f"{_FORWARD_PASS} seed data.fps flow.shift sampler.* mesh.data model.boundary",
+    "parity": f"{_FORWARD_PASS} seed flow.shift sampler.* mesh.data model.boundary data.given_frames",
+    "profile": f"{_FORWARD_PASS} {_PREPARATION} data.videos model.expert",
     "export": f"model.pretrained {_ENCODERS}",
     "plan": (
         f"{_SIZE} data.batch_size {_ARCHITECTURE} model.remat lora.rank {_KINDS} {_SELECTION} optimizer.accumulation "
@@ -52,7 +52,7 @@ _READ_BY = {
         "checkpoint.every validation.sample_every mesh.* "
         "parallel.strategy parallel.placement cluster.* offload.*"
     ),
-    "bench": f"{_TRAINING_STEP} sampler.guidance sampler.solver cluster.*",
+    "bench": f"{_TRAINING_STEP} sampler.guidance sampler.solver cluster.* data.given_frames",
 }
 
 
@@ -62,7 +62,7 @@ class _Condition(NamedTuple):
     keys: str
     holds: Callable[[RunConfig], object]
     otherwise: str
-    but_not_in: str = ""  # a command that reads these keys in any case
+    but_not_in: str = ""  # the commands that read these keys in any case
 
 
 def _predicts(config: RunConfig) -> bool:
@@ -131,11 +131,19 @@ _CONDITIONS = (
     ),
     _Condition(
         "logging.profile_steps",
-        lambda c: max(c.logging.profile_steps, default=0) <= c.steps,
+        lambda c: max(c.logging.profile_steps, default=0) <= c.steps or c.epochs,
         "the run ends before that step",
     ),
     _Condition(
         "objective.logit_*", lambda c: c.objective.distribution == "logit_normal", "objective.distribution is uniform"
+    ),
+    _Condition("steps", lambda c: not c.epochs, "epochs sets it"),
+    _Condition("data.image_encoder", lambda c: c.model.image_dim, "this model reads no image encoder's tokens"),
+    _Condition(
+        "data.given_frames",
+        lambda c: not c.model.pins_first_frame,
+        "this model takes a clip's own first latent frame, so one prepared folder serves both ways",
+        but_not_in="train profile parity bench",
     ),
     _Condition("lora.alpha", lambda c: c.lora.rank, "lora.rank is 0"),
     _Condition("data.zoom", lambda c: not c.model.takes_latents, "latents are not cropped at random"),
@@ -162,8 +170,13 @@ _CONDITIONS = (
         "the levels of sampler.levels or sampler.schedule are not shifted",
         but_not_in="train",
     ),
-    _Condition("sampler.guidance sampler.solver", lambda c: not c.sampler.schedule, "sampler.schedule sets it"),
-    _Condition("sampler.negative_prompt", lambda c: c.sampler.in_effect().guidance != 1, "sampler.guidance is 1"),
+    _Condition("sampler.*guidance sampler.solver", lambda c: not c.sampler.schedule, "sampler.schedule sets it"),
+    _Condition("sampler.low_noise_guidance", lambda c: c.model.expert, "this model does not have two experts"),
+    _Condition(
+        "sampler.negative_prompt",
+        lambda c: {c.sampler_in_effect.guidance, c.sampler_in_effect.low_noise_guidance} != {1},
+        "sampler.guidance is 1",
+    ),
     _Condition("checkpoint.keep", lambda c: c.checkpoint.every, "checkpoint.every is 0"),
     _Condition("optimizer.clip_rule", lambda c: c.optimizer.clip_norm, "optimizer.clip_norm is 0"),
     _Condition(
@@ -195,7 +208,7 @@ def why_no_effect(key: str, command: str, config: RunConfig | None) -> str | Non
         readers = [other for other, keys in _READ_BY.items() if _matches(key, keys)]
         return f"{command} does not read it. It is for {', '.join(readers)}"
     for condition in _CONDITIONS:
-        applies = _matches(key, condition.keys) and command != condition.but_not_in
+        applies = _matches(key, condition.keys) and command not in condition.but_not_in.split()
         if applies and config is not None and not condition.holds(config):
             return condition.otherwise
     return None

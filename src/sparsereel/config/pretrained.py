@@ -8,38 +8,41 @@ from typing import Any
 
 from sparsereel import hub
 from sparsereel.config.run import RunConfig, convert_section
-from sparsereel.diffusion.config import DEFAULT_SHIFT
-from sparsereel.errors import InputError
+from sparsereel.config.variants import variant_of
+from sparsereel.diffusion.config import MODELS_OWN
+from sparsereel.errors import InputError, no_effect
+from sparsereel.model import ModelConfig
 from sparsereel.model.wan.architecture import FIXED_KEYS, TEXT_LENGTH
 from sparsereel.model.wan.checkpoint import WanCheckpoint
-from sparsereel.model.wan.lora_file import LoraSource
-from sparsereel.model.wan.pipeline import scheduler_shift, scheduler_solver
+from sparsereel.model.wan.experts import unnamed_expert
+from sparsereel.model.wan.lora_file import LoraSource, loras_of_expert
+from sparsereel.model.wan.pipeline import (
+    INDEX,
+    has_placeholder_shift,
+    pipeline_boundary,
+    read_settings,
+    scheduler_shift,
+    scheduler_solver,
+)
 
 _logger = logging.getLogger(__name__)
 _WANS_HEAD_DIM = 128
 
 
 def with_pretrained(config: RunConfig) -> RunConfig:
-    """Returns the config with its checkpoint's architecture, and with a definite shift and solver."""
+    """Returns the config with its checkpoint's architecture, and with definite settings for its sampler."""
     return resolve_config(dataclasses.asdict(config))
 
 
 def resolve_config(values: Mapping[str, Any], explicit: Collection[str] = ()) -> RunConfig:
-    """Builds a config with the checkpoint's architecture, and with its shift and solver unless those are set.
+    """Builds a config with the checkpoint's architecture, and with its sampler's settings unless those are set.
 
     An `explicit` key must agree with the architecture.
     """
     model, data = convert_section(values, "model"), convert_section(values, "data")
     changes: dict[str, Any] = {}
-    pipeline = None
-    if model.pretrained:
-        checkpoint = WanCheckpoint(model.pretrained, model.head_dim)
-        pipeline = checkpoint.pipeline
-        if checkpoint.model.condition_channels:
-            raise InputError(
-                f"{model.pretrained} is an image-to-video model (it takes {checkpoint.model.condition_channels} "
-                "channels of conditions), which only `load_wan` runs: use a Wan text-to-video transformer"
-            )
+    checkpoint = WanCheckpoint(model.pretrained, model.head_dim) if model.pretrained else None
+    if checkpoint:
         changes = {key: getattr(checkpoint.model, key) for key in FIXED_KEYS}
         for key, value in changes.items():
             if f"model.{key}" in explicit and getattr(model, key) != value:
@@ -52,27 +55,57 @@ def resolve_config(values: Mapping[str, Any], explicit: Collection[str] = ()) ->
             )
     loras = tuple(str(Path(lora).expanduser().absolute()) for lora in model.loras)
     model = dataclasses.replace(model, pretrained=hub.anchored(model.pretrained), loras=loras, **changes)
-    data = dataclasses.replace(data, vae=hub.anchored(data.vae), text_encoder=hub.anchored(data.text_encoder))
-    config = RunConfig.from_dict({**values, "model": dataclasses.asdict(model), "data": dataclasses.asdict(data)})
-    return _with_scheduler(config, pipeline)
+    model = _with_experts(model, checkpoint)
+    encoders = {name: hub.anchored(getattr(data, name)) for name in ("vae", "text_encoder", "image_encoder")}
+    sections = {"model": dataclasses.asdict(model), "data": dataclasses.asdict(data) | encoders}
+    config = RunConfig.from_dict({**values, **sections})
+    if model.expert and config.validation.sample_every:
+        if "validation.sample_every" in explicit:
+            raise no_effect("validation.sample_every", "a video takes both experts, and a run holds one")
+        config = config.changed({"validation.sample_every": 0})
+    return _with_own_sampler(config, checkpoint.pipeline if checkpoint else None)
 
 
-def _with_scheduler(config: RunConfig, pipeline: Path | None) -> RunConfig:
-    changes: dict[str, Any] = {}
-    if not config.flow.shift:
-        changes["flow.shift"] = scheduler_shift(pipeline) or DEFAULT_SHIFT
-    if config.sampler.solver == "auto":
-        changes["sampler.solver"] = "euler" if config.sampler.levels else scheduler_solver(pipeline) or "unipc"
-    return config.changed(changes)
+def _with_experts(model: ModelConfig, checkpoint: WanCheckpoint | None) -> ModelConfig:
+    """Returns the model with a definite expert and boundary, if it has experts."""
+    asked = "both" if model.expert or model.boundary else ""
+    named, pipeline = (checkpoint.named_experts, checkpoint.pipeline) if checkpoint else (asked, None)
+    if asked and not named:
+        key = "model.expert" if model.expert else "model.boundary"
+        raise no_effect(key, f"{model.pretrained} does not have two experts")
+    if (
+        checkpoint
+        and not named
+        and model.condition_channels
+        and not (model.image_dim or read_settings(pipeline, INDEX))
+    ):
+        raise unnamed_expert(model.pretrained, "only those take an image with no image encoder")
+    model = dataclasses.replace(model, expert=model.expert or named)
+    boundary = model.boundary or pipeline_boundary(pipeline) or variant_of(model, pixels=0).boundary
+    return dataclasses.replace(model, boundary=boundary)
+
+
+def _with_own_sampler(config: RunConfig, pipeline: Path | None) -> RunConfig:
+    """Fills in what the config leaves open: from the pipeline's scheduler, or else as Wan publishes that model."""
+    variant, sampler, shift = config.variant, config.sampler, config.flow.shift
+    if not shift and not (config.model.expert and has_placeholder_shift(pipeline)):
+        shift = scheduler_shift(pipeline) or 0
+    solver = "euler" if sampler.levels or sampler.solver != "auto" else scheduler_solver(pipeline) or "unipc"
+    return _filled_in(config, shift or variant.shift, solver, variant.steps, variant.guidance)
 
 
 def with_defaults_of(trained: RunConfig, config: RunConfig) -> RunConfig:
-    """Gives `config` the run's own shift and solver, where it leaves them open."""
-    changes: dict[str, Any] = {}
-    if not config.flow.shift:
-        changes["flow.shift"] = trained.flow.shift
+    """Gives `config` the run's own shift, solver, steps and guidance, where it leaves them open."""
+    own = trained.sampler
+    return _filled_in(config, trained.flow.shift, own.solver, own.steps, own.guidance)
+
+
+def _filled_in(config: RunConfig, shift: float, solver: str, steps: int, guidance: float) -> RunConfig:
+    changes: dict[str, Any] = {"flow.shift": config.flow.shift or shift, "sampler.steps": config.sampler.steps or steps}
     if config.sampler.solver == "auto":
-        changes["sampler.solver"] = "euler" if config.sampler.levels else trained.sampler.solver
+        changes["sampler.solver"] = "euler" if config.sampler.levels else solver
+    if config.sampler.guidance == MODELS_OWN:
+        changes["sampler.guidance"] = guidance
     return config.changed(changes)
 
 
@@ -85,8 +118,12 @@ def open_pretrained(config: RunConfig, digest: str = "") -> WanCheckpoint:
     """Opens `model.pretrained`. With a `digest`, it must be the base model that a LoRA's checkpoints left out."""
     if not config.model.pretrained:
         raise InputError("model.pretrained is not set: name a Wan checkpoint")
-    loras = list(map(LoraSource.parse, config.model.loras))
-    checkpoint = WanCheckpoint(config.model.pretrained, config.model.head_dim, loras)
+    if config.model.expert == "both":
+        raise InputError(
+            f"{config.model.pretrained} has two experts, and this takes one: set model.expert to high or low"
+        )
+    loras = loras_of_expert(list(map(LoraSource.parse, config.model.loras)), config.model.expert)
+    checkpoint = WanCheckpoint(config.model.pretrained, config.model.head_dim, loras, config.model.expert)
     if digest and checkpoint.digest() != digest:
         sources = " and ".join([config.model.pretrained, *config.model.loras])
         raise InputError(

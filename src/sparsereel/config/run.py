@@ -7,13 +7,18 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+import numpy as np
+
 from pallas_kernels import TILE
 from sparsereel import extensions
 from sparsereel.attention import AttentionKind
 from sparsereel.attention.layer import LayerKind, layer_kinds
+from sparsereel.conditions import FIRST_FRAME, GIVEN_FRAMES, IMAGE_TOKENS, Conditions
 from sparsereel.config.conversion import convert, flatten
+from sparsereel.config.variants import Variant, variant_of
 from sparsereel.data import DataConfig
-from sparsereel.diffusion.config import FlowConfig, ObjectiveConfig, SamplerConfig
+from sparsereel.diffusion.config import MODELS_OWN, FlowConfig, ObjectiveConfig, SamplerConfig
 from sparsereel.errors import InputError, require_at_least, require_between
 from sparsereel.geometry.token_order import Grid, patch_grid
 from sparsereel.model import LoraConfig, ModelConfig
@@ -27,6 +32,7 @@ from sparsereel.sparsity.predictor import RULES
 
 _AXES = ("frames", "height", "width")
 _MOST_TOKENS = 2**27
+_CLIP_TOKENS = 257  # that Wan's image encoder gives for one image
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,6 +73,7 @@ class RunConfig:
     """Holds every setting of a run. A user's classes are looked for only when they are first needed."""
 
     steps: int = setting(10_000, ON_RESUMING)
+    epochs: float = setting(0.0, ON_RESUMING)  # Above 0, `steps` is any warm-up and then so many passes over the clips.
     seed: int = setting(0, ON_SAMPLING)
     log_every: int = setting(1, AT_ANY_TIME)
     max_skipped_steps: int = setting(4, AT_ANY_TIME)
@@ -91,7 +98,15 @@ class RunConfig:
     def __post_init__(self) -> None:
         require_at_least(1, "", self, "steps", "log_every")
         require_at_least(0, "", self, "max_skipped_steps")
-        require_between(0, 2**32, "", self, "seed", ends="[)")
+        require_between(0, 2**32, "", self, "seed", "epochs", ends="[)")
+        if self.given_frames not in self.model.given_frames:
+            choices = " or ".join(self.model.given_frames)
+            raise InputError(f"this model takes data.given_frames={choices}, and not {self.given_frames}")
+        if self.level_range[0] >= self.level_range[1] and self.model.boundary:
+            raise InputError(
+                f"objective.min_level and max_level leave no noise level on the {self.model.expert} side of "
+                f"model.boundary={self.model.boundary}"
+            )
         if self.data.batch_size % self.optimizer.accumulation:
             raise InputError(
                 f"optimizer.accumulation={self.optimizer.accumulation} splits the batch, "
@@ -180,8 +195,55 @@ class RunConfig:
     def encoded_data(self) -> DataConfig:
         """The `data` section, with the pretrained model's own encoders where it names none."""
         data, own = self.data, self.model.pretrained
-        vae = data.vae or (own if self.model.takes_latents else "")
-        return dataclasses.replace(data, vae=vae, text_encoder=data.text_encoder or own)
+        return dataclasses.replace(
+            data,
+            vae=data.vae or (own if self.model.takes_latents else ""),
+            text_encoder=data.text_encoder or own,
+            image_encoder=(data.image_encoder or own) if self.model.image_dim else "",
+            given_frames="none" if self.model.pins_first_frame else self.given_frames,  # a pinned one is the clip's own
+        )
+
+    @property
+    def given_frames(self) -> str:
+        """Which of each clip's frames the model is given in training: none, first or first_last."""
+        return self.data.given_frames or self.model.given_frames[0]
+
+    def condition_shapes(self, samples: int) -> Conditions:
+        """Returns the shapes and dtypes of the conditions in a training batch of so many samples."""
+        model, (frames, *picture) = self.model, self.latent_size
+
+        def floats(*shape: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((samples, *shape), np.float32)
+
+        words = jax.ShapeDtypeStruct((samples, model.text_length), np.int32)
+        per_sample = {"text": words if model.vocabulary else floats(model.text_length, model.text_dim)}
+        if model.image_dim:
+            per_sample[IMAGE_TOKENS] = floats(model.image_positions or _CLIP_TOKENS, model.image_dim)
+        if model.pins_first_frame and self.given_frames == "first":
+            per_sample[FIRST_FRAME] = floats(1, *picture, model.channels)
+        channels = model.condition_channels
+        return Conditions(per_sample, {GIVEN_FRAMES: floats(frames, *picture, channels)} if channels else {})
+
+    @property
+    def level_range(self) -> tuple[float, float]:
+        """The lowest and the highest noise level of training: the objective's range, on any expert's own side."""
+        low, high = self.model.level_range
+        return max(low, self.objective.min_level), min(high, self.objective.max_level)
+
+    @property
+    def variant(self) -> Variant:
+        """The settings with which Wan publishes a model like this one."""
+        return variant_of(self.model, self.data.height * self.data.width)
+
+    @property
+    def sampler_in_effect(self) -> SamplerConfig:
+        """The sampler's settings, all written out. The second expert's guidance is its own while the first's is."""
+        sampler = self.sampler
+        if not self.model.expert:
+            sampler = dataclasses.replace(sampler, low_noise_guidance=MODELS_OWN)
+        elif (sampler.guidance, sampler.low_noise_guidance) == (self.variant.guidance, MODELS_OWN):
+            sampler = dataclasses.replace(sampler, low_noise_guidance=self.variant.low_noise_guidance)
+        return sampler.in_effect()
 
     @property
     def predicted_layers(self) -> list[int]:

@@ -8,14 +8,19 @@ import functools
 import hashlib
 import json
 import logging
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from pallas_kernels.shapes import Int
-from sparsereel.conditions import Conditions
+from sparsereel.conditions import FIRST_FRAME, GIVEN_FRAMES, IMAGE_TOKENS, Conditions
 from sparsereel.data.buckets import Size
 from sparsereel.data.config import DataConfig
+from sparsereel.data.given_frames import with_mask
+from sparsereel.data.prepared.arrays import open_array
 from sparsereel.data.prepared.index import Clip, Prepared
 from sparsereel.data.texts import Texts
 from sparsereel.digests import digest
@@ -29,27 +34,65 @@ class Batch(NamedTuple):
     conditions: Conditions
 
 
+class _Turn(NamedTuple):
+    """Stands for one visit to a clip in each round. A clip of a heavier folder has several."""
+
+    clip: Clip
+    number: int
+    total: int  # of the clip's turns
+
+
 class Dataset:
     """Splits prepared clips into training and held-out clips, and builds the batches of both."""
 
-    def __init__(self, prepared: Prepared, config: DataConfig, text_length: int, vocabulary: int) -> None:
-        self.training_clips, self.held_out_clips = _split(prepared.clips, config)
-        self.texts = Texts(text_length, vocabulary, prepared)
-        self.texts.add([clip.caption for clip in prepared.clips], config.text_encoder)
-        self._config, self._digests = config, prepared.digests
-        self._holds = prepared.holds  # keeps the arrays readable
+    def __init__(
+        self,
+        prepared: Prepared,
+        config: DataConfig,
+        text_length: int,
+        vocabulary: int,
+        more: Sequence[Prepared] = (),
+        *,
+        pins_first_frame: bool = False,
+    ) -> None:
+        """`more` has the clips of `data.more_videos`. With `pins_first_frame`, a clip's first frame is a condition."""
+        folders, weights = [prepared, *more], [weight for _, weight in config.folders]
+        self.texts = Texts(text_length, vocabulary, *folders)
+        self.texts.add([clip.caption for folder in folders for clip in folder.clips], config.text_encoder)
+        self._config, self._digests, self._encoding = config, prepared.digests, prepared.encoding
+        self._pins_first_frame = pins_first_frame
+        self._holds = [folder.holds for folder in folders]  # keeps the arrays readable
+        self.training_clips: list[Clip] = []
+        self.held_out_clips: list[Clip] = []
         self.buckets: dict[Size, list[Clip]] = {}  # the training clips, by size
-        for clip in self.training_clips:
-            self.buckets.setdefault(self.size_of(clip), []).append(clip)
+        self._turns: dict[Size, list[_Turn]] = {}
+        self._shares = [(len(folder.clips), str(weight)) for folder, weight in zip(folders, weights, strict=True)]
+        # A round is the fewest epochs in which every clip is seen a whole number of times.
+        self._epochs_in_round = math.lcm(*(weight.denominator for weight in weights))
+        for folder, weight in zip(folders, weights, strict=True):
+            training, held_out = _split(folder.clips, config)
+            self.training_clips += training
+            self.held_out_clips += held_out
+            count = int(weight * self._epochs_in_round)
+            for clip in training:
+                self.buckets.setdefault(self.size_of(clip), []).append(clip)
+                self._turns.setdefault(self.size_of(clip), []).extend(_Turn(clip, n, count) for n in range(count))
+
+    @property
+    def samples_in_epoch(self) -> float:
+        """Returns how many samples it takes to see each training clip as often as its folder's weight says."""
+        return sum(map(len, self._turns.values())) / self._epochs_in_round
 
     def fingerprint(self) -> str:
         """Returns a digest that changes with an encoder, and when a clip is added, removed or changed in any way."""
         clips = list(map(_identity, self.training_clips + self.held_out_clips))
-        return hashlib.sha256(json.dumps([clips, self._digests]).encode()).hexdigest()
+        mixture = [self._shares] if len(self._shares) > 1 else []
+        return hashlib.sha256(json.dumps([clips, self._digests, *mixture]).encode()).hexdigest()
 
     def keep_only(self, size: Size) -> None:
         """Drops every clip of another size."""
         self.training_clips, self.buckets = self.buckets[size], {size: self.buckets[size]}
+        self._turns = {size: self._turns[size]}
         self.held_out_clips = [clip for clip in self.held_out_clips if self.size_of(clip) == size]
 
     def size_of(self, clip: Clip) -> Size:
@@ -62,20 +105,33 @@ class Dataset:
     def training_batch(self, seed: int, step: int, share: slice = slice(None)) -> Batch:
         """Returns the batch of a step, counted from 1, or only the slice `share` of its samples.
 
-        Each epoch of a bucket visits its every clip once, in an order of its own. A visit takes one of the clip's
+        Each round of a bucket takes all of its clips' turns, in an order of its own. A turn takes one of the clip's
         windows.
         """
         config = self._config
         size, earlier_steps = self._bucket_at(seed, step)
-        clips = self.buckets[size]
-        crops, captions = [], []
+        turns = self._turns[size]
+        clips, crops, captions = [], [], []
         for row in range(config.batch_size)[share]:
-            epoch, place = divmod(earlier_steps * config.batch_size + row, len(clips))
-            clip = clips[_epoch_order(seed, epoch, len(clips))[place]]
+            number, place = divmod(earlier_steps * config.batch_size + row, len(turns))
+            turn = turns[_epoch_order(seed, number, len(turns))[place]]
+            clips.append(turn.clip.at_window(_window_at(seed, number * turn.total + turn.number, turn.clip)))
             rng = generator(seed, Stream.CROPS, (step - 1) * config.batch_size + row)
-            crops.append(self._crop(clip.at_window(_window_at(seed, epoch, clip)), rng))
-            captions.append("" if rng.random() < config.caption_dropout else clip.caption)
-        return self._batch(crops, captions)
+            crops.append(self._crop(clips[-1], rng))
+            captions.append("" if rng.random() < config.caption_dropout else turn.clip.caption)
+        return self._batch(clips, crops, captions)
+
+    def conditions(self, clip: Clip, text: str) -> Conditions:
+        """Returns one sample's conditions: the text, and any frames of the clip's first window that are given."""
+        window, per_sample, per_token = clip.windows[0], {"text": self.texts[text]}, {}
+        if window.given:
+            latents = open_array(window.given, clip.path)
+            per_token[GIVEN_FRAMES] = with_mask(latents, self._encoding.given_count, self._encoding.stride[0])
+        if window.image:
+            per_sample[IMAGE_TOKENS] = open_array(window.image, clip.path)
+        if self._pins_first_frame and clip.frames > 1:  # a still is learned from its text alone
+            per_sample[FIRST_FRAME] = clip.open(range(1))
+        return jax.tree.map(lambda x: x[None], Conditions(per_sample, per_token))
 
     def validation_clip(self, sample: int) -> Clip:
         """Returns the held-out clip of a validation sample, with one window.
@@ -92,15 +148,15 @@ class Dataset:
         """Returns these validation samples, which must lie in one batch. Their crops are the same under every seed."""
         clips = list(map(self.validation_clip, samples))
         crops = [self._crop(clip, generator(0, Stream.VALIDATION, n)) for clip, n in zip(clips, samples, strict=True)]
-        return self._batch(crops, [clip.caption for clip in clips])
+        return self._batch(clips, crops, [clip.caption for clip in clips])
 
     def _bucket_at(self, seed: int, step: int) -> tuple[Size, int]:
         """Returns a step's bucket, and how many earlier steps drew from it.
 
-        Steps come in rounds. In a round, each bucket has one step for each of its clips.
+        Steps come in rounds. In a round, each bucket has one step for each of its clips' turns.
         """
-        number, place = divmod(step - 1, len(self.training_clips))
-        counts = tuple(map(len, self.buckets.values()))
+        counts = tuple(map(len, self._turns.values()))
+        number, place = divmod(step - 1, sum(counts))
         bucket, earlier = (int(x[place]) for x in _bucket_order(seed, number, counts))
         return list(self.buckets)[bucket], number * counts[bucket] + earlier
 
@@ -111,8 +167,9 @@ class Dataset:
         first, top, left = rng.integers(0, np.subtract(shape, size), endpoint=True).tolist()
         return clip.open(range(first, first + size.frames))[:, top : top + size.height, left : left + size.width]
 
-    def _batch(self, crops: list[np.ndarray], captions: list[str]) -> Batch:
-        return Batch(np.stack(crops), Conditions.of_text(np.stack([self.texts[caption] for caption in captions])))
+    def _batch(self, clips: list[Clip], crops: list[np.ndarray], captions: list[str]) -> Batch:
+        conditions = map(self.conditions, clips, captions)
+        return Batch(np.stack(crops), jax.tree.map(lambda *rows: np.concatenate(rows), *conditions))
 
 
 def _split(clips: list[Clip], config: DataConfig) -> tuple[list[Clip], list[Clip]]:

@@ -3,10 +3,15 @@
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Collection
+from fractions import Fraction
 
 from sparsereel.errors import InputError, require_at_least, require_between, require_one_of
 from sparsereel.settings import ON_RESUMING, ON_SAMPLING, setting
+
+GIVEN_FRAMES_BY_COUNT = ("none", "first", "first_last")
+_MOST_WEIGHT = 1000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,6 +22,7 @@ class DataConfig:
     """
 
     videos: str = setting("", ON_RESUMING)
+    more_videos: tuple[str, ...] = setting((), ON_RESUMING)  # Each is FOLDER or FOLDER:WEIGHT, and `videos` weighs 1.
     frames: int = setting(16, ON_SAMPLING)
     height: int = setting(128, ON_SAMPLING)
     width: int = setting(128, ON_SAMPLING)
@@ -28,6 +34,8 @@ class DataConfig:
     require_captions: bool = setting(True, ON_RESUMING)
     vae: str = setting("", ON_RESUMING)
     text_encoder: str = setting("", ON_RESUMING)
+    image_encoder: str = setting("", ON_RESUMING)
+    given_frames: str = ""  # The model is given these frames of each clip as images. "" takes the model's usual ones.
     # With a VAE, each clip goes to a bucket: one of these lengths or `frames`, at the nearest aspect ratio.
     frame_buckets: tuple[int, ...] = (17, 33, 49, 65)
     aspect_ratios: tuple[float, ...] = (16 / 9, 4 / 3, 1.0, 3 / 4, 9 / 16)
@@ -42,10 +50,23 @@ class DataConfig:
         require_between(0, 1, "data", self, "validation_share", ends="[)")
         require_between(0, 1, "data", self, "caption_dropout")
         require_one_of(("all", "first"), "data", self, "windows")
+        if self.given_frames:
+            require_one_of(GIVEN_FRAMES_BY_COUNT, "data", self, "given_frames")
+        _ = self.folders
         if min(self.frame_buckets, default=1) < 1:
             raise InputError(f"data.frame_buckets must all be 1 or more, not {self.frame_buckets}")
         if not all(0.1 <= ratio <= 10 for ratio in self.aspect_ratios):
             raise InputError(f"data.aspect_ratios must all lie in [0.1, 10], not {self.aspect_ratios}")
+
+    @property
+    def given_count(self) -> int:
+        """Returns how many of a clip's frames are given as images."""
+        return GIVEN_FRAMES_BY_COUNT.index(self.given_frames or "none")
+
+    @property
+    def folders(self) -> list[tuple[str, Fraction]]:
+        """Returns each folder of clips, with how often its clips are seen in an epoch."""
+        return [(self.videos, Fraction(1)), *map(_weighted_folder, self.more_videos)]
 
     def held_out_paths(self, paths: Collection[str]) -> set[str]:
         """Returns the source clips among `paths` that are held out for validation.
@@ -57,3 +78,15 @@ class DataConfig:
             return set()
         count = min(max(1, round(self.validation_share * len(paths))), len(paths) - 1)
         return set(sorted(paths, key=lambda path: hashlib.sha256(json.dumps(path).encode()).digest())[:count])
+
+
+def _weighted_folder(text: str) -> tuple[str, Fraction]:
+    """Reads FOLDER or FOLDER:WEIGHT."""
+    match = re.fullmatch(r"(.*):\s*([-+]?[0-9.,]+)", text, re.DOTALL)
+    folder, weight = match.groups() if match else (text, "1")
+    if not (folder and re.fullmatch(r"[0-9]+\.?[0-9]{0,2}|\.[0-9]{1,2}", weight) and 0 < float(weight) <= _MOST_WEIGHT):
+        raise InputError(
+            f"data.more_videos takes FOLDER or FOLDER:WEIGHT, with a weight from 0.01 to {_MOST_WEIGHT} and at most "
+            f"two decimals, not {text!r}"
+        )
+    return folder, Fraction(weight)

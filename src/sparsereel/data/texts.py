@@ -26,12 +26,14 @@ class Texts:
     A `vocabulary` of 0 means that a text encoder is used. A text must then be passed to `add` before it is looked up.
     """
 
-    def __init__(self, length: int, vocabulary: int, prepared: Prepared | None = None) -> None:
+    def __init__(self, length: int, vocabulary: int, *folders: Prepared) -> None:
         self._length, self._vocabulary = length, vocabulary
         self._arrays: dict[str, Path] = {}
         self._has_cut = False
-        if prepared and prepared.empty_text:
-            self._arrays = {"": prepared.empty_text} | {clip.caption: clip.text for clip in prepared.clips if clip.text}
+        for prepared in folders:
+            if prepared.empty_text:
+                self._arrays[""] = prepared.empty_text
+                self._arrays |= {clip.caption: clip.text for clip in prepared.clips if clip.text}
 
     def add(self, texts: Collection[str], encoder: str, *, use_gpu: bool = True, worker: Worker | None = None) -> None:
         """Makes these texts ready to look up, running the encoder on those that are neither prepared nor cached.

@@ -7,6 +7,7 @@ from sparsereel.errors import InputError, require_at_least, require_between, req
 from sparsereel.settings import Options, options
 
 DEFAULT_SHIFT = 3.0  # without a pretrained model that has a scheduler
+MODELS_OWN = -1.0  # as a guidance
 # The solver and the noise levels that each family of distilled checkpoints was trained for.
 SCHEDULES = {
     "lightx2v": ("euler", (1.0, 0.9375, 5 / 6, 0.625)),
@@ -54,8 +55,9 @@ class ObjectiveConfig:
 class SamplerConfig:
     """Sets how videos are sampled."""
 
-    steps: int = 30
-    guidance: float = 2.0  # This is the scale of classifier-free guidance, which 1 turns off.
+    steps: int = 30  # 0 takes the model's own.
+    guidance: float = 2.0  # This is the scale of classifier-free guidance, which 1 turns off. -1 takes the model's own.
+    low_noise_guidance: float = MODELS_OWN  # This is the same for the second of two experts.
     solver: str = "euler"
     levels: tuple[float, ...] = ()  # These noise levels, as they are, take the place of `steps` and the shift.
     schedule: str = ""  # This names a distilled checkpoint's levels and solver, with no guidance.
@@ -63,10 +65,11 @@ class SamplerConfig:
     dense_steps: int = 0  # For this many first steps, sparse layers attend to every key.
 
     def __post_init__(self) -> None:
-        require_at_least(1, "sampler", self, "steps")
-        require_at_least(0, "sampler", self, "dense_steps")
+        require_at_least(0, "sampler", self, "steps", "dense_steps")
         require_one_of(("euler", "unipc", "fresh_noise", "auto"), "sampler", self, "solver")
-        require_between(0, float("inf"), "sampler", self, "guidance", ends="[)")
+        for name in ("guidance", "low_noise_guidance"):
+            if getattr(self, name) != MODELS_OWN:
+                require_between(0, float("inf"), "sampler", self, name, ends="[)")
         if self.schedule:
             require_one_of(tuple(SCHEDULES), "sampler", self, "schedule")
         if self.levels and not (self.levels[0] <= 1 and all(a > b for a, b in itertools.pairwise((*self.levels, 0)))):
@@ -85,5 +88,7 @@ class SamplerConfig:
         """Returns these settings with any schedule written out, and with `steps` counting any levels."""
         if self.schedule:
             solver, levels = SCHEDULES[self.schedule]
-            return dataclasses.replace(self, schedule="", solver=solver, levels=levels, steps=len(levels), guidance=1.0)
-        return dataclasses.replace(self, steps=len(self.levels) or self.steps)
+            unguided = dataclasses.replace(self, guidance=1.0, low_noise_guidance=1.0)
+            return dataclasses.replace(unguided, schedule="", solver=solver, levels=levels, steps=len(levels))
+        low = self.guidance if self.low_noise_guidance == MODELS_OWN else self.low_noise_guidance
+        return dataclasses.replace(self, steps=len(self.levels) or self.steps, low_noise_guidance=low)

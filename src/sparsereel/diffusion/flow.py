@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import special
 
 from pallas_kernels.shapes import Array, Float, Int
 
@@ -36,9 +37,10 @@ def noise_at(levels: Float[np.ndarray, " B"], rng: np.random.Generator) -> Noise
     return Noise(levels, rng.integers(2**32, size=(len(levels), 2), dtype=np.uint32))
 
 
-def fixed_noise(count: int, shift: float) -> Noise:
-    """Returns evenly spaced quantiles of the default noise levels, with the same seeds in every run."""
-    quantiles = [statistics.NormalDist().inv_cdf((index + 0.5) / count) for index in range(count)]
+def fixed_noise(count: int, shift: float, level_range: tuple[float, float] = (0, 1)) -> Noise:
+    """Returns evenly spaced quantiles of the default noise levels within a range, with the same seeds in every run."""
+    low, high = special.ndtr(special.logit(shifted(np.array(level_range), 1 / shift).astype(float)))
+    quantiles = [statistics.NormalDist().inv_cdf(low + (high - low) * (index + 0.5) / count) for index in range(count)]
     return noise_at(logit_normal_levels(np.array(quantiles), shift), np.random.default_rng(0))
 
 

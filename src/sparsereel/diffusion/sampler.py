@@ -1,5 +1,6 @@
 """Samples with classifier-free guidance."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from pallas_kernels.shapes import Array, Float
 from sparsereel.conditions import Conditions
 from sparsereel.diffusion.config import SamplerConfig
+from sparsereel.diffusion.flow import TIMESTEPS
 from sparsereel.diffusion.solvers import euler, even_levels, fresh_noise, unipc
 
 type Velocity = Callable[[Array, Any, Any], Array]  # (tokens, timesteps, conditions) -> velocity
@@ -22,20 +24,33 @@ def denoise(
     negative: Conditions,
     config: SamplerConfig,
     shift: float,
+    boundary: float = 0,
 ) -> Float[Array, "1 N P"]:
-    """Follows the guided velocity from noise to a clean sample. It calls `velocity` once a step, on both branches."""
+    """Follows the guided velocity from noise to a clean sample. It calls `velocity` once a step, on both branches.
+
+    Noise levels below the `boundary` have the low-noise expert's guidance.
+    """
     config = config.in_effect()
-    branches = [conditions] if config.guidance == 1 else [conditions, negative]
-    stacked = jax.tree.map(lambda *arrays: jnp.asarray(np.concatenate(arrays)), *branches)  # uploaded once
+
+    @functools.cache  # so that they are uploaded once
+    def stacked(branches: int) -> Conditions:
+        return jax.tree.map(lambda *arrays: jnp.asarray(np.concatenate(arrays)), *[conditions, negative][:branches])
 
     def guided(x: Float[Array, "1 N P"], timestep: float) -> Float[Array, "1 N P"]:
-        both = velocity(jnp.repeat(x, len(branches), axis=0), np.full(len(branches), timestep, np.float32), stacked)
-        return _guide(both, config.guidance)
+        guidance = config.low_noise_guidance if is_low_noise(timestep, boundary) else config.guidance
+        branches = 1 if guidance == 1 else 2
+        both = velocity(jnp.repeat(x, branches, axis=0), np.full(branches, timestep, np.float32), stacked(branches))
+        return _guide(both, guidance)
 
     if config.solver == "unipc":
         return unipc(guided, noise, config.steps, shift)
     solver = {"euler": euler, "fresh_noise": fresh_noise}[config.solver]
     return solver(guided, noise, config.levels or even_levels(config.steps, shift))
+
+
+def is_low_noise(timestep: float, boundary: float) -> bool:
+    """Returns whether a timestep lies below the noise level at which two experts change over."""
+    return bool(np.float32(timestep) < np.float32(TIMESTEPS * boundary))
 
 
 @jax.jit

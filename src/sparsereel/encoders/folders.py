@@ -1,4 +1,4 @@
-"""Finds a VAE or a text encoder, and tells what it gives without loading it."""
+"""Finds a VAE, a text encoder or an image encoder, and tells what it gives without loading it."""
 
 import functools
 from pathlib import Path
@@ -10,6 +10,7 @@ from sparsereel.errors import InputError
 from sparsereel.files import read_json
 
 TEXT_CLASSES = {"t5": "T5EncoderModel", "umt5": "UMT5EncoderModel"}
+_PROCESSOR_FILE = "preprocessor_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", "spiece.model", "tokenizer_config.json", "special_tokens_map.json")
 
 
@@ -21,10 +22,11 @@ class _Encoder:
 
     key: str  # in the config's `data`, and the name of its folder in a pipeline
     stem: str  # of its weight files' names
+    example = hub.DIFFUSERS_FOLDERS
 
     def __init__(self, source: str) -> None:
         self.source, self.root = source, hub.locate(source)
-        pipeline = self.root.parent if self.root.name == "transformer" else self.root
+        pipeline = self.root.parent if self.root.name in ("transformer", "transformer_2") else self.root
         self.folder = pipeline / self.key if (pipeline / self.key).is_dir() else self.root
         config = self.folder / "config.json"
         self.settings: dict[str, Any] = read_json(config) if config.is_file() else {}
@@ -45,7 +47,7 @@ class _Encoder:
         pickled = self.root.is_dir() and any(file.suffix.lower() in hub.PICKLES for file in self.root.iterdir())
         return InputError(
             f"{self.source} has no {what}{', only pickles, which are never opened' if pickled else ''}. "
-            f"Set data.{self.key} to a diffusers folder or Hub name, such as {hub.DIFFUSERS_FOLDERS}"
+            f"Set data.{self.key} to a diffusers folder or Hub name, such as {self.example}"
         )
 
 
@@ -85,3 +87,22 @@ class TextEncoder(_Encoder):
     @functools.cached_property
     def digest(self) -> str:
         return files_digest([*self.fetched().files, *self.tokenizer_files])
+
+
+class ImageEncoder(_Encoder):
+    key, stem, example = "image_encoder", "model", "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers"
+
+    def __init__(self, source: str) -> None:
+        super().__init__(source)
+        if self.settings.get("model_type") != "clip_vision_model":
+            raise self._not_here("CLIP image encoder in transformers' form")
+        self.width: int = self.settings["hidden_size"]
+        places = self.folder, self.folder.absolute().with_name("image_processor")
+        found = [place / _PROCESSOR_FILE for place in places if (place / _PROCESSOR_FILE).is_file()]
+        if not found:
+            raise self._not_here("image processor")
+        self.processor_file = found[0]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return files_digest([*self.fetched().files, self.processor_file])

@@ -2,23 +2,30 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from sparsereel.encoders.folders import TextEncoder, Vae
+from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
 from sparsereel.files import write_json
 
 _DIFFUSERS_VERSION = "0.43.0"  # whose layout this is
 
 
-def write_pipeline(
-    folder: Path, vae: Vae, text_encoder: TextEncoder, scheduler: dict[str, Any], index: dict[str, Any]
-) -> None:
-    """Copies the encoders, and writes the settings. `index` is the source pipeline's model_index.json, or empty."""
+class Encoders(NamedTuple):
+    vae: Vae
+    text: TextEncoder
+    image: ImageEncoder | None
+
+
+def write_pipeline(folder: Path, encoders: Encoders, scheduler: dict[str, Any], index: dict[str, Any]) -> None:
+    """Copies the encoders, and writes the settings. `index` is model_index.json, which need not list the encoders."""
+    vae, text_encoder, image_encoder = encoders
     copies = {
         "vae": vae.fetched().files,
         "text_encoder": text_encoder.fetched().files,
         "tokenizer": text_encoder.tokenizer_files,
     }
+    if image_encoder:
+        copies |= {"image_encoder": image_encoder.fetched().files, "image_processor": [image_encoder.processor_file]}
     for name, files in copies.items():
         (folder / name).mkdir()
         for file in files:
@@ -29,8 +36,9 @@ def write_pipeline(
         "scheduler": ["diffusers", scheduler["_class_name"]],
         "text_encoder": ["transformers", text_encoder.class_name],
         "tokenizer": ["transformers", "T5TokenizerFast"],
-        "transformer": ["diffusers", "WanTransformer3DModel"],
         "vae": ["diffusers", "AutoencoderKLWan"],
     }
-    settings = {name: value for name, value in index.items() if name != "_name_or_path"}
-    write_json(folder / "model_index.json", {"_class_name": "WanPipeline"} | version | settings | components)
+    if image_encoder:
+        components["image_encoder"] = ["transformers", "CLIPVisionModel"]
+        components["image_processor"] = ["transformers", "CLIPImageProcessor"]
+    write_json(folder / "model_index.json", version | index | components)

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from pallas_kernels.shapes import Float, Int
-from sparsereel.encoders.folders import TextEncoder, Vae
+from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
 from sparsereel.encoders.interpreter import script_command
 from sparsereel.errors import InputError
 
@@ -20,7 +20,9 @@ _logger = logging.getLogger(__name__)
 class Worker:
     """Runs the encoders in a child process, which starts at the first call and holds one model at a time."""
 
-    def __init__(self, *, use_gpu: bool = True) -> None:
+    def __init__(self, *, use_gpu: bool = True, keeps_models: bool = False) -> None:
+        """With `keeps_models`, a model that makes way for another waits in host memory, and is not read again."""
+        self._arguments = ["--keep"] if keeps_models else []
         self._environment = os.environ | ({} if use_gpu else {"CUDA_VISIBLE_DEVICES": ""})
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -28,6 +30,10 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends the process. A later call starts another."""
         if process := self._process:
             self._process = None
             process.kill()
@@ -49,6 +55,18 @@ class Worker:
         """Returns the mode of the VAE's posterior for these frames, normalised as the transformer takes it."""
         return self._call({"task": "encode_video", "model": {"folder": str(vae.files[0].parent)}}, frames)
 
+    def encode_given_frames(
+        self, vae: Vae, images: Int[np.ndarray, "images Y X 3"], frames: int
+    ) -> Float[np.ndarray, "t y x C"]:
+        """Encodes a grey video of so many frames, which starts with the first image and ends with any second."""
+        model = {"folder": str(vae.files[0].parent)}
+        return self._call({"task": "encode_given_frames", "model": model, "frames": frames}, images)
+
+    def encode_images(self, encoder: ImageEncoder, images: Int[np.ndarray, "images Y X 3"]) -> Float[np.ndarray, "M W"]:
+        """Returns the image encoder's tokens of each image in turn."""
+        model = {"folder": str(encoder.files[0].parent), "processor": str(encoder.processor_file.parent)}
+        return self._call({"task": "encode_images", "model": model}, images)
+
     def decode_video(self, vae: Vae, latents: Float[np.ndarray, "t y x C"]) -> Int[np.ndarray, "T Y X 3"]:
         return self._call({"task": "decode_video", "model": {"folder": str(vae.files[0].parent)}}, latents)
 
@@ -60,7 +78,7 @@ class Worker:
 
     def _running(self) -> subprocess.Popen[bytes]:
         if self._process is None:
-            command, pipe = script_command("serve"), subprocess.PIPE
+            command, pipe = [*script_command("serve"), *self._arguments], subprocess.PIPE
             # A group of its own keeps Ctrl-C from it. It ends with its input.
             self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=self._environment, process_group=0)
         return self._process

@@ -13,12 +13,13 @@ import numpy as np
 
 from pallas_kernels import BackendError, fp8
 from pallas_kernels.dense import dense_backend
-from pallas_kernels.shapes import Array, Bool, Float
+from pallas_kernels.shapes import Array, Bool, Float, Int
 from pallas_kernels.tiles import TILE, count_runs
 from sparsereel.attention import DSV, Dense
 from sparsereel.config.run import RunConfig
 from sparsereel.engine import programs
 from sparsereel.engine.backward import ForwardPass, GradientConsumer, backward_pass
+from sparsereel.engine.first_frame import predicted_tokens, with_first_frame_pinned
 from sparsereel.engine.layout import Layout, lay_out
 from sparsereel.engine.programs import BlockInputs, LayerReport, LayerSpec, PredictorSpec, Routing, ShardedModel
 from sparsereel.errors import InputError
@@ -88,8 +89,8 @@ class Network:
         # The estimates of memory and time take this config, in which `model.remat=auto` is resolved.
         self.resolved = with_remat_here(config, self.mesh) if training else config
         self.planner = make_planner(self.resolved) if training else make_sampling_planner(config)
-        # Paths are no part of what is computed, and remat is each layer's own, so they stay out of the compilation key.
-        model = dataclasses.replace(config.model, pretrained="", loras=(), init_from="", remat="auto")
+        # Remat is each layer's own, so it stays out of the key under which all the layers are compiled.
+        model = dataclasses.replace(config.model.computation, remat="auto")
         self.model = ShardedModel(model, self.mesh, config.lora)
         self._remat = self.resolved.remat
         self.predicted_layers = config.predicted_layers
@@ -141,6 +142,7 @@ class Network:
         if self.config.mesh.context == 1 or self.needs_plan(parameters):
             parameters = self.with_worst_case_plan(parameters)
         weights, offload = parameters.weights, self.config.offload
+        inputs = with_first_frame_pinned(inputs, self.config.grid, self.model.config.patch)
         placement, rotary = self.layout(parameters.plan)
         index = None if inputs.timestep_index is None else programs.placed(self.model, inputs.timestep_index, placement)
         positions = Positions(rotary, index)
@@ -172,6 +174,10 @@ class Network:
         weights = to_device(forward.weights.head) if self.config.offload.active else forward.weights.head
         (x, _), index = forward.kept[-1], forward.positions.timestep_index
         return programs.head(self.model, weights, x, forward.embeddings, index, forward.placement)
+
+    def predicted_tokens(self, inputs: ModelInputs) -> Int[np.ndarray, " M"] | None:
+        """Returns the tokens whose prediction counts, or None for all. Those of a pinned first frame do not."""
+        return predicted_tokens(inputs, self.config.grid)
 
     def layer(self, parameters: Parameters, layer: int, phase: Array | None = None) -> tuple[LayerSpec, Routing]:
         """Returns what is static about a block under these parameters, and the data that routes its attention."""

@@ -12,7 +12,8 @@ from pallas_kernels.dense import dense_attention, text_attention
 from pallas_kernels.fp8 import Scaled
 from pallas_kernels.shapes import Array, Float, Int
 from pallas_kernels.tokenwise.operands import Rotary
-from sparsereel.conditions import Conditions
+from sparsereel.conditions import IMAGE_TOKENS, Conditions
+from sparsereel.geometry.token_order import Grid, to_tokens
 from sparsereel.model import norms
 from sparsereel.model.config import ModelConfig
 from sparsereel.model.layers import (
@@ -38,6 +39,11 @@ class ModelInputs(NamedTuple):
     timesteps: Float[Array, " #B"] | Float[Array, "B K"]
     conditions: Conditions
     timestep_index: TimestepIndex = None  # each token's entry in that table, where a sample's tokens differ in noise
+
+
+def in_patches(conditions: Conditions, patch: Grid) -> Conditions:
+    """Returns a batch's conditions as the model takes them: those of each position are cut into tokens."""
+    return Conditions(conditions.per_sample, {name: to_tokens(x, patch) for name, x in conditions.per_token.items()})
 
 
 class Embeddings(NamedTuple):
@@ -112,7 +118,9 @@ class Stem(nnx.Module):
         modulation = self.time_modulation(jax.nn.silu(time)).reshape(*time.shape[:2], 6, -1)
         text = inputs.conditions.per_sample["text"]
         text = self.text_embedding(text if self.word_embedding is None else self.word_embedding(text))
-        image = None if self.image_embedding is None else self.image_embedding(inputs.conditions.per_sample["image"])
+        image = (
+            None if self.image_embedding is None else self.image_embedding(inputs.conditions.per_sample[IMAGE_TOKENS])
+        )
         embeddings = Embeddings(time, modulation, text.astype(jnp.float32), image)
         return self.patch_embedding(self._all_channels(inputs)), embeddings
 
@@ -137,7 +145,7 @@ class Block(nnx.Module):
         self.feed_forward = FeedForward(config, rngs, lora)
         # Checkpoints hold the attention module's weights under this name: they are local to a layer's kind.
         self.local: Any = nnx.data(DenseAttention() if attention is None else attention.build(config, rngs))
-        self.image_attention = ImageProjections(config, rngs) if config.image_dim else None
+        self.image_attention = ImageProjections(config, rngs, lora) if config.image_dim else None
         self.config = config
 
     def __call__(
@@ -218,4 +226,8 @@ def _exact_gelu(x: Array) -> Array:
 
 def _for_each_token(table: Float[Array, "B K W"], index: TimestepIndex) -> Float[Array, "B N_or_1 W"]:
     """Returns each token's row of the table. With no index the table has one row, which broadcasts."""
-    return table if index is None else jnp.take_along_axis(table, index[..., None], axis=1, mode="clip")
+    if index is None:
+        return table
+    if table.shape[1] == 2:  # a choice's gradient is a plain sum, where a lookup's is a slow scatter
+        return jnp.where(index[..., None] == 0, table[:, :1], table[:, 1:])
+    return jnp.take_along_axis(table, index[..., None], axis=1, mode="clip")

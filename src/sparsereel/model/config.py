@@ -3,10 +3,12 @@
 import dataclasses
 import math
 
-from sparsereel.errors import InputError, require_at_least, require_one_of, require_positive
+from sparsereel.errors import InputError, require_at_least, require_between, require_one_of, require_positive
 from sparsereel.settings import AT_ANY_TIME, ON_RESUMING, ON_SAMPLING, setting
 
 REMAT_POLICIES = ("inputs", "attention", "projections", "products")  # each keeps more than the last
+EXPERTS = ("high", "low")  # named for their noise levels, in the order in which sampling needs them
+_STRIDE_OF_5B = (4, 16, 16)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,7 +35,9 @@ class ModelConfig:
     remat: str = setting("auto", ON_RESUMING)  # A block saves these activations, and recomputes the rest.
     pretrained: str = setting("", ON_RESUMING)  # This names a Wan checkpoint to start from.
     loras: tuple[str, ...] = ()  # These LoRA files, each FILE or FILE:STRENGTH, are merged into the pretrained model.
-    init_from: str = setting("", AT_ANY_TIME)  # This names another run, or a file of weights, to start from.
+    init_from: str = setting("", AT_ANY_TIME)  # This names another run, or a file of weights or a LoRA, to start from.
+    expert: str = ""  # Of a model with two experts, the run trains this one: high, low or both.
+    boundary: float = 0.0  # The high-noise expert serves this noise level and those above it. 0 takes the model's own.
 
     def __post_init__(self) -> None:
         require_at_least(1, "model", self, "layers", "heads", "ffn_dim", "channels", "text_dim", "text_length")
@@ -42,6 +46,9 @@ class ModelConfig:
         if (self.image_positions and not self.image_dim) or (self.image_dim and not self.condition_channels):
             raise InputError("model.image_positions needs model.image_dim, which needs model.condition_channels")
         require_positive("model", self, "eps")
+        require_between(0, 1, "model", self, "boundary", ends="[)")
+        if self.expert:
+            require_one_of((*EXPERTS, "both"), "model", self, "expert")
         require_one_of(("bfloat16", "float32"), "model", self, "dtype")
         if self.remat != "auto" and not set(self.remat_pattern) <= set(REMAT_POLICIES):
             choices = ", ".join(REMAT_POLICIES)
@@ -75,6 +82,30 @@ class ModelConfig:
     @property
     def takes_latents(self) -> bool:
         return self.latent_stride != (1, 1, 1)
+
+    @property
+    def computation(self) -> "ModelConfig":
+        """Returns these settings without those that say only where the weights come from, and when they are used."""
+        return dataclasses.replace(self, pretrained="", loras=(), init_from="", expert="", boundary=0)
+
+    @property
+    def pins_first_frame(self) -> bool:
+        """Returns whether an image takes the place of the first latent frame, as in Wan 2.2's 5B model."""
+        return self.latent_stride == _STRIDE_OF_5B and not self.condition_channels
+
+    @property
+    def given_frames(self) -> tuple[str, ...]:
+        """Returns which frames of a video this model can be given as images. The first choice is the usual one."""
+        if self.image_dim:
+            return ("first_last",) if self.image_positions else ("first",)
+        if self.condition_channels == self.latent_stride[0] + self.channels and self.takes_latents:
+            return ("first", "first_last")
+        return ("none", "first") if self.pins_first_frame else ("none",)
+
+    @property
+    def level_range(self) -> tuple[float, float]:
+        """Returns the lowest and the highest noise level that these weights serve."""
+        return {"high": (self.boundary, 1.0), "low": (0.0, self.boundary)}.get(self.expert, (0.0, 1.0))
 
     @property
     def patch_values(self) -> int:

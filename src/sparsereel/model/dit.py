@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from pallas_kernels.shapes import Array, Float, Int
-from sparsereel.conditions import Conditions
+from sparsereel.conditions import IMAGE_TOKENS, Conditions
 from sparsereel.errors import InputError
 from sparsereel.geometry.rotary import rotary_tables
 from sparsereel.geometry.token_order import (
@@ -84,7 +84,7 @@ class DiT(nnx.Module):
         latents, timesteps, text = map(jnp.asarray, (latents, timesteps, text))
         self._check_shapes(latents, timesteps, text)
         self._check_image(image, len(latents))
-        conditions = Conditions({"text": text} if image is None else {"text": text, "image": jnp.asarray(image)})
+        conditions = Conditions({"text": text} if image is None else {"text": text, IMAGE_TOKENS: jnp.asarray(image)})
         patch = self.config.patch
         grid = patch_grid(latents.shape[1:4], patch)
         index = None

@@ -15,7 +15,7 @@ from pallas_kernels.shapes import Array, Float
 from pallas_kernels.tokenwise.operands import Projection, Rotary
 from sparsereel.model import norms
 from sparsereel.model.config import ModelConfig
-from sparsereel.model.lora import NO_LORA, LoraConfig
+from sparsereel.model.lora import LoraConfig
 from sparsereel.model.norms import Modulation, Operand, Tokens
 
 # Rematerialisation policies save activations by these names: those of the model's width, and the feed-forward's hidden.
@@ -186,8 +186,8 @@ class AttentionProjections(nnx.Module):
 class ImageProjections(nnx.Module):
     """Holds the projections with which cross-attention's queries also read an image, in a softmax of their own."""
 
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
-        self.key, self.value = (BlockLinear(config.width, config.width, config, rngs, NO_LORA) for _ in range(2))
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, lora: LoraConfig) -> None:
+        self.key, self.value = (BlockLinear(config.width, config.width, config, rngs, lora) for _ in range(2))
         self.key_norm = nnx.RMSNorm(config.width, epsilon=config.eps, rngs=rngs)
         self.config = config
 

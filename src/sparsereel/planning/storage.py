@@ -30,7 +30,7 @@ def count_weights(model: ModelConfig) -> int:
 
 def count_adapter_weights(model: ModelConfig, rank: int) -> int:
     """Returns the number of weights that a LoRA of this rank adds to one block."""
-    return rank * (18 * model.width + 2 * model.ffn_dim)
+    return rank * ((22 if model.image_dim else 18) * model.width + 2 * model.ffn_dim)
 
 
 def count_largest_array(model: ModelConfig) -> int:

@@ -32,6 +32,8 @@ def continued(run: Workdir, config: RunConfig) -> RunConfig:
         return config
     own, given = run.read_config().settings, config.settings
     kept = [key for key in _STARTING_POINTS if not given[key]]
+    if config.epochs:
+        kept.append("steps")  # until the clips have been counted
     if not run.origin_file.exists():
         kept += [key for key in FIRST_RELEASE if given[key] != FIRST_RELEASE[key]]
         if config.lora.rank and not config.data.validation_share:
@@ -44,7 +46,7 @@ def continued(run: Workdir, config: RunConfig) -> RunConfig:
 def refuse_overridden_defaults(run: Workdir, config: RunConfig, given: Collection[str]) -> None:
     """Raises if `continued` would put the run's own value in the place of one that was `given` by name."""
     wanted, kept = config.settings, continued(run, config).settings
-    for key in sorted(set(given) - set(_STARTING_POINTS)):
+    for key in sorted(set(given) - {*_STARTING_POINTS, "steps"}):
         if wanted[key] != kept[key]:
             raise InputError(f"cannot resume {run.path} with a changed {key} (was {kept[key]}). {NEW_RUN}")
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from sparsereel.config.run import RunConfig
 from sparsereel.errors import InputError
 from sparsereel.files import read_json
+from sparsereel.model.tensor_format import exporting_run
 from sparsereel.ownership import is_our_plot, is_our_video, refuse_to_replace
 from sparsereel.parallel.processes import is_leader
 from sparsereel.runs.changes import check_can_resume
@@ -34,6 +35,7 @@ def claimed(run: Workdir, config: RunConfig, *, overwrite: bool = False) -> Iter
 def _refuse_other_files(run: Workdir, config: RunConfig) -> None:
     """Raises if training would replace a file that no run of sparsereel wrote."""
     plots, videos = [run.curves_plot, run.offsets_plot], list(run.samples.glob("step_*_*.mp4"))
+    refuse_to_replace(list(run.loras.glob("step_*.safetensors")), lambda file: exporting_run(file) is not None)
     if read_origin(run.origin_file):
         refuse_to_replace(plots, is_our_plot)
         refuse_to_replace(videos, is_our_video)

@@ -15,26 +15,28 @@ from sparsereel.attention.dense import Dense
 from sparsereel.attention.dsv import DSV
 from sparsereel.config.pretrained import open_pretrained
 from sparsereel.config.run import RunConfig
-from sparsereel.encoders.folders import TextEncoder, Vae
-from sparsereel.encoders.pipeline import write_pipeline
-from sparsereel.engine.precision import is_matrix
+from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
+from sparsereel.encoders.pipeline import Encoders, write_pipeline
+from sparsereel.engine.precision import cast_matrices, is_matrix
 from sparsereel.errors import InputError, no_effect, unknown_name
 from sparsereel.files import PARTIAL_PREFIX, filling
 from sparsereel.model import lora
+from sparsereel.model.config import EXPERTS
 from sparsereel.model.parts import Tree
 from sparsereel.model.tensor_format import exporting_run
 from sparsereel.model.wan.checkpoint import WanCheckpoint
+from sparsereel.model.wan.experts import DIFFUSERS_FOLDERS, expert_in_name
 from sparsereel.model.wan.export import write_lora, write_transformer
-from sparsereel.model.wan.pipeline import INDEX, read_settings, scheduler_for_export
+from sparsereel.model.wan.pipeline import index_for_export, scheduler_for_export
 from sparsereel.ownership import refuse_to_replace
-from sparsereel.runs.predictor_file import write_predictors
+from sparsereel.runs.experts import trained_runs, untrained
+from sparsereel.runs.predictor_file import PREDICTOR, predictor_beside, write_predictors
 from sparsereel.runs.saved_weights import SavedWeights
 from sparsereel.runs.weights_file import write_weights
 from sparsereel.runs.workdir import Workdir
 
 _logger = logging.getLogger(__name__)
 _FORMATS, _DTYPES = ("diffusers", "lora", "weights", "predictor"), ("float32", "bfloat16")
-_PREDICTOR = "predictor.safetensors"
 
 
 def export(
@@ -47,34 +49,45 @@ def export(
     pretrained: str = "",
     vae: str = "",
     text_encoder: str = "",
+    image_encoder: str = "",
     overwrite: bool = False,
-) -> None:
+) -> list[Path]:
     """Writes a `diffusers` folder, one `lora` file, one file of `weights` for `model.init_from`, or the `predictor`.
 
-    `step` chooses a checkpoint other than the newest.
+    `step` chooses a save other than the newest.
     The weights are their moving average, if one was kept, and all but `lora` merge any LoRA. Any predictor gets a file
-    of its own beside them. `pretrained`, `vae` and `text_encoder` name the run's own, if they have moved. Only files
-    that the same run exported are replaced, unless `overwrite` is set.
+    of its own beside them. `pretrained` and the encoders name the run's own, if they have moved. Only files that the
+    same run exported are replaced, unless `overwrite` is set.
+
+    Two experts share a folder, and otherwise get a file each, with `_high_noise` or `_low_noise` added to its name.
+    It returns the folder or the files.
     """
     for what, name, known in (("format", format, _FORMATS), ("dtype", dtype, _DTYPES)):
         if name not in known:
             raise unknown_name(what, name, known)
-    moved = {key: place for key, place in (("data.vae", vae), ("data.text_encoder", text_encoder)) if place}
+    encoders = {"data.vae": vae, "data.text_encoder": text_encoder, "data.image_encoder": image_encoder}
+    moved = {key: place for key, place in encoders.items() if place}
     if moved and format != "diffusers":
         raise no_effect(min(moved), "only --format=diffusers holds the encoders")
-    saved = Workdir(workdir).saved_weights(pretrained, step)
-    saved = dataclasses.replace(saved, config=saved.config.changed(moved))
-    _check_has_trained(saved, format, dtype)
-    out = Path(out).expanduser().absolute()
-    _check_destination(saved, out, format, overwrite)
-    if format == "predictor":
-        _write_predictors(saved, out)
-    elif format == "diffusers":
-        _export_folder(saved, out, jnp.dtype(dtype))
-    else:
-        write = _export_lora if format == "lora" else _export_weights
-        write(saved, out, jnp.dtype(dtype))
-        _write_predictors(saved, _predictor_beside(out))
+    out, jobs = Path(out).expanduser().absolute(), []
+    for expert, run in trained_runs(Workdir(workdir)).items():
+        saved = run.saved_weights(pretrained, step)
+        saved = dataclasses.replace(saved, config=saved.config.changed(moved))
+        place = out.with_stem(f"{out.stem}_{expert}_noise") if expert and format != "diffusers" else out
+        _check_has_trained(saved, format, dtype)
+        _check_destination(saved, place, format, overwrite)
+        jobs.append((saved, place))
+    if format == "diffusers":
+        _export_folder([saved for saved, _ in jobs], out, jnp.dtype(dtype))
+        return [out]
+    for saved, file in jobs:
+        if format == "predictor":
+            _write_predictors(saved, file)
+        else:
+            write = _export_lora if format == "lora" else _export_weights
+            write(saved, file, jnp.dtype(dtype))
+            _write_predictors(saved, predictor_beside(file))
+    return [file for _, file in jobs]
 
 
 def _check_has_trained(saved: SavedWeights, format: str, dtype: str) -> None:
@@ -106,18 +119,17 @@ def _check_destination(saved: SavedWeights, out: Path, format: str, overwrite: b
     else:
         if out.suffix != ".safetensors" or out.is_dir():
             raise InputError(f"{out} must be a file name that ends in .safetensors")
-        files = [out] if format == "predictor" else [out, _predictor_beside(out)]
+        expert = saved.config.model.expert
+        if expert and expert_in_name(out.name) not in ("", expert):
+            raise InputError(f"this is the {expert}-noise expert, and {out.name} would be taken for the other one's")
+        files = [out] if format == "predictor" else [out, predictor_beside(out)]
         if not overwrite:
             refuse_to_replace(files, lambda file: exporting_run(file) == saved.run_id, "this run")
     data = saved.config.encoded_data
-    for source in (saved.config.model.pretrained, data.vae, data.text_encoder):
+    for source in (saved.config.model.pretrained, data.vae, data.text_encoder, data.image_encoder):
         place = hub.already_here(source)
         if place and place.resolve().is_relative_to(out.resolve()):
             raise InputError(f"{out} would replace {source}, which the run needs: export to another place")
-
-
-def _predictor_beside(out: Path) -> Path:
-    return out.with_suffix(f".{_PREDICTOR}")
 
 
 def _check_is_wan(saved: SavedWeights) -> None:
@@ -150,18 +162,29 @@ def _export_weights(saved: SavedWeights, out: Path, dtype: np.dtype) -> None:
     write_weights(out, saved.config, _merged_parts(saved, dtype), saved.run_id)
 
 
-def _export_folder(saved: SavedWeights, out: Path, dtype: np.dtype) -> None:
-    """Writes a diffusers folder, with the settings of the pipeline that training began with and the run's shift."""
-    config, encoders, source = saved.config, _encoders(saved.config), _pretrained_checkpoint(saved.config)
+def _export_folder(runs: list[SavedWeights], out: Path, dtype: np.dtype) -> None:
+    """Writes a diffusers folder, with the settings of the pipeline that training began with and the run's shift.
+
+    If only one of two experts was trained, the folder has the other as it was pretrained.
+    """
+    config, encoders, source = runs[0].config, _encoders(runs[0].config), _pretrained_checkpoint(runs[0].config)
     pipeline = source.pipeline if source else None
     settings = source.settings if source and source.has_diffusers_config else {}
+    transformers = {saved.config.model.expert: _merged_parts(saved, dtype) for saved in runs}
+    for expert in set(EXPERTS if config.model.expert else ()) - transformers.keys():
+        parts = open_pretrained(untrained(config, expert)).read_parts()
+        transformers[expert] = (cast_matrices(part, dtype) if "feed_forward" in part else part for part in parts)
     with filling(out) as partial:
-        write_transformer(partial / "transformer", config.model, _merged_parts(saved, dtype), settings)
+        for expert, parts in transformers.items():
+            write_transformer(partial / DIFFUSERS_FOLDERS[expert or "high"], config.model, parts, settings)
         if encoders:
-            scheduler = scheduler_for_export(pipeline, config.flow.shift)
-            write_pipeline(partial, *encoders, scheduler, read_settings(pipeline, INDEX))
-        _write_predictors(saved, partial / _PREDICTOR, shown=out / _PREDICTOR)
-        (out / _PREDICTOR).unlink(missing_ok=True)
+            scheduler = scheduler_for_export(pipeline, config.flow.shift, has_experts=bool(config.model.expert))
+            write_pipeline(partial, encoders, scheduler, index_for_export(pipeline, config.model))
+        for saved in runs:
+            name = f"{saved.config.model.expert}_noise.{PREDICTOR}" if config.model.expert else PREDICTOR
+            _write_predictors(saved, partial / name, shown=out / name)
+        for name in (PREDICTOR, *(f"{expert}_noise.{PREDICTOR}" for expert in EXPERTS)):
+            (out / name).unlink(missing_ok=True)
 
 
 def _pretrained_checkpoint(config: RunConfig) -> WanCheckpoint | None:
@@ -177,13 +200,14 @@ def _pretrained_checkpoint(config: RunConfig) -> WanCheckpoint | None:
         return None
 
 
-def _encoders(config: RunConfig) -> tuple[Vae, TextEncoder] | None:
-    """Returns the run's VAE and text encoder, or warns and returns None if either is missing."""
+def _encoders(config: RunConfig) -> Encoders | None:
+    """Returns the run's encoders, or warns and returns None if any is missing."""
     data = config.encoded_data
     try:
         if not (data.vae and data.text_encoder):
             raise InputError("the run names no data.vae and data.text_encoder")
-        return Vae(data.vae), TextEncoder(data.text_encoder)
+        image_encoder = ImageEncoder(data.image_encoder) if config.model.image_dim else None
+        return Encoders(Vae(data.vae), TextEncoder(data.text_encoder), image_encoder)
     except InputError as error:
         _logger.warning("the folder will hold the transformer alone, and not a whole pipeline: %s", error)
         return None

@@ -17,6 +17,7 @@ from sparsereel.sparsity.rules import Weights
 from sparsereel.sparsity.stages import SparsityState
 
 FORMAT_VERSION = 1
+PREDICTOR = "predictor.safetensors"
 _FORMAT = TensorFormat(
     "sparsereel-predictor", FORMAT_VERSION, "predictor.init_from", "is not a predictor file, such as `export` writes"
 )
@@ -34,27 +35,38 @@ def write_predictors(
 def read_predictors(network: Network) -> tuple[list[Weights], SparsityState]:
     """Returns the predictors and sparsity state in `predictor.init_from`, with budgets for this network's video."""
     config, path = network.config, Path(network.config.predictor.init_from).expanduser()
+    predictors, sparsity = read_stored_predictors(path, config)
+    like = jax.eval_shape(lambda: new_predictors(config, jax.random.key(0)))[0]
+    found, wanted = ({name: leaf.shape for name, leaf in weights.items()} for weights in (predictors[0], like))
+    if found != wanted:
+        raise InputError(f"predictor.init_from: {path} has the weights {found}, and this rule takes {wanted}")
+    return predictors, network.stages.resized(sparsity)
+
+
+def read_stored_predictors(path: Path, config: RunConfig) -> tuple[list[Weights], SparsityState]:
+    """Returns a file's predictors and sparsity state as they were written, if they suit this config."""
     with _FORMAT.open(path) as file:
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         stored = json.loads(file.metadata()["settings"])
     for key, value in _settings(config).items():
-        if stored[key] != value:
-            raise InputError(f"predictor.init_from: {path} is for {key}={stored[key]}, not {value}")
+        if stored.get(key, "") != value:
+            raise InputError(f"predictor.init_from: {path} is for {key}={stored.get(key, '')}, not {value}")
     sparsity = SparsityState(**{name: arrays.pop(name) for name in SparsityState._fields})
     sparsity = sparsity._replace(stage=int(sparsity.stage), profiles=int(sparsity.profiles))
-    like = jax.eval_shape(lambda: new_predictors(config, jax.random.key(0)))[0]
-    found = {name: stacked.shape[1:] for name, stacked in arrays.items()}
-    wanted = {name: leaf.shape for name, leaf in like.items()}
-    if found != wanted:
-        raise InputError(f"predictor.init_from: {path} has the weights {found}, and this rule takes {wanted}")
     predictors = [{name: stacked[layer] for name, stacked in arrays.items()} for layer in range(len(sparsity.sparse))]
-    return predictors, network.stages.resized(sparsity)
+    return predictors, sparsity
+
+
+def predictor_beside(weights: Path) -> Path:
+    """Returns the name of the predictor file that goes with a file of weights."""
+    return weights.with_suffix(f".{PREDICTOR}")
 
 
 def _settings(config: RunConfig) -> dict[str, Any]:
     """Returns the settings on which a predictor file and the run that loads it must agree."""
     return {
         **{f"model.{name}": getattr(config.model, name) for name in ("layers", "heads", "head_dim")},
+        "model.expert": config.model.expert,
         "the DSV layers of attention.kind": config.predicted_layers,
         "predictor.kind": config.predictor.kind,
         "predictor.rank": config.predictor.rank,

@@ -63,7 +63,7 @@ def read_parameters(
     check_can_sample(run, wanted)
     for name in changed_sources(run, source_digests(wanted)):
         _logger.warning("the source file of %s has changed since %s was trained with it", name, run.path)
-    if loras:
+    if loras or (step is not None and run.has_only_lora_of(step)):
         parameters = _read_with_loras(run, network, step, loras)
     else:
         parameters = with_working_copy(wanted, _read_weights(run, network, step)).parameters()

@@ -13,6 +13,7 @@ from sparsereel.digests import files_digest
 from sparsereel.errors import InputError
 from sparsereel.model import lora
 from sparsereel.model.parts import Tree, part_names, weight_shapes
+from sparsereel.model.wan.lora_file import LoraFile, LoraSource, holds_lora, with_loras
 from sparsereel.runs.checkpoint_folder import checkpoint_digest, newest_whole_step
 from sparsereel.runs.checkpoints import MOMENTS
 from sparsereel.runs.weights_file import read_weights
@@ -36,6 +37,8 @@ def starting_weights(config: RunConfig, *, complete: bool = False) -> StartingWe
     """
     if config.model.init_from:
         source = _init_source(config.model.init_from)
+        if holds_lora(source):
+            return _with_lora_file(config, source)
         if source.is_file():
             own, parts = read_weights(source)
             _check_same_loras(own, config)
@@ -57,6 +60,19 @@ def starting_weights(config: RunConfig, *, complete: bool = False) -> StartingWe
         parts = checkpoint.read_parts()
         return StartingWeights(parts, checkpoint.digest, checkpoint.digest() if config.lora.rank else "")
     return StartingWeights(None, lambda: "")
+
+
+def _with_lora_file(config: RunConfig, file: Path) -> StartingWeights:
+    """Opens the pretrained model with a LoRA file as its adapters or, if it has none, merged into it."""
+    checkpoint = open_pretrained(config)
+    loaded = LoraFile(LoraSource(file), config.model)
+    _logger.info("starting from %s with the LoRA in %s", config.model.pretrained, file)
+    if not config.lora.rank:
+        return StartingWeights(
+            with_loras(checkpoint.read_parts(), config.model, [loaded]), lambda: files_digest([file])
+        )
+    parts = map(lora.joined, checkpoint.read_parts(), loaded.adapters(config.lora, config.seed))
+    return StartingWeights(parts, lambda: files_digest([file]), checkpoint.digest())
 
 
 def _check_same_loras(own: RunConfig, new: RunConfig) -> None:
@@ -95,6 +111,11 @@ def inherited_parts(parts: Iterator[Tree], own: RunConfig, new: RunConfig, compl
         found, wanted = getattr(own.model, name), getattr(new.model, name)
         if found != wanted:
             raise InputError(f"model.init_from: {source} has model.{name}={found}, not {wanted}")
+    if own.model.expert not in ("", new.model.expert):
+        raise InputError(
+            f"model.init_from: {source} is a {own.model.expert}-noise expert, and serves only those noise levels. "
+            f"It needs model.expert={own.model.expert}"
+        )
     if own.lora.rank and new.lora.rank and (own.lora.rank, own.lora.scale) != (new.lora.rank, new.lora.scale):
         raise InputError(
             f"model.init_from: {source} has lora.rank={own.lora.rank} and lora.alpha={own.lora.alpha}. Keep "

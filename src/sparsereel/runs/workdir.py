@@ -10,11 +10,13 @@ from sparsereel.config.run import RunConfig
 from sparsereel.digests import digest
 from sparsereel.errors import InputError
 from sparsereel.files import read_json, write_json
+from sparsereel.model.config import EXPERTS
 from sparsereel.parallel import MeshConfig
 from sparsereel.parallel.mesh import fits
 from sparsereel.parallel.processes import all_devices
 from sparsereel.runs.checkpoint_folder import keep_for_good, read_metadata, saved_steps
 from sparsereel.runs.checkpoints import Checkpoint
+from sparsereel.runs.kept_loras import KeptLora
 from sparsereel.runs.metrics import read_rows
 from sparsereel.runs.origin import Origin, read_origin
 from sparsereel.runs.saved_weights import SavedWeights
@@ -38,9 +40,28 @@ class Workdir:
         self.samples = self.path / "samples"
         self.tensorboard = self.path / "tensorboard"
         self.jax_profiles = self.path / "jax_profiles"
+        self.loras = self.path / "loras"
+
+    def of_expert(self, expert: str) -> "Workdir":
+        """Returns one expert's run, in a work directory for both."""
+        return Workdir(self.path / f"{expert}_noise")
+
+    @property
+    def holds_experts(self) -> bool:
+        """Returns whether this folder is not a run itself, and holds one for either of two experts."""
+        return not self.origin_file.exists() and any(self.of_expert(name).origin_file.is_file() for name in EXPERTS)
+
+    @property
+    def first_run(self) -> "Workdir":
+        """Returns the run whose config stands for the folder: itself, or else that of the first expert that it has."""
+        runs = map(self.of_expert, EXPERTS if self.holds_experts else ())
+        return next((run for run in runs if run.config_file.is_file()), self)
 
     def read_config(self) -> RunConfig:
         """Returns the config that the run saved."""
+        if self.holds_experts:
+            names = " or ".join(str(self.of_expert(name).path) for name in EXPERTS)
+            raise InputError(f"{self.path} holds a run for each of two experts, and this takes one: name {names}")
         if not self.config_file.is_file():
             raise InputError(f"{self.path} is not a training run: it has no config.json")
         values = read_json(self.config_file)
@@ -49,7 +70,7 @@ class Workdir:
 
     def read_config_for_inference(self) -> RunConfig:
         """Returns the config with no data axis, and with every device on the context axis if the run's does not fit."""
-        config, devices = self.read_config(), len(all_devices())
+        config, devices = self.first_run.read_config(), len(all_devices())
         context = config.mesh.context
         if not fits(context, devices):
             _logger.info("the run's mesh.context=%d does not fit this machine, so the default is %d", context, devices)
@@ -83,7 +104,21 @@ class Workdir:
     def saved_weights(self, pretrained: str = "", step: int | None = None) -> SavedWeights:
         """Opens the weights of `step`, or else the newest. `pretrained` is where the run's own has moved to."""
         config = self.read_config().changed({"model.pretrained": pretrained} if pretrained else {})
+        if step is not None and self.has_only_lora_of(step):
+            return KeptLora(Checkpoint.newest(self.checkpoints), config, self.origin().id, self.lora_file(step), step)
         return SavedWeights(Checkpoint.of_step(self.checkpoints, step), config, self.origin().id)
+
+    def lora_file(self, step: int) -> Path:
+        """Returns the path of the LoRA file that is kept of a step."""
+        return self.loras / f"step_{step:07}.safetensors"
+
+    def has_only_lora_of(self, step: int) -> bool:
+        """Returns whether a step has a LoRA file and no checkpoint. It raises if a run with such files has neither."""
+        saved = saved_steps(self.checkpoints)
+        kept = sorted(int(file.stem[5:]) for file in self.loras.glob(f"step_{'[0-9]' * 7}.safetensors"))
+        if kept and step not in (*saved, *kept):
+            raise InputError(f"{self.path} has the steps {sorted({*saved, *kept})}, not {step}")
+        return step in kept and step not in saved
 
     def sample_file(self, step: int, index: int) -> Path:
         """Returns the path of one of a step's validation videos."""
@@ -101,9 +136,11 @@ class Workdir:
     def has_finished(self, config: RunConfig) -> bool:
         """Returns whether the run has logged its last step, and has any checkpoint and videos of it."""
         step = self.logged_steps()
-        if step < config.steps:
+        if step < (1 if config.epochs else config.steps):
             return False
         own = self.read_config()
+        if config.epochs and (own.epochs < config.epochs or step < own.steps):
+            return False
         videos = len(self.sample_files(step))
         has_videos = not own.validation.sample_every or videos >= (len(own.validation.prompts) or 1)
         return has_videos and (not own.checkpoint.every or step in saved_steps(self.checkpoints))

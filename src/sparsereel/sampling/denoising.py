@@ -1,7 +1,7 @@
 """Denoises one video with a model that has been loaded."""
 
 import itertools
-from collections.abc import Generator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,14 +10,14 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from pallas_kernels.shapes import Array, Float
-from sparsereel.conditions import Conditions
-from sparsereel.data.texts import Texts
+from sparsereel.conditions import FIRST_FRAME, Conditions
+from sparsereel.config.run import RunConfig
 from sparsereel.diffusion.flow import TIMESTEPS
-from sparsereel.diffusion.sampler import Velocity, denoise
+from sparsereel.diffusion.sampler import Velocity, denoise, is_low_noise
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.replanning import replan
 from sparsereel.geometry.token_order import from_tokens
-from sparsereel.model.blocks import ModelInputs
+from sparsereel.model.blocks import ModelInputs, in_patches
 
 
 def random_noise(network: Network, seed: int) -> Float[Array, "1 N P"]:
@@ -25,29 +25,45 @@ def random_noise(network: Network, seed: int) -> Float[Array, "1 N P"]:
 
 
 def generate(
-    network: Network,
-    parameters: Parameters,
-    texts: Texts,
-    prompt: str,
+    config: RunConfig,
+    load: Callable[[str], tuple[Network, Parameters]],
+    wanted: Conditions,
+    negative: Conditions,
     noise: Float[Array, "1 N P"],
     *,
     progress: bool = False,
 ) -> Float[np.ndarray, "T Y X C"]:
-    """Denoises one video for the prompt, and returns its latents, or its pixels in [-1, 1]."""
-    config = network.config
-    wanted, negative = (Conditions.of_text(texts[text][None]) for text in (prompt, config.sampler.negative_prompt))
-    velocities = _velocities(network, parameters, noise, wanted)
-    with tqdm(
-        total=config.sampler.in_effect().steps, desc="sampling", delay=1, leave=False, disable=not progress
-    ) as bar:
+    """Denoises one video, and returns its latents, or its pixels in [-1, 1].
 
-        def velocity(*arguments: Any) -> Array:
-            result = next(velocities)(*arguments).block_until_ready()
-            bar.update()
-            return result
+    `load` gives an expert by its name, or the whole model for an empty name. The conditions are those of the two
+    branches of guidance, as in a batch of one.
+    """
+    sampler, patch = config.sampler_in_effect, config.model.patch
+    wanted, negative = (in_patches(conditions, patch) for conditions in (wanted, negative))
+    steps, in_use = itertools.count(), dict[tuple[str, bool], Velocity]()
 
-        tokens = np.asarray(denoise(velocity, noise, wanted, negative, config.sampler, config.flow.shift))
-    return from_tokens(tokens, config.grid, config.model.patch)[0]  # type: ignore[arg-type, return-value]
+    def velocity(tokens: Float[Array, "B N P"], timesteps: Any, conditions: Conditions) -> Float[Array, "B N P"]:
+        expert = (
+            "" if not config.model.expert else "low" if is_low_noise(timesteps[0], config.model.boundary) else "high"
+        )
+        is_dense = next(steps) < sampler.dense_steps
+        if (expert, is_dense) not in in_use:
+            in_use.clear()  # so that one expert can leave the device before the other arrives
+            network, parameters = load(expert)
+            parameters = planned_for_sampling(
+                network, parameters.all_dense() if is_dense else parameters, noise, wanted
+            )
+            in_use[expert, is_dense] = velocity_of(network, parameters)
+        result = in_use[expert, is_dense](tokens, timesteps, conditions).block_until_ready()
+        bar.update()
+        return result
+
+    with tqdm(total=sampler.steps, desc="sampling", delay=1, leave=False, disable=not progress) as bar:
+        tokens = denoise(velocity, noise, wanted, negative, sampler, config.flow.shift, config.model.boundary)
+    video = np.array(from_tokens(np.asarray(tokens), config.grid, patch)[0])  # type: ignore[arg-type]
+    if FIRST_FRAME in wanted.per_sample:
+        video[:1] = wanted.per_sample[FIRST_FRAME][0]
+    return video
 
 
 def velocity_of(network: Network, parameters: Parameters) -> Velocity:
@@ -72,11 +88,3 @@ def planned_for_sampling(
         return parameters
     first_step = ModelInputs(noise, jnp.full(1, TIMESTEPS, jnp.float32), jax.tree.map(jnp.asarray, conditions))
     return parameters._replace(plan=replan(network, parameters, network.fill_mesh(first_step)))
-
-
-def _velocities(network: Network, parameters: Parameters, noise: Array, conditions: Conditions) -> Generator[Velocity]:
-    """Yields the model for each step in turn: dense for `sampler.dense_steps`, and then as it was trained."""
-    if dense_steps := network.config.sampler.dense_steps:
-        dense = planned_for_sampling(network, parameters.all_dense(), noise, conditions)
-        yield from itertools.repeat(velocity_of(network, dense), dense_steps)
-    yield from itertools.repeat(velocity_of(network, planned_for_sampling(network, parameters, noise, conditions)))

@@ -11,61 +11,31 @@ import jax
 import numpy as np
 
 from pallas_kernels.shapes import Float, Int
-from sparsereel.conditions import Conditions
-from sparsereel.config.pretrained import with_defaults_of
 from sparsereel.config.run import RunConfig
-from sparsereel.data.texts import Texts
+from sparsereel.data.config import GIVEN_FRAMES_BY_COUNT
 from sparsereel.diffusion.sampler import denoise
 from sparsereel.encoders.folders import TextEncoder, Vae
 from sparsereel.encoders.interpreter import torch_python
 from sparsereel.encoders.worker import Worker
-from sparsereel.engine.network import Network, Parameters
+from sparsereel.engine.network import Network
 from sparsereel.errors import InputError
+from sparsereel.model.blocks import in_patches
 from sparsereel.model.wan.lora_file import LoraSource
 from sparsereel.parallel.processes import barrier, is_leader, leader_first
 from sparsereel.planning.exhaustion import explaining_exhaustion
-from sparsereel.planning.fit import claim_memory, this_machine
+from sparsereel.planning.fit import this_machine
 from sparsereel.planning.resources import needs
 from sparsereel.runs.datasets import check_encoders
-from sparsereel.runs.workdir import Workdir
 from sparsereel.sampling.denoising import generate, random_noise, velocity_of
-from sparsereel.sampling.loading import for_pretrained, parameter_reader
+from sparsereel.sampling.model import SampledModel
+from sparsereel.sampling.requests import EncodedRequests, Request
 
 type Frames = Int[np.ndarray, "T Y X 3"]
 
 
-def sample(
-    workdir: str | Path | None,
-    prompt: str,
-    *,
-    seed: int | None = None,
-    config: RunConfig | None = None,
-    step: int | None = None,
-    loras: Sequence[tuple[str | Path, float]] = (),
-) -> Frames:
-    """Returns uint8 frames from a run's newest checkpoint or, with no `workdir`, from `model.pretrained`.
-
-    For a run, `config` may change the sampler, shift, size, attention, mesh or offload.
-    `seed` chooses the noise, and is the config's by default. `step` chooses another of the run's checkpoints. Each of
-    `loras` is a LoRA file and its strength.
-    """
-    if config is None:
-        if workdir is None:
-            raise InputError("sampling needs a work directory, or a config with model.pretrained")
-        config = Workdir(workdir).read_config_for_inference()
-    if workdir is None:
-        config = for_pretrained(config)
-    else:
-        trained = Workdir(workdir).read_config()
-        config = with_defaults_of(trained, config)
-    prompts, videos = [(prompt, config if seed is None else config.changed({"seed": seed}))], dict[int, Frames]()
-    sample_videos(workdir, prompts, videos.__setitem__, decodes=True, step=step, loras=[LoraSource(*x) for x in loras])
-    return videos[0]
-
-
 def sample_videos(
     workdir: str | Path | None,
-    prompts: Sequence[tuple[str, RunConfig]],
+    requests: Sequence[Request],
     save: Callable[[int, Frames], object],
     given: Collection[str] = (),
     *,
@@ -73,47 +43,43 @@ def sample_videos(
     step: int | None = None,
     loras: Sequence[LoraSource] = (),
 ) -> None:
-    """Samples each prompt and, in a process that `decodes`, calls `save` with its number and its frames.
+    """Samples each request and, in a process that `decodes`, calls `save` with its number and its frames.
 
     The configs may differ in size, seed and sampler. `given` has the keys that were set by name, and so must have an
     effect. A thread talks to torch, which starts while the weights load, and decodes while the next video denoises.
     """
-    config = prompts[0][1]
+    config = requests[0].config
     with ThreadPoolExecutor(1) as thread, Worker() as worker, contextlib.ExitStack() as leaving:
         leaving.callback(thread.shutdown, wait=False, cancel_futures=True)  # so that nothing starts torch again
         if decodes and config.model.takes_latents:
             worker.start()
-        networks = [Network(own, training=False) for _, own in prompts]
-        read = parameter_reader(workdir, networks[0], given, step, loras)
+        model = SampledModel(workdir, config, given, step, loras, is_reused=len(requests) > 1)
+        network, *_ = (model.first_network(request.config) for request in requests)
         check_encoders(config)
         vae = vae_of(config)  # so that it fails now, and not after the sampling
-        texts = Texts(config.model.text_length, config.model.vocabulary)
-        wanted = [text for prompt, own in prompts for text in (prompt, own.sampler.negative_prompt)]
-        encode = functools.partial(texts.add, wanted, config.encoded_data.text_encoder)
-        if vae and decodes and _has_room_beside_text_encoder(networks[0]):
-            encoding = thread.submit(encode, worker=worker)
+        encoded = EncodedRequests(config)
+        if vae and decodes and _has_room_beside_text_encoder(network):
+            encoding = thread.submit(encoded.add, requests, worker)
         else:
             with leader_first():
-                encode(worker=worker if vae and decodes else None)
+                encoded.add(requests, worker if vae and decodes else None)
             encoding = None
         if vae and decodes:
             loading = thread.submit(worker.load, vae)  # in the text encoder's place
             if encoding is None:
                 loading.result()
-        parameters = _load(networks[0], read, encoding)
+        _load(model, requests[0], encoding)
 
         def finish(number: int, video: np.ndarray) -> None:
             save(number, to_frames(video, vae, worker))
 
         saving: Future[None] | None = None
-        for number, ((prompt, own), network) in enumerate(zip(prompts, networks, strict=True)):
-            if saving and (own.grid, own.sampler) != (prompts[number - 1][1].grid, prompts[number - 1][1].sampler):
+        for number, request in enumerate(requests):
+            own, last = request.config, requests[number - 1].config
+            if saving and (own.grid, own.sampler) != (last.grid, last.sampler):
                 saving.result()  # JAX may need more of the GPU than it has held so far
             try:
-                with explaining_exhaustion(network.config, network.mesh, training=False):
-                    fitted = parameters if own.grid == config.grid else network.resized(parameters)
-                    noise = random_noise(network, own.seed)
-                    video = generate(network, fitted, texts, prompt, noise, progress=is_leader())
+                video = denoised(model, request, encoded)
             finally:
                 if saving:
                     saving.result()  # a finished video is kept, whatever happens to the next
@@ -122,6 +88,14 @@ def sample_videos(
         if saving:
             saving.result()
     barrier()
+
+
+def denoised(model: SampledModel, request: Request, encoded: EncodedRequests) -> Float[np.ndarray, "t y x C"]:
+    """Returns the latents of a request that has been encoded."""
+    config, network = request.config, model.first_network(request.config)
+    with explaining_exhaustion(network.config, network.mesh, training=False):
+        load, noise = functools.partial(model.load, config), random_noise(network, config.seed)
+        return generate(config, load, *encoded.conditions(request), noise, progress=is_leader())
 
 
 def vae_of(config: RunConfig) -> Vae | None:
@@ -151,17 +125,18 @@ def _has_room_beside_text_encoder(network: Network) -> bool:
     return needs(config, training=False).device + encoder < (machine.device_bytes or machine.host_bytes) / 2
 
 
-def _load(network: Network, read: Callable[[], Parameters], encoding: Future[None] | None) -> Parameters:
-    """Loads the weights, and waits for any `encoding` of the texts. On a GPU it compiles the model in that wait."""
-    config, model = network.config, network.config.model
-    claim_memory(config, network.mesh, training=False)
-    with explaining_exhaustion(config, network.mesh, training=False):
-        parameters = read()
+def _load(model: SampledModel, request: Request, encoding: Future[None] | None) -> None:
+    """Loads the first weights, and waits for any `encoding`. On a GPU it compiles the model in that wait."""
+    config, network = request.config, model.first_network(request.config)
+    with explaining_exhaustion(network.config, network.mesh, training=False):
+        _, parameters = model.load(config, network.config.model.expert)
         if encoding and not encoding.done() and config.mesh.size == 1 and jax.default_backend() == "gpu":
-            blank = Conditions.of_text(np.zeros((1, model.text_length, model.text_dim), np.float32))
-            one_step = dataclasses.replace(config.sampler.in_effect(), steps=1, levels=(), dense_steps=0)
+            shapes = config.changed({"data.given_frames": GIVEN_FRAMES_BY_COUNT[len(request.images)]}).condition_shapes(
+                1
+            )
+            blank = in_patches(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), config.model.patch)
+            one_step = dataclasses.replace(config.sampler_in_effect, steps=1, levels=(), dense_steps=0)
             denoise(velocity_of(network, parameters), random_noise(network, 0), blank, blank, one_step, 1)
     if encoding:
         encoding.result()
     barrier()  # reading the weights can take one process far longer than a first collective would wait
-    return parameters

@@ -9,7 +9,7 @@ from sparsereel.model.blocks import ModelInputs
 from sparsereel.optimizers import AdamW, Optimizer, OptimizerConfig
 from sparsereel.runs.exporting import export
 from sparsereel.runs.writers import MetricWriter
-from sparsereel.sampling.videos import sample
+from sparsereel.sampling.interactive import Sampler, sample
 from sparsereel.training.loop import train
 from sparsereel.training.objectives import FlowMatching, Objective, TrainedModel
 
@@ -28,6 +28,7 @@ __all__ = [
     "Optimizer",
     "OptimizerConfig",
     "RunConfig",
+    "Sampler",
     "TrainedModel",
     "ValidationConfig",
     "export",

@@ -62,7 +62,7 @@ def _micro_batches(
     config = networks.base.config
     batches, batch_size, size = config.validation.batches, config.data.batch_size, config.micro_batch_size
     steps = itertools.islice(filter(networks.is_typical, itertools.count(steps_done + 1)), batches)
-    noise = fixed_noise(batches * batch_size, config.flow.shift)
+    noise = fixed_noise(batches * batch_size, config.flow.shift, config.model.level_range)
     for number, (step, first) in enumerate(itertools.product(steps, range(0, batch_size, size))):
         network, own = networks.of_step(step), Noise(*(field[number * size :][:size] for field in noise))
         with reading_data():

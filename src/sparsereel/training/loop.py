@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import signal
 import time
@@ -24,10 +25,12 @@ from sparsereel.files import write_json
 from sparsereel.parallel.processes import barrier, is_leader, leader_first
 from sparsereel.planning.exhaustion import explaining_exhaustion
 from sparsereel.planning.fit import claim_memory
-from sparsereel.runs.changes import check_same_sources, continued, source_digests
+from sparsereel.runs.changes import check_can_resume, check_same_sources, continued, source_digests
 from sparsereel.runs.checkpoint_writer import CheckpointWriter
 from sparsereel.runs.claiming import claimed
-from sparsereel.runs.datasets import load_batch, open_dataset
+from sparsereel.runs.datasets import load_batch, open_dataset, with_steps
+from sparsereel.runs.experts import training_runs
+from sparsereel.runs.kept_loras import keep_lora
 from sparsereel.runs.metrics import MetricsLog
 from sparsereel.runs.restore import buffer_gb, starting_state
 from sparsereel.runs.workdir import Workdir
@@ -50,8 +53,12 @@ def train(config: RunConfig, workdir: str | Path, *, overwrite: bool = False) ->
 
     On SIGTERM or Ctrl-C it finishes its step, saves, and raises `errors.Stopped`, a `KeyboardInterrupt`.
     It refuses a folder in which it would replace files that are not a run's, unless `overwrite` is set.
+    Under `model.expert=both` it trains each expert in turn, as a run of its own within `workdir`.
     """
     folder, config = Workdir(workdir), with_pretrained(config)
+    if len(runs := training_runs(folder, config)) > 1:
+        _train_experts(runs, overwrite)
+        return
     config = continued(folder, config)
     _check_start(config)
     objective, writers = objective_of(config), writers_of(config)
@@ -63,6 +70,9 @@ def train(config: RunConfig, workdir: str | Path, *, overwrite: bool = False) ->
         with leader_first():
             dataset = open_dataset(config)
             samples = Samples(config, dataset, folder)
+        if config.epochs:
+            network = Network(with_steps(config, dataset))
+            _logger.info("with epochs=%g, the run has %d steps", config.epochs, network.config.steps)
         networks = BucketNetworks(network, dataset)
         largest = networks.largest
         with explaining_exhaustion(largest.config, largest.mesh), samples:
@@ -70,6 +80,16 @@ def train(config: RunConfig, workdir: str | Path, *, overwrite: bool = False) ->
             run = _Run(folder, networks, dataset, samples, sources)
             if run.prepare():
                 run.take_steps(writers)
+
+
+def _train_experts(runs: list[tuple[Workdir, RunConfig]], overwrite: bool) -> None:
+    for run, config in runs:  # so that the second does not fail only once the first has trained
+        _check_start(continued(run, config))
+        check_can_resume(run, config)
+    for run, config in runs:
+        _logger.info("the %s-noise expert trains in %s", config.model.expert, run.path)
+        train(config, run.path, overwrite=overwrite)
+        gc.collect()  # its weights must leave the device before the next one's arrive
 
 
 class _Run:
@@ -202,10 +222,12 @@ class _Run:
         require_finite(state.step, largest_weight=largest_magnitude(parts, self._config.offload))
         if log:
             log.flush()  # before the checkpoint, so that a resumed log has no gap
+        run_id = self._folder.origin().id if is_leader() else ""
+        keep_lora(self._folder.lora_file(state.step), self._networks.base, state, run_id)
         checkpoints.save(state, self._fingerprint)
 
     def _sample(self) -> None:
-        self._samples.write(self._networks.base, self._state.parameters(averaged=True), self._state.step)
+        self._samples.write(self._networks, self._state)
 
     def _is_due(self, every: int, *, at_start: bool = False, overdue: int = 0) -> bool:
         """Returns whether an interval ends now, or did up to `overdue` steps ago. The last step ends all but 0."""
@@ -219,7 +241,7 @@ def _check_start(config: RunConfig) -> None:
     elif not config.model.init_from and (config.lora.rank or config.warmup_steps):
         key = "lora.rank" if config.lora.rank else "predictor.warmup_steps"
         raise InputError(f"{key} freezes the model, so it needs a trained one: set model.pretrained or model.init_from")
-    if config.steps < config.warmup_steps:
+    if config.steps < config.warmup_steps and not config.epochs:
         raise InputError(
             f"steps={config.steps} would end within predictor.warmup_steps={config.warmup_steps}, where the model is "
             f"frozen, so nothing would train. `steps` counts the warm-up: use "

@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from pallas_kernels.shapes import Array, Float
+from pallas_kernels.shapes import Array, Float, Int
 from sparsereel import extensions
-from sparsereel.conditions import Conditions
 from sparsereel.config.run import RunConfig
 from sparsereel.data.batches import Batch
 from sparsereel.diffusion.flow import TIMESTEPS, Noise, add_noise, logit_normal_levels, shifted
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.geometry.token_order import to_tokens
 from sparsereel.model import ModelConfig
-from sparsereel.model.blocks import ModelInputs
+from sparsereel.model.blocks import ModelInputs, in_patches
 
 type Prediction = Float[Array, "B N P"]
+type Tokens = Int[np.ndarray, " M"] | None  # some tokens' places, in rising order, or None for all
 
 
 class TrainedModel(NamedTuple):
@@ -111,7 +111,7 @@ OBJECTIVES: dict[str, type] = {"flow": FlowMatching}
 
 
 def objective_of(config: RunConfig) -> Objective:
-    section = config.objective
+    section = dataclasses.replace(config.objective, min_level=config.level_range[0], max_level=config.level_range[1])
     (objective,) = extensions.build("objective.kind", [section.kind], Objective, OBJECTIVES, section)  # type: ignore[type-abstract]
     return objective
 
@@ -122,16 +122,26 @@ def noisy_inputs(model: ModelConfig, batch: Batch, noise: Noise) -> tuple[ModelI
     """Cuts a batch into patches and adds the noise. Returns the model's inputs, and the velocity."""
     clean = to_tokens(jnp.asarray(batch.video), model.patch).astype(jnp.float32)
     tokens, velocity = add_noise(clean / 127.5 - 1 if batch.video.dtype == jnp.uint8 else clean, noise)
-    per_token = {name: to_tokens(x, model.patch) for name, x in batch.conditions.per_token.items()}
-    conditions = Conditions(batch.conditions.per_sample, per_token)
+    conditions = in_patches(batch.conditions, model.patch)
     return ModelInputs(tokens, TIMESTEPS * jnp.asarray(noise.levels), conditions), velocity
 
 
 @functools.partial(jax.jit, static_argnums=0)
 @jax.named_scope("loss")
 def loss_and_gradient(
-    objective: Objective, prediction: Prediction, target: Array, noise: Noise
+    objective: Objective, prediction: Prediction, target: Array, noise: Noise, tokens: Tokens = None
 ) -> tuple[Float[Array, ""], Prediction]:
-    """Differentiates the loss. If it is not finite then neither is its gradient, so that no layer is updated early."""
-    loss, d_prediction = jax.value_and_grad(objective.loss)(prediction, target, noise)
+    """Differentiates the loss of these `tokens`, or of all.
+
+    If the loss is not finite then neither is its gradient, so that no layer is updated early.
+    """
+
+    def loss_of(prediction: Prediction) -> Float[Array, ""]:
+        return objective.loss(at_tokens(prediction, tokens), at_tokens(target, tokens), noise)
+
+    loss, d_prediction = jax.value_and_grad(loss_of)(prediction)
     return loss, jnp.where(jnp.isfinite(loss), d_prediction, jnp.nan)
+
+
+def at_tokens(x: Float[Array, "B N P"], tokens: Tokens) -> Float[Array, "B M P"]:
+    return x if tokens is None else x.at[:, tokens].get(unique_indices=True, indices_are_sorted=True)

@@ -65,7 +65,7 @@ def learn(
         inputs, target = objective.inputs(micro_batch, noise, TrainedModel(network, parameters))
         parameters = _planned(network, state, parameters, inputs, results)
         prediction, backward, reports = network.vjp(parameters, inputs, phase=phase, profile=profile and count == 1)
-        loss, d_prediction = loss_and_gradient(objective, prediction, target, noise)
+        loss, d_prediction = loss_and_gradient(objective, prediction, target, noise, network.predicted_tokens(inputs))
         backward(d_prediction, into=gradients.next_micro_batch())
         results = _running_mean(results, loss, reports, count)
     return results, *gradients.finish(results.must_be_finite)  # an `OptimizerStep` updates the weights
@@ -79,7 +79,8 @@ def warm_up(network: Network, state: TrainState, batch: Batch, *, profile: bool 
         inputs, target = objective.inputs(micro_batch, noise, TrainedModel(network, parameters))
         parameters = _planned(network, state, parameters, inputs, results)
         prediction, reports = network.predict(parameters, inputs, phase=phase, profile=profile and count == 1)
-        results = _running_mean(results, loss_and_gradient(objective, prediction, target, noise)[0], reports, count)
+        loss, _ = loss_and_gradient(objective, prediction, target, noise, network.predicted_tokens(inputs))
+        results = _running_mean(results, loss, reports, count)
     return results
 
 
@@ -118,8 +119,10 @@ def _micro_batches(
     """Draws the next step's noise, and splits it with the batch, taking every so-many-th sample so that none moves."""
     rng, samples = generator(config.seed, Stream.NOISE, state.step + 1), config.data.batch_size
     levels = np.asarray(objective.levels(rng.standard_normal(samples), config.flow.shift), np.float32)
-    if levels.shape != (samples,) or not ((levels >= 0) & (levels <= 1)).all():
-        raise InputError(f"{type(objective).__name__}.levels must give a level in [0, 1] for each draw, not {levels}")
+    low, high = map(np.float32, config.model.level_range)
+    if levels.shape != (samples,) or not ((levels >= low) & (levels <= high)).all():
+        name = type(objective).__name__
+        raise InputError(f"{name}.levels must give a level in [{low:g}, {high:g}] for each draw, not {levels}")
     whole, pieces = (batch, noise_at(levels, rng)), config.optimizer.accumulation
     if pieces == 1:
         yield whole

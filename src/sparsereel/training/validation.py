@@ -23,7 +23,7 @@ from sparsereel.runs.workdir import Workdir
 from sparsereel.sampling.denoising import generate, random_noise
 from sparsereel.sampling.videos import to_frames, vae_of
 from sparsereel.training.buckets import BucketNetworks
-from sparsereel.training.objectives import noisy_inputs
+from sparsereel.training.objectives import at_tokens, noisy_inputs
 from sparsereel.training.stopping import reading_data
 
 _DEFAULT_PROMPTS = 2
@@ -33,7 +33,7 @@ def validation_loss(networks: BucketNetworks, state: TrainState, dataset: Datase
     """Returns the held-out loss, on the same crops, noise levels and noise at every step and in every run."""
     config = networks.base.config
     count, size = config.validation.batches * config.data.batch_size, config.micro_batch_size
-    noise, losses = fixed_noise(count, config.flow.shift), []
+    noise, losses = fixed_noise(count, config.flow.shift, config.model.level_range), []
     grown: dict[Network, Parameters] = {}  # with the room that earlier batches added to their plans
     for first in range(0, count, size):
         network = networks.at(dataset.size_of(dataset.validation_clip(first)))
@@ -53,7 +53,8 @@ def held_out_loss(
     """Returns the mean squared error of the velocity, whatever the objective, and the plan that the pass ended with."""
     inputs, velocity = noisy_inputs(network.model.config, batch, noise)
     prediction, reports = network.predict(parameters, inputs)
-    return flow_loss(prediction, velocity), reports.plan
+    tokens = network.predicted_tokens(inputs)
+    return flow_loss(at_tokens(prediction, tokens), at_tokens(velocity, tokens)), reports.plan
 
 
 class Samples:
@@ -65,14 +66,14 @@ class Samples:
 
     def __init__(self, config: RunConfig, dataset: Dataset, folder: Workdir) -> None:
         """Encodes any new prompts, which should happen before JAX takes the GPU."""
-        self._fps, self._texts, self._folder, self._vae = config.data.fps, dataset.texts, folder, None
+        self._config, self._dataset, self._folder, self._vae = config, dataset, folder, None
         self._prompts = config.validation.prompts or [c.caption for c in dataset.training_clips[:_DEFAULT_PROMPTS]]
         self._pool, self._worker = ThreadPoolExecutor(1), Worker(use_gpu=_trains_on_gpu())
         self._pending: list[Future[None]] = []
         if not config.validation.sample_every:
             return
         try:
-            self._texts.add([*self._prompts, config.sampler.negative_prompt], config.encoded_data.text_encoder)
+            dataset.texts.add([*self._prompts, config.sampler.negative_prompt], config.encoded_data.text_encoder)
             self._vae = vae_of(config)
         except InputError as error:
             raise InputError(f"{error}. Or set validation.sample_every=0, and train with no sample videos") from error
@@ -87,17 +88,14 @@ class Samples:
             self._raise_failures()
             barrier()
 
-    def write(self, network: Network, parameters: Parameters, step: int) -> None:
+    def write(self, networks: BucketNetworks, state: TrainState) -> None:
         self._raise_failures()
         has_gpu = None
         if self._vae and _trains_on_gpu() and is_leader() and not self._pending:
             has_gpu = self._pool.submit(self._worker.has_gpu)  # torch starts while the model samples
-        videos = [
-            generate(network, parameters, self._texts, prompt, random_noise(network, seed=index))
-            for index, prompt in enumerate(self._prompts)
-        ]
+        videos = [self._generate(networks, state, index) for index in range(len(self._prompts))]
         if is_leader():
-            self._pending.append(self._pool.submit(self._save, videos, step))
+            self._pending.append(self._pool.submit(self._save, videos, state.step))
         if has_gpu is not None and has_gpu.result():
             with self._worker:  # ending its process gives all of the GPU back
                 self._pending.pop().result()
@@ -106,10 +104,20 @@ class Samples:
     def are_written(self, step: int) -> bool:
         return decided_by_leader(lambda: len(self._folder.sample_files(step)) >= len(self._prompts))
 
+    def _generate(self, networks: BucketNetworks, state: TrainState, index: int) -> np.ndarray:
+        """Samples a prompt. A model that is given frames takes the training clips' in turn, each at its own size."""
+        dataset, texts = self._dataset, (self._prompts[index], self._config.sampler.negative_prompt)
+        clip = dataset.training_clips[index % len(dataset.training_clips)]
+        network = networks.base if self._config.given_frames == "none" else networks.at(dataset.size_of(clip))
+        with reading_data():
+            wanted, negative = (dataset.conditions(clip, text) for text in texts)
+        model = network, networks.parameters(state, network, averaged=True)
+        return generate(network.config, lambda _: model, wanted, negative, random_noise(network, seed=index))
+
     def _save(self, videos: list[np.ndarray], step: int) -> None:
         for index, video in enumerate(videos):
             frames = to_frames(video, self._vae, self._worker)
-            write_video(self._folder.sample_file(step, index), frames, fps=self._fps, comment=MARK)
+            write_video(self._folder.sample_file(step, index), frames, fps=self._config.data.fps, comment=MARK)
 
     def _raise_failures(self) -> None:
         while self._pending and self._pending[0].done():

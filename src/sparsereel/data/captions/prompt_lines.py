@@ -19,9 +19,11 @@ _COLUMNS = {
     "n": "negative_prompt",
     "l": "cfg_scale",
     "fs": "discrete_flow_shift",
+    "i": "image_path",
+    "ei": "end_image_path",
     "g": "--g",  # the embedded guidance of distilled models, which is named as unused
 }
-_CONDITIONS = ("i", "ei", "ci", "cn")
+_CONTROLS = ("ci", "cn")
 # Dashes are also punctuation, so options start only at a name of one or two letters, or at any name with a number.
 _FIRST_OPTION = re.compile(r"(?<!\S)--(?:[a-z]{1,2}(?![^\s=0-9])|[a-z_]+[\s=]+[0-9])", re.IGNORECASE)
 _OPTION = re.compile(r"(?<!\S)--([a-z_]+)=?", re.IGNORECASE)
@@ -46,11 +48,11 @@ def _cells(where: str, line: str) -> dict[str, str]:
     cells = {"caption": line[: first_option.start()]}
     _, *pieces = _OPTION.split(line[first_option.start() :])
     for name, value in zip(map(str.lower, pieces[::2]), map(str.strip, pieces[1::2]), strict=True):
-        if name in _CONDITIONS:
-            raise InputError(f"{where} gives --{name}, but sampling is text-to-video only: remove it")
+        if name in _CONTROLS:
+            raise InputError(f"{where} gives --{name}, but no model here takes a control image or video: remove it")
         if name not in _COLUMNS:
             raise InputError(
-                f"{where} has --{name}, and the options are --w, --h, --f, --d, --s, --n, --l and --fs. "
+                f"{where} has --{name}, and the options are --w, --h, --f, --d, --s, --n, --l, --fs, --i and --ei. "
                 "If it is part of the text, put the prompts in a CSV or JSON file"
             )
         if not value:

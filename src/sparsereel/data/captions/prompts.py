@@ -1,4 +1,4 @@
-"""Reads a file of prompts to sample: one a line, or a table. Each may also set its size, length, seed and sampler."""
+"""Reads a file of prompts to sample: one a line, or a table. Each may also set its images, size, seed and sampler."""
 
 import logging
 import math
@@ -27,12 +27,15 @@ _KEYS = {
     "discrete_flow_shift": "flow.shift",
 }
 _FRACTIONAL = ("frame_rate", "cfg_scale", "discrete_flow_shift")
+_IMAGE_COLUMNS = ("image_path", "end_image_path")
 _VBENCH_COLUMN = "prompt_en"
 
 
 class Prompt(NamedTuple):
     text: str
     settings: dict[str, int | float | str]  # by dotted config key
+    image: Path | None = None  # the video's first frame
+    last_image: Path | None = None
 
 
 def read_prompts(path: str | Path) -> list[Prompt]:
@@ -46,7 +49,7 @@ def read_prompts(path: str | Path) -> list[Prompt]:
         raise InputError(f"{path} is not a prompt file: its name must end in .txt, {', '.join(TABLE_SUFFIXES)}")
     if not rows:
         raise InputError(f"{path} has no prompts")
-    prompts = list(map(_prompt, rows))
+    prompts = [_prompt(row, path.parent) for row in rows]
     if unused := set().union(*map(_unused_columns, rows)):
         _logger.warning("%s: sampling does not use %s", path, ", ".join(sorted(unused)))
     return prompts
@@ -55,12 +58,10 @@ def read_prompts(path: str | Path) -> list[Prompt]:
 def _unused_columns(row: Row) -> set[str]:
     filled = {column for column, cell in row.cells.items() if cell not in (None, "")}
     text_columns = CAPTION_COLUMNS if row.captions() else (_VBENCH_COLUMN,)
-    return filled - {*text_columns, *_KEYS}
+    return filled - {*text_columns, *_KEYS, *_IMAGE_COLUMNS}
 
 
-def _prompt(row: Row) -> Prompt:
-    if row.texts("image_path"):
-        raise InputError(f"{row.where} gives image_path, but sampling is text-to-video only: remove it")
+def _prompt(row: Row, folder: Path) -> Prompt:
     text = _single(row, "prompt", row.captions() or row.texts(_VBENCH_COLUMN))
     if not text:
         raise InputError(f"{row.where} has no prompt")
@@ -70,7 +71,13 @@ def _prompt(row: Row) -> Prompt:
             value = _setting(row, column, cell)
             if settings.setdefault(key, value) != value:
                 raise InputError(f"{row.where} sets {key} twice, to {settings[key]} and {value}")
-    return Prompt(text, settings)
+    return Prompt(text, settings, *(_image(row, column, folder) for column in _IMAGE_COLUMNS))
+
+
+def _image(row: Row, column: str, folder: Path) -> Path | None:
+    """Returns the image that a row names, if any. A relative path starts at the file of prompts."""
+    name = _single(row, column, row.texts(column))
+    return folder / Path(name).expanduser() if name else None
 
 
 def _single(row: Row, column: str, texts: list[str]) -> str:

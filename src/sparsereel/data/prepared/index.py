@@ -27,6 +27,13 @@ class Window(NamedTuple):
 
     start: int  # its first frame in the source clip, at `data.fps`
     array: Path
+    given: Path | None = None  # for an image-to-video model, the latents of a grey video with its given frames
+    image: Path | None = None  # and any image encoder's tokens of those frames
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """Returns its arrays, by the names of their fields."""
+        return {name: file for name, file in self._asdict().items() if isinstance(file, Path)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +72,8 @@ class Encoding(NamedTuple):
     channels: int = 3
     stride: tuple[int, int, int] = (1, 1, 1)
     text_dim: int = 0
+    given_count: int = 0  # of a clip's frames, which are encoded again as a condition
+    image_dim: int = 0
 
 
 class Prepared(NamedTuple):
@@ -81,7 +90,7 @@ class Prepared(NamedTuple):
     @property
     def arrays(self) -> dict[Path, str]:
         """Returns every array's file, with what it was prepared from."""
-        arrays = {window.array: clip.path for clip in self.clips for window in clip.windows}
+        arrays = {file: clip.path for clip in self.clips for window in clip.windows for file in window.files.values()}
         arrays |= {clip.text: f"the caption of {clip.path}" for clip in self.clips if clip.text}
         return arrays | ({self.empty_text: "the empty caption"} if self.empty_text else {})
 
@@ -104,7 +113,7 @@ def is_prepared(folder: Path) -> bool:
 
 def write_index(folder: Path, prepared: Prepared) -> None:
     def row(clip: Clip) -> dict[str, Any]:
-        windows = [{"start": window.start, "array": window.array.name} for window in clip.windows]
+        windows = [{"start": own.start} | {name: file.name for name, file in own.files.items()} for own in clip.windows]
         return vars(clip) | {"windows": windows, "text": clip.text.name if clip.text else None}
 
     index = {
@@ -173,7 +182,10 @@ def _parsed(index: dict[str, Any], arrays: Path) -> Prepared:
     for row in index["clips"]:
         if index["version"] == 1:
             row = row | {"windows": [{"start": 0, "array": row["array"]}], "deinterlaced": False}
-        windows = tuple(Window(window["start"], arrays / window["array"]) for window in row["windows"])
+        windows = tuple(
+            Window(own["start"], arrays / own["array"], located(own.get("given")), located(own.get("image")))
+            for own in row["windows"]
+        )
         bucket = Size(*row["bucket"]) if row["bucket"] else None
         described = {key: row[key] for key in ("path", "content", "caption", "frames", "deinterlaced")}
         clips.append(Clip(**described, windows=windows, bucket=bucket, text=located(row["text"])))

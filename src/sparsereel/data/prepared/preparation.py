@@ -11,6 +11,7 @@ from pathlib import Path
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from sparsereel.data import given_frames
 from sparsereel.data.buckets import Buckets
 from sparsereel.data.captions.sources import Source, find_sources
 from sparsereel.data.config import DataConfig
@@ -24,6 +25,7 @@ from sparsereel.data.prepared.index import (
     Clip,
     Encoding,
     Prepared,
+    Window,
     frame_settings,
     is_prepared,
     write_index,
@@ -33,7 +35,7 @@ from sparsereel.data.prepared.loading import open_prepared
 from sparsereel.data.prepared.manifest import write_manifest
 from sparsereel.data.video.unusable import UnusableClipError
 from sparsereel.digests import digest
-from sparsereel.encoders.folders import TextEncoder, Vae
+from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
 from sparsereel.encoders.worker import Worker
 from sparsereel.errors import InputError
 from sparsereel.files import cache_root
@@ -81,8 +83,10 @@ def encoding_of(config: DataConfig) -> Encoding:
     encoding = Encoding(text_dim=TextEncoder(config.text_encoder).width if config.text_encoder else 0)
     if not config.vae:
         return encoding
-    vae = Vae(config.vae)
-    return encoding._replace(channels=vae.channels, stride=vae.stride)
+    vae, image_dim = Vae(config.vae), ImageEncoder(config.image_encoder).width if config.image_encoder else 0
+    return encoding._replace(
+        channels=vae.channels, stride=vae.stride, given_count=config.given_count, image_dim=image_dim
+    )
 
 
 class _Preparation:
@@ -92,6 +96,9 @@ class _Preparation:
         self._out, self._config = out, config
         self._vae = Vae(config.vae) if config.vae else None
         self._text_encoder = TextEncoder(config.text_encoder) if config.text_encoder else None
+        self._image_encoder = ImageEncoder(config.image_encoder) if config.image_encoder else None
+        if (config.given_count and not config.vae) or (config.image_encoder and not config.given_count):
+            raise InputError("data.image_encoder needs data.given_frames, which needs data.vae")
         self._reasons: dict[str, str] = {}
         self.notes: set[Path] = set()
         if self._vae:
@@ -99,7 +106,8 @@ class _Preparation:
 
     def run(self, videos: Path) -> Prepared:
         sources = find_sources(videos, require_captions=self._config.require_captions)
-        digests = {encoder.key: encoder.digest for encoder in (self._vae, self._text_encoder) if encoder}
+        encoders = self._vae, self._text_encoder, self._image_encoder
+        digests = {encoder.key: encoder.digest for encoder in encoders if encoder}
         (self._out / CLIPS).mkdir(parents=True, exist_ok=True)
         with leased(self._out):  # or another preparation would take these arrays for stale
             result = self._store(videos, sources, digests)
@@ -120,6 +128,8 @@ class _Preparation:
             clips = list(self._store_videos(sources, worker))
             if not clips:
                 raise self._nothing_usable(videos, sources)
+            if self._config.given_count:
+                clips = self._store_given_frames(clips, worker)
             texts = self._store_texts(["", *(clip.caption for clip in clips)], worker)
         clips = [dataclasses.replace(clip, text=texts.get(clip.caption)) for clip in clips]
         settings = frame_settings(self._config, latents=bool(self._vae))
@@ -146,7 +156,29 @@ class _Preparation:
     def _encode(self, decoded: stores.Decoded, worker: Worker) -> None:
         if self._vae:
             for array, pixels in decoded.unencoded:
-                arrays.write_array(array, worker.encode_video(self._vae, pixels))
+                if not arrays.intact_length(array):
+                    arrays.write_array(array, worker.encode_video(self._vae, pixels))
+                if self._config.given_count:
+                    arrays.write_array(stores.ends_of(array), pixels[[0, -1]])
+
+    def _store_given_frames(self, clips: list[Clip], worker: Worker) -> list[Clip]:
+        """Returns the clips with each window's conditions. The encoders take turns, since the worker holds one."""
+        assert self._vae is not None
+        folder, windows = self._out / CLIPS, [(clip, window) for clip in clips for window in clip.windows]
+        self.notes |= {stores.ends_of(window.array) for _, window in windows}
+
+        def images(clip: Clip, window: Window) -> given_frames.Images:
+            return arrays.open_array(stores.ends_of(window.array), clip.path)[: self._config.given_count]
+
+        done = {}
+        for clip, window in _progress(windows, "condition"):
+            given = given_frames.store_latents(images(clip, window), clip.frames, folder, self._vae, worker)
+            done[window] = window._replace(given=given)
+        if encoder := self._image_encoder:
+            for clip, window in _progress(windows, "image"):
+                tokens = given_frames.store_tokens(images(clip, window), folder, encoder, worker)
+                done[window] = done[window]._replace(image=tokens)
+        return [dataclasses.replace(clip, windows=tuple(done[window] for window in clip.windows)) for clip in clips]
 
     def _decode(self, source: Source) -> stores.Decoded | str:
         """Returns the decoded clip, or the reason to skip it."""

@@ -80,6 +80,10 @@ def decode_windows(source: Source, folder: Path, config: DataConfig, vae: Vae) -
     length = 1 if reading.is_still(source.file) else buckets.length(found.frames)
     if length is None:
         raise too_short_error(source.file, buckets.lengths[0], config.fps, reading)
+    if length == 1 and config.given_count:
+        raise UnusableClipError(
+            source.file, "it has one frame, which this model would be given, and so teaches nothing"
+        )
 
     size = Size(length, *buckets.shape(found.height, found.width))
     deinterlaced = found.interlaced and config.deinterlace
@@ -89,12 +93,22 @@ def decode_windows(source: Source, folder: Path, config: DataConfig, vae: Vae) -
     clip = Clip(source.path, content, source.caption, length, tuple(windows), size, deinterlaced=deinterlaced)
     if not deinterlaced:
         _adopt_format_1(clip.array, *inputs)
-    missing = [window for window in windows if not arrays.intact_length(window.array)]
+    missing = [
+        window
+        for window in windows
+        if not arrays.intact_length(window.array)
+        or (config.given_count and not arrays.intact_length(ends_of(window.array)))
+    ]
     if not missing:
         return Decoded(clip, notes)
     unencoded = _window_pixels(source.file, missing, size, config)
     # The first is decoded now, on this thread. The others wait for their turn, so that a long clip is never held whole.
     return Decoded(clip, notes, itertools.chain([next(unencoded)], unencoded))
+
+
+def ends_of(window: Path) -> Path:
+    """Returns the file for a window's first and last frames, from which its conditions are made."""
+    return window.with_name(f"{_name(window.name, 'ends')}{arrays.SUFFIX}")
 
 
 def store_caption(text: str, folder: Path, encoder: TextEncoder, worker: Worker) -> Path:

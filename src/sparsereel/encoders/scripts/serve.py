@@ -18,6 +18,7 @@ import numpy as np  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
 from diffusers.pipelines.wan.pipeline_wan import prompt_clean  # noqa: E402
+from PIL import Image  # noqa: E402
 
 MOST_TOKENS = 512
 OUT_OF_MEMORY_SIGNS = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "STATUS_NOT_INITIALIZED")
@@ -29,7 +30,17 @@ class Vae:
         self.mean, self.std = (torch.tensor(self.model.config[f"latents_{n}"], device=device) for n in ("mean", "std"))
 
     def encode_video(self, frames: np.ndarray) -> torch.Tensor:
-        pixels = torch.tensor(frames, device=self.mean.device).float() / 127.5 - 1
+        return self.encode(self.pixels(frames))
+
+    def encode_given_frames(self, images: np.ndarray, frames: int) -> torch.Tensor:
+        video = torch.zeros(frames, *images.shape[1:], device=self.mean.device)  # this grey lies between two bytes
+        video[[0, -1][: len(images)]] = self.pixels(images)
+        return self.encode(video)
+
+    def pixels(self, frames: np.ndarray) -> torch.Tensor:
+        return torch.tensor(frames, device=self.mean.device).float() / 127.5 - 1
+
+    def encode(self, pixels: torch.Tensor) -> torch.Tensor:
         latents = self.model.encode(pixels.movedim(-1, 0)[None]).latent_dist.mode()
         return (latents[0].movedim(0, -1) - self.mean) / self.std
 
@@ -49,12 +60,8 @@ class Vae:
 class TextEncoder:
     def __init__(self, device: str, folder: str, tokenizer: str, class_name: str) -> None:
         dtype = torch.float32 if device == "cpu" else torch.bfloat16  # Wan runs it in bfloat16, which CPUs lack
-        model, report = getattr(transformers, class_name).from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, output_loading_info=True
-        )
-        if report["missing_keys"]:  # they would be drawn at random
-            raise ValueError(f"it lacks {min(report['missing_keys'])}")
-        self.model, self.tokenizer = model.to(device), transformers.AutoTokenizer.from_pretrained(tokenizer)
+        self.model = load_whole(getattr(transformers, class_name), folder, dtype).to(device)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer)
 
     def encode_text(self, text: str) -> torch.Tensor:
         tokens = self.tokenizer(prompt_clean(text), max_length=MOST_TOKENS, truncation=True, return_tensors="pt")
@@ -63,8 +70,27 @@ class TextEncoder:
         return self.model(tokens.input_ids.to(self.model.device)).last_hidden_state[0].float()
 
 
+class ImageEncoder:
+    def __init__(self, device: str, folder: str, processor: str) -> None:
+        self.model = load_whole(transformers.CLIPVisionModel, folder, torch.float32).to(device)
+        self.processor = transformers.CLIPImageProcessor.from_pretrained(processor)
+
+    def encode_images(self, images: np.ndarray) -> torch.Tensor:
+        inputs = self.processor(images=list(map(Image.fromarray, images)), return_tensors="pt").to(self.model.device)
+        return self.model(**inputs, output_hidden_states=True).hidden_states[-2].flatten(0, 1)  # as Wan was trained
+
+
+def load_whole(kind: Any, folder: str, dtype: torch.dtype) -> Any:
+    model, report = kind.from_pretrained(folder, dtype=dtype, use_safetensors=True, output_loading_info=True)
+    if report["missing_keys"]:  # they would be drawn at random
+        raise ValueError(f"it lacks {min(report['missing_keys'])}")
+    return model
+
+
 class Server:
-    def __init__(self) -> None:
+    def __init__(self, keeps_models: bool) -> None:
+        self.keeps_models = keeps_models
+        self.kept: dict[tuple[str, str], Any] = {}  # by description and device
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         self.loaded: Any = None
         self.description: Any = None
@@ -99,21 +125,35 @@ class Server:
         return result
 
     def run(self, request: dict[str, Any], array: np.ndarray) -> np.ndarray:
-        is_text = request["task"] == "encode_text"
         if request["model"] != self.description:
-            self.loaded = self.description = None
-            gc.collect()
-            torch.cuda.empty_cache()
-            log(logging.INFO, f"loading {request['model']['folder']} with torch, on {self.device}")
-            self.loaded = (TextEncoder if is_text else Vae)(self.device, **request["model"])
-            self.description = request["model"]
+            self.load(request)
         if request["task"] == "load":
             return np.zeros(0, np.uint8)
+        arguments = [request.get("text", array), *([request["frames"]] if "frames" in request else [])]
         with torch.inference_mode():
-            result = getattr(self.loaded, request["task"])(request["text"] if is_text else array)
+            result = getattr(self.loaded, request["task"])(*arguments)
         if not result.isfinite().all():
             raise ValueError("its output is not finite")
         return result.cpu().numpy()
+
+    def load(self, request: dict[str, Any]) -> None:
+        """Puts the request's model on the device, in the place of the last one."""
+        for kept in self.kept.values():
+            kept.model.to("cpu")
+        self.loaded = self.description = None
+        gc.collect()
+        torch.cuda.empty_cache()
+        key = json.dumps(request["model"]), self.device
+        if key in self.kept:
+            self.loaded = self.kept[key]
+            self.loaded.model.to(self.device)
+        else:
+            log(logging.INFO, f"loading {request['model']['folder']} with torch, on {self.device}")
+            kind: Any = {"encode_text": TextEncoder, "encode_images": ImageEncoder}.get(request["task"], Vae)
+            self.loaded = kind(self.device, **request["model"])
+        if self.keeps_models:
+            self.kept[key] = self.loaded
+        self.description = request["model"]
 
 
 def send(message: dict[str, Any], payload: bytes = b"") -> None:
@@ -129,7 +169,7 @@ def main() -> None:
     for library in (diffusers, transformers):
         library.utils.logging.disable_progress_bar()
     transformers.utils.logging.set_verbosity_error()  # it would list a T5's decoder as unused
-    server = Server()
+    server = Server(keeps_models="--keep" in sys.argv)
     while line := sys.stdin.buffer.readline():
         request = json.loads(line)
         array = np.empty(request["shape"], request["dtype"])

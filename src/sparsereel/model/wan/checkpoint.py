@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,19 +18,14 @@ from sparsereel.files import read_json
 from sparsereel.model.config import ModelConfig
 from sparsereel.model.dit import DiT
 from sparsereel.model.parts import Parts, Tree, part_names, weight_shapes
-from sparsereel.model.wan import architecture, names
+from sparsereel.model.wan import architecture, experts, names
 from sparsereel.model.wan.lora_file import LoraFile, LoraSource, with_loras
-from sparsereel.model.wan.pipeline import INDEX, read_settings
 from sparsereel.model.wan.stored_tensors import FLOAT_TYPES, StoredTensor, list_tensors, with_scales
 
 WEIGHTS_STEM = "diffusion_pytorch_model"
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.")
 # What ComfyUI's all-in-one checkpoints hold besides the transformer.
 BUNDLED = ("vae.", "text_encoders.", "clip_vision.", "first_stage_model.", "cond_stage_model.")
-# An expert's tensors look like Wan 2.1's, so only its name tells.
-_EXPERT_NAME = re.compile(r"(high|low)[-_ .]?noise|(?<![a-z])a14b|2[._]?2.*[-_](high|low)(?![a-z])", re.IGNORECASE)
-_SECOND_EXPERTS = ("transformer_2", "low_noise_model")
-_EXPERTS = ("transformer", "high_noise_model", *_SECOND_EXPERTS)
 
 
 def load_wan(
@@ -44,6 +38,8 @@ def load_wan(
     Each of `loras` is a LoRA file and its strength, and is merged in.
     """
     checkpoint = WanCheckpoint(str(path), head_dim, [LoraSource(*lora) for lora in loras])
+    if checkpoint.named_experts == "both":
+        raise InputError(f"{path} holds two experts: name one's folder, such as transformer or transformer_2")
     config = dataclasses.replace(checkpoint.model, dtype=jnp.dtype(dtype).name)
     parts = Parts.of([jax.device_put(part) for part in checkpoint.read_parts()])
     graph = nnx.graphdef(nnx.eval_shape(lambda: DiT(config, rngs=nnx.Rngs(0))))
@@ -53,11 +49,14 @@ def load_wan(
 class WanCheckpoint:
     """Opens a Wan transformer in a file, in a folder or on the Hub. Weights are downloaded only when needed."""
 
-    def __init__(self, source: str, head_dim: int, loras: Sequence[LoraSource] = ()) -> None:
-        self._lora_sources = loras
-        self.source, self._head_dim, place = source, head_dim, hub.locate(source)
+    def __init__(self, source: str, head_dim: int, loras: Sequence[LoraSource] = (), expert: str = "") -> None:
+        """Opens the transformer that `source` names. Of two experts, it opens `expert`, or else the first named."""
+        self._lora_sources, self._head_dim, place = loras, head_dim, hub.locate(source)
         self.pipeline = _pipeline_of(place)
-        _refuse_experts(source, place, self.pipeline)
+        self.named_experts = named = experts.experts_at(source, place, self.pipeline)
+        if named == "both" or (named and expert not in ("", named)):
+            source, place = experts.locate_expert(expert or "high", source, place, self.pipeline)
+        self.source = source
         self._place = place / "transformer" if (place / "transformer").is_dir() else place
         # A config beside a file of another name is likely to be another model's.
         config = self._place / "config.json" if place.is_dir() else place.with_name("config.json")
@@ -141,26 +140,6 @@ def _pipeline_of(place: Path) -> Path | None:
     """Returns the folder of the whole pipeline, if this is it, its transformer's folder, or a file in that."""
     place = place.absolute()
     folder = place if place.is_dir() else place.parent
-    if folder.name in _EXPERTS:
+    if folder.name in experts.FOLDERS:
         return folder.parent
     return folder if place.is_dir() else None
-
-
-def _refuse_experts(source: str, place: Path, pipeline: Path | None) -> None:
-    """Raises if the checkpoint is, or is half of, Wan 2.2's A14B.
-
-    That model has an expert for high noise and one for low, and neither is right at the other's levels.
-    """
-    if pipeline and (experts := [name for name in _SECOND_EXPERTS if (pipeline / name).is_dir()]):
-        raise InputError(f"{pipeline} holds two experts (it has {experts[0]}), and that is not supported")
-    folder = place.absolute() if place.is_dir() else place.absolute().parent
-    if read_settings(pipeline, INDEX).get("boundary_ratio") is not None:
-        sign = f"its {INDEX} has a boundary_ratio"
-    elif folder.name == "high_noise_model" or _EXPERT_NAME.search(Path(source).name):
-        sign = "so its name says; rename it if it is not"
-    else:
-        return
-    raise InputError(
-        f"{source} is one of Wan 2.2's two experts ({sign}). It serves only a part of the noise levels, "
-        "and that is not supported: use a Wan text-to-video transformer"
-    )

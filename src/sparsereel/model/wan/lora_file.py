@@ -12,10 +12,12 @@ import numpy as np
 import safetensors
 from flax import traverse_util
 
-from sparsereel.errors import InputError
-from sparsereel.model.config import ModelConfig
+from sparsereel.errors import InputError, no_effect
+from sparsereel.model.config import EXPERTS, ModelConfig
+from sparsereel.model.lora import DOWN, UP, LoraConfig
 from sparsereel.model.parts import Tree, part_names, weight_shapes
 from sparsereel.model.wan import names
+from sparsereel.model.wan.experts import expert_in_name
 from sparsereel.model.wan.stored_tensors import FLOAT_TYPES, StoredTensor, list_tensors
 
 # A key is any prefixes, a layer's name, and an ending that says what the tensor is.
@@ -27,21 +29,47 @@ _FACTORS = {"A": "down", "B": "up", "down": "down", "up": "up"}
 
 
 class LoraSource(NamedTuple):
-    """Names a LoRA file, and the strength at which it is applied."""
+    """Names a LoRA file, the strength at which it is applied, and any expert that it is for."""
 
     path: str | Path
     strength: float = 1.0
+    expert: str = ""  # high, low or both. If it is empty, the file's name tells.
 
     @classmethod
     def parse(cls, text: str) -> "LoraSource":
-        """Reads FILE or FILE:STRENGTH."""
-        path, colon, strength = text.rpartition(":")
-        if not colon or text.lower().endswith(".safetensors"):
-            return cls(text)
+        """Reads FILE, which :STRENGTH and then @EXPERT may follow."""
+        rest, at, expert = text.rpartition("@")
+        if not (at and expert in (*EXPERTS, "both")):
+            rest, expert = text, ""
+        path, colon, strength = rest.rpartition(":")
+        if not colon or rest.lower().endswith(".safetensors"):
+            return cls(rest, expert=expert)
         try:
-            return cls(path, float(strength))
+            return cls(path, float(strength), expert)
         except ValueError:
-            raise InputError(f"a LoRA is FILE.safetensors or FILE.safetensors:STRENGTH, not {text!r}") from None
+            raise InputError(
+                f"a LoRA is FILE.safetensors or FILE.safetensors:STRENGTH, with any @high, @low or @both last, "
+                f"not {text!r}"
+            ) from None
+
+
+def loras_of_expert(sources: Sequence[LoraSource], expert: str) -> list[LoraSource]:
+    """Returns the LoRAs that are for this expert or, if that is empty, for a model that has none."""
+    if not expert:
+        if marked := [source for source in sources if source.expert]:
+            raise no_effect(f"@{marked[0].expert}, on {marked[0].path},", "this model does not have two experts")
+        return list(sources)
+    own = []
+    for source in sources:
+        target = source.expert or expert_in_name(Path(source.path).name)
+        if target not in (*EXPERTS, "both"):
+            raise InputError(
+                f"this model has two experts, and nothing says which {source.path} is for: "
+                "put @high, @low or @both after it, or high_noise or low_noise in its name"
+            )
+        if target in (expert, "both"):
+            own.append(source)
+    return own
 
 
 class _Update(NamedTuple):
@@ -84,6 +112,27 @@ class LoraFile:
             return weight.astype(np.float32) + self.strength * names.to_our_layout(path, self._read(path))
 
         return traverse_util.path_aware_map(merge, weights)
+
+    def adapters(self, lora: LoraConfig, seed: int = 0) -> list[Tree]:
+        """Returns the file as each part's adapters. Any rank that a layer lacks starts as in a new LoRA."""
+        parts: dict[str, dict[str, np.ndarray]] = {name: {} for name in part_names(self._config)}
+        rng, advice = np.random.default_rng(seed), "Name the file in model.loras, to train a new LoRA on top of it"
+        for path, (difference, down, up, scale) in sorted(self._updates.items()):
+            place = re.fullmatch(r"(blocks\.\d+)\.(.*)\.kernel", path)
+            if difference or not (place and down and up):
+                raise self._refusal(difference or down, f"is not a factor of a block's linear layer. {advice}")  # type: ignore[arg-type]
+            (rank, inputs), spare = down.shape, lora.rank - down.shape[0]
+            if spare < 0:
+                raise self._refusal(down, f"has rank {rank}, above lora.rank={lora.rank}")
+            fresh = rng.uniform(-1, 1, (inputs, spare)).astype(np.float32) / math.sqrt(inputs)
+            factors = {
+                DOWN: np.concatenate([down.read().T, fresh], axis=1),
+                UP: np.pad(up.read().T * (self.strength * scale / lora.scale), [(0, spare), (0, 0)]),
+            }
+            if not all(np.isfinite(factor).all() for factor in factors.values()):
+                raise self._refusal(down, "or its other factor has values that are not finite")
+            parts[place[1]] |= {f"{place[2]}.{name}": factor for name, factor in factors.items()}
+        return [traverse_util.unflatten_dict(part, sep=".") for part in parts.values()]
 
     def _read(self, path: str) -> np.ndarray:
         (difference, down, up, scale), shape = self._updates[path], self._shapes[path]
@@ -141,6 +190,15 @@ class LoraFile:
 
     def _refusal(self, tensor: StoredTensor, fault: str) -> InputError:
         return InputError(f"the LoRA {self.path} cannot be applied to this model: {tensor.name} {fault}")
+
+
+def holds_lora(path: Path) -> bool:
+    """Returns whether this is a safetensors file with any of a LoRA's tensors."""
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            return any(map(_KEY.fullmatch, file.keys()))
+    except (OSError, safetensors.SafetensorError):
+        return False
 
 
 def with_loras(parts: Iterable[Tree], config: ModelConfig, loras: Sequence[LoraFile]) -> Iterator[Tree]:

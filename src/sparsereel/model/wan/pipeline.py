@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 from sparsereel.errors import InputError
 from sparsereel.files import read_json
+from sparsereel.model.config import ModelConfig
 
 INDEX, SCHEDULER = "model_index.json", "scheduler/scheduler_config.json"
 
+_CONVERTERS_SHIFT = 3.0
+_CHOSEN = "_shift_is_chosen"  # in an export's scheduler. diffusers ignores a key with an underscore
 _SHARED = {
     "num_train_timesteps": 1000,
     "use_dynamic_shifting": False,
@@ -52,6 +55,19 @@ def read_settings(pipeline: Path | None, name: str) -> dict[str, Any]:
     return settings
 
 
+def pipeline_boundary(pipeline: Path | None) -> float | None:
+    """Returns the noise level at which the pipeline changes experts, or None if it names none."""
+    boundary = read_settings(pipeline, INDEX).get("boundary_ratio")
+    if boundary is not None and not (isinstance(boundary, float) and 0 < boundary < 1):
+        raise InputError(f"the boundary_ratio of {pipeline} must lie between 0 and 1, and is {boundary!r}")
+    return boundary
+
+
+def has_placeholder_shift(pipeline: Path | None) -> bool:
+    """Returns whether the scheduler has the shift that diffusers' converter writes, whatever the model's own."""
+    return scheduler_shift(pipeline) == _CONVERTERS_SHIFT and not read_settings(pipeline, SCHEDULER).get(_CHOSEN)
+
+
 def scheduler_shift(pipeline: Path | None) -> float | None:
     """Returns the shift of the pipeline's noise levels, or None if it has no scheduler."""
     settings = read_settings(pipeline, SCHEDULER)
@@ -83,11 +99,22 @@ def scheduler_solver(pipeline: Path | None) -> str | None:
     return known.solver
 
 
-def scheduler_for_export(pipeline: Path | None, shift: float) -> dict[str, Any]:
+def scheduler_for_export(pipeline: Path | None, shift: float, *, has_experts: bool = False) -> dict[str, Any]:
     """Returns the pipeline's own scheduler, or Wan's if it has none, with this shift."""
     wans = {"_class_name": "UniPCMultistepScheduler", **_SCHEDULERS["UniPCMultistepScheduler"].required}
     settings = read_settings(pipeline, SCHEDULER) or wans
-    return settings | {_shift_key(settings): shift}
+    return settings | {_shift_key(settings): shift} | ({_CHOSEN: True} if has_experts else {})
+
+
+def index_for_export(pipeline: Path | None, model: ModelConfig) -> dict[str, Any]:
+    """Returns the pipeline's own model_index.json, with what it must say of this model's transformers."""
+    transformer = ["diffusers", "WanTransformer3DModel"]
+    index: dict[str, Any] = {"_class_name": "WanImageToVideoPipeline" if model.condition_channels else "WanPipeline"}
+    index |= {name: value for name, value in read_settings(pipeline, INDEX).items() if name != "_name_or_path"}
+    experts = {"transformer_2": transformer, "boundary_ratio": model.boundary} if model.expert else {}
+    return (
+        index | {"transformer": transformer} | experts | ({"expand_timesteps": True} if model.pins_first_frame else {})
+    )
 
 
 def _shift_key(settings: dict[str, Any]) -> str:

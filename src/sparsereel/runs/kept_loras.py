@@ -1,0 +1,66 @@
+"""Keeps a LoRA file of every save, and opens one as it would that step's checkpoint, which may be long gone.
+
+It is the file that `export --format=lora` would write, with any predictor beside it.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from sparsereel.digests import files_digest
+from sparsereel.engine.network import Network
+from sparsereel.engine.state import TrainState
+from sparsereel.errors import InputError
+from sparsereel.model.parts import Tree
+from sparsereel.model.tensor_format import exporting_run
+from sparsereel.model.wan.export import write_lora
+from sparsereel.model.wan.lora_file import LoraFile, LoraSource
+from sparsereel.offload.host import to_device
+from sparsereel.parallel.processes import is_leader
+from sparsereel.runs.predictor_file import predictor_beside, read_stored_predictors, write_predictors
+from sparsereel.runs.saved_weights import SavedWeights
+from sparsereel.sparsity.stages import SparsityState
+
+
+def keep_lora(file: Path, network: Network, state: TrainState, run_id: str) -> None:
+    """Writes the state's LoRA, if it has trained one and nothing else. Every process must call it."""
+    config = network.config
+    if not config.lora.rank or any(config.local_parts) or state.step <= config.warmup_steps:
+        return
+    trained = [part.weights if part.average is None else part.average for part in state.model.flat()]
+    parts = [jax.device_get(network.mesh.replicate(to_device(part))) for part in trained]
+    if not is_leader():
+        return
+    if state.predictors is not None and state.sparsity is not None:
+        predictors = jax.device_get([predictor.weights for predictor in state.predictors])
+        write_predictors(predictor_beside(file), config, predictors, state.sparsity, run_id)
+    write_lora(file, config.model, config.lora, parts, np.dtype(np.float32), run_id)
+
+
+@dataclasses.dataclass(frozen=True)
+class KeptLora(SavedWeights):
+    """Gives the weights of an earlier step from its LoRA file. The frozen ones are those of any checkpoint."""
+
+    file: Path
+    own_step: int
+
+    def __post_init__(self) -> None:
+        if exporting_run(self.file) != self.run_id:
+            raise InputError(f"{self.file} is damaged, or is not this run's")
+
+    @property
+    def step(self) -> int:
+        return self.own_step
+
+    @property
+    def digest(self) -> str:
+        return files_digest([self.file])
+
+    def trained_parts(self, *, averaged: bool) -> Iterator[Tree]:
+        return iter(LoraFile(LoraSource(self.file), self.config.model).adapters(self.config.lora))
+
+    def predictors(self) -> tuple[list[Tree], SparsityState]:
+        return read_stored_predictors(predictor_beside(self.file), self.config)

@@ -1,0 +1,114 @@
+"""Holds the model that is being sampled. Of two experts, only one is on the devices at a time."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import psutil
+
+from sparsereel.config.run import RunConfig
+from sparsereel.engine.network import Network, Parameters
+from sparsereel.model.wan.lora_file import LoraSource, loras_of_expert
+from sparsereel.planning.fit import claim_memory
+from sparsereel.runs.experts import sampling_sources
+from sparsereel.runs.workdir import Workdir
+from sparsereel.sampling.loading import for_pretrained, parameter_reader
+
+_logger = logging.getLogger(__name__)
+
+
+class _Parked(NamedTuple):
+    """Holds an expert in ordinary host memory, with the place that each of its weights goes back to."""
+
+    parameters: Parameters
+    shardings: list[Any]
+
+    @classmethod
+    def of(cls, parameters: Parameters) -> "_Parked":
+        shardings = [x.sharding if x.committed else None for x in jax.tree.leaves(parameters.weights)]
+        return cls(parameters._replace(weights=jax.device_get(parameters.weights)), shardings)
+
+    def restored(self) -> Parameters:
+        leaves, structure = jax.tree.flatten(self.parameters.weights)
+        return self.parameters._replace(
+            weights=jax.tree.unflatten(structure, map(jax.device_put, leaves, self.shardings))
+        )
+
+
+class SampledModel:
+    """Loads a run's or a pretrained model when it is first wanted. Making one runs the checks that need no weights."""
+
+    def __init__(
+        self,
+        workdir: str | Path | None,
+        config: RunConfig,
+        given: Collection[str] = (),
+        step: int | None = None,
+        loras: Sequence[LoraSource] = (),
+        *,
+        is_reused: bool = False,
+    ) -> None:
+        """If it `is_reused` for several videos, an expert waits in host memory, where that has room."""
+        self._run = None if workdir is None else Workdir(workdir)
+        self._config, self._given, self._step, self._is_reused = config, given, step, is_reused
+        self._networks: dict[RunConfig, dict[str, Network]] = {}
+        self._loras: list[LoraSource] | None = None
+        self._readers: dict[str, Callable[[], Parameters]] = {}
+        self._loaded: dict[str, Parameters] = {}  # never more than one
+        self._parked: dict[str, _Parked] = {}
+        self._has_claimed_memory = False
+        self.use_loras(loras)
+
+    def use_loras(self, loras: Sequence[LoraSource]) -> None:
+        """Sets the LoRAs that are merged in. If they are not the last ones, the weights will be read again."""
+        if list(loras) == self._loras:
+            return
+        readers = {}
+        for expert, (run, _) in sampling_sources(self._run, self._config).items():
+            is_beside_a_run = run is None and self._run is not None  # the overrides and the step are then that run's
+            given, step = ((), None) if is_beside_a_run else (self._given, self._step)
+            network, own = self.networks(self._config)[expert], loras_of_expert(loras, expert)
+            readers[expert] = parameter_reader(run.path if run else None, network, given, step, own)
+        self._loras, self._readers, self._loaded, self._parked = list(loras), readers, {}, {}
+
+    def first_network(self, config: RunConfig) -> Network:
+        """Returns the network with which sampling starts."""
+        return next(iter(self.networks(config).values()))
+
+    def load(self, config: RunConfig, expert: str) -> tuple[Network, Parameters]:
+        """Returns an expert, or for an empty name the whole model, fitted to the size of video in `config`."""
+        network = self.networks(config)[expert]
+        if not self._has_claimed_memory:
+            claim_memory(network.config, network.mesh, training=False)
+            self._has_claimed_memory = True
+        if expert not in self._loaded:
+            self._unload()
+            self._loaded[expert] = (
+                self._parked[expert].restored() if expert in self._parked else self._readers[expert]()
+            )
+        parameters = self._loaded[expert]
+        return network, parameters if config.grid == self._config.grid else network.resized(parameters)
+
+    def networks(self, config: RunConfig) -> dict[str, Network]:
+        """Returns the network of each expert, by its name, for a config that may differ in size and sampler."""
+        config = dataclasses.replace(config, seed=self._config.seed)
+        if config not in self._networks:
+            self._networks[config] = {
+                expert: Network(own if run or not expert else for_pretrained(own), training=False)
+                for expert, (run, own) in sampling_sources(self._run, config).items()
+            }
+        return self._networks[config]
+
+    def _unload(self) -> None:
+        if not self._loaded:
+            return
+        expert, parameters = self._loaded.popitem()
+        if not self._is_reused or expert in self._parked or jax.process_count() > 1:
+            return
+        if 2 * sum(x.nbytes for x in jax.tree.leaves(parameters.weights)) < psutil.virtual_memory().available:
+            self._parked[expert] = _Parked.of(parameters)
+        else:
+            _logger.info("the host has no room to keep the %s-noise expert, so each video reads it again", expert)

@@ -1,0 +1,65 @@
+"""Several folders of clips with weights, and a run's length in epochs."""
+
+import collections
+
+import pytest
+
+from sparsereel.analysis import read_metrics
+from sparsereel.errors import InputError
+from sparsereel.experiments import cli
+from sparsereel.runs.datasets import open_dataset
+from sparsereel.runs.workdir import Workdir
+from sparsereel.training import train
+from tests.training.setups import flags, smoke
+from tests.wan.setups import write_moving_clip
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("folders")
+    for seed, folder in enumerate("abc"):
+        for name in ("one", "two"):
+            write_moving_clip(root / folder / f"{name}.mp4", 8, 48, 48, seed)
+            (root / folder / f"{name}.txt").write_text(f"{folder} {name}")
+    return root
+
+
+def mixed(root, *more, **changes):
+    sizes = {"data__frames": 4, "data__height": 32, "data__width": 32, "data__batch_size": 2}
+    sizes |= {"data__validation_share": 0, "data__caption_dropout": 0, "validation__sample_every": 0}
+    folders = {"data__videos": root / "a", "data__more_videos": tuple(f"{root}/{folder}" for folder in more)}
+    return smoke(attention__kind="dense", model__layers=1, **sizes | folders | changes)
+
+
+def test_each_clip_is_seen_as_often_as_its_folders_weight_says(root):
+    dataset = open_dataset(mixed(root, "b:3", "c:0.5"))
+    captions = {dataset.texts[clip.caption].tobytes(): clip.caption for clip in dataset.training_clips}
+    texts = [row for step in range(1, 10) for row in dataset.training_batch(0, step).conditions.per_sample["text"]]
+    assert dataset.samples_in_epoch == 9
+    wanted = {
+        f"{folder} {name}": count for folder, count in zip("abc", (2, 6, 1), strict=True) for name in ("one", "two")
+    }
+    assert collections.Counter(captions[text.tobytes()] for text in texts) == wanted
+
+
+def test_each_folder_holds_out_its_own_and_the_fingerprint_covers_the_weights(root):
+    held_out = open_dataset(mixed(root, "b", data__validation_share=0.1)).held_out_clips
+    assert [clip.caption[0] for clip in held_out] == ["a", "b"]
+    fingerprints = [open_dataset(mixed(root, *more)).fingerprint() for more in ([], ["b"], ["b:1.0"], ["b:2"], ["c"])]
+    assert len(set(fingerprints)) == 4 and fingerprints[1] == fingerprints[2]
+
+
+@pytest.mark.parametrize("folder", ["b:0", "b:-1", "b:0,5", "b:0.001", "b:5000"])
+def test_a_wrong_weight_is_refused(root, folder):
+    with pytest.raises(InputError, match="FOLDER:WEIGHT"):
+        mixed(root, folder)
+
+
+def test_epochs_set_the_steps_and_can_be_raised(root, tmp_path):
+    for epochs, steps in ((0.5, 2), (0.5, 2), (2, 6)):
+        train(config := mixed(root, "b:2", epochs=epochs), tmp_path)
+        assert [row["step"] for row in read_metrics(tmp_path)] == list(range(1, steps + 1))
+        assert Workdir(tmp_path).has_finished(config)
+        assert not Workdir(tmp_path).has_finished(config.changed({"epochs": 3}))
+    with pytest.raises(SystemExit, match="epochs sets it"):
+        cli.main(["train", "--config=smoke", f"--workdir={tmp_path}", *flags(epochs=1, steps=3)])
