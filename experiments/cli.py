@@ -18,6 +18,7 @@ _COMMANDS = {
     "prepare": "decode and encode a folder of captioned clips, once",
     "train": "train a model, or resume its run",
     "sample": "make a video from a prompt",
+    "evaluate": "measure the consistency, motion and seams of videos, and their distance from others",
     "export": "write a run's weights for diffusers or ComfyUI",
     "parity": "check a checkpoint or an export against diffusers",
     "plan": "show how a config would train on a cluster, without the cluster",
@@ -29,7 +30,7 @@ _COMMANDS = {
 _USAGE = "\n".join(
     [
         "usage: sparsereel COMMAND [--flag=value ...]\n",
-        *(f"  {name:9}{summary}" for name, summary in _COMMANDS.items()),
+        *(f"  {name:10}{summary}" for name, summary in _COMMANDS.items()),
         "\n`sparsereel COMMAND --help` lists a command's flags.",
     ]
 )

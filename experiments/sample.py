@@ -6,6 +6,8 @@ Makes videos from a run's newest checkpoint, or from a pretrained model. --confi
 file that sparsereel did not sample is not replaced, unless --overwrite is given.
 """
 
+import itertools
+import os
 from pathlib import Path
 
 from absl import flags
@@ -21,6 +23,8 @@ from sparsereel.parallel.processes import is_leader
 from sparsereel.sampling.requests import Request, checked_request
 from sparsereel.sampling.videos import Frames, sample_videos
 from sparsereel.training import RunConfig
+
+_LONGEST_NAME = 255  # bytes, on the usual file systems
 
 
 def main(arguments: list[str]) -> None:
@@ -42,13 +46,26 @@ def main(arguments: list[str]) -> None:
     )
     flags.DEFINE_string("image", None, "Names the video's first frame, for an image-to-video model.", options)
     flags.DEFINE_string("last_image", None, "Names the video's last frame, for a model that takes one.", options)
+    flags.DEFINE_integer(
+        "vbench",
+        None,
+        "Makes so many videos of each of --prompts, named as VBench reads them. It takes 5.",
+        1,
+        None,
+        options,
+    )
     command_line.define_overwrite(options)
     overrides = command_line.parse(options, arguments, __doc__)
     if (options.prompt is None) == (options.prompts is None):
         raise InputError("this command needs either --prompt or --prompts")
     out = Path(options.out).expanduser()
     prompts = [Prompt(options.prompt, {})] if options.prompts is None else read_prompts(options.prompts)
-    files = [out] if options.prompts is None else _numbered(out, len(prompts))
+    if options.vbench is None:
+        files = [out] if options.prompts is None else _numbered(out, len(prompts))
+    elif options.prompts is None:
+        raise no_effect("--vbench", "it names the videos of --prompts")
+    else:
+        prompts, files = _for_vbench(out, prompts, options.vbench)
     check_video_path(files[0])
     if not options.overwrite:
         refuse_to_replace(files, is_our_video)
@@ -61,6 +78,11 @@ def main(arguments: list[str]) -> None:
         if options[name].value is not None and all(getattr(prompt, name) for prompt in prompts):
             raise no_effect(f"--{name}", "every prompt names its own")
     requests = [_request(config, prompt, options, given) for prompt in prompts]
+
+    if options.vbench is not None:  # each video has its own noise
+        requests = [
+            own._replace(config=own.config.changed({"seed": own.config.seed + n})) for n, own in enumerate(requests)
+        ]
 
     def save(number: int, frames: Frames) -> None:
         write_video(files[number], frames, fps=requests[number].config.data.fps, comment=MARK)
@@ -77,6 +99,22 @@ def _numbered(out: Path, count: int) -> list[Path]:
     if out.is_file():
         raise InputError(f"{out} is a file, and not a folder for the videos")
     return [out / f"{number:03}.mp4" for number in range(count)]
+
+
+def _for_vbench(out: Path, prompts: list[Prompt], count: int) -> tuple[list[Prompt], list[Path]]:
+    """Returns each distinct prompt `count` times, and for each a file in the folder `out`, named PROMPT-INDEX.mp4."""
+    if out.is_file():
+        raise InputError(f"{out} is a file, and not a folder for the videos")
+    distinct: dict[str, Prompt] = {}
+    for prompt in prompts:
+        if distinct.setdefault(prompt.text, prompt) != prompt:
+            raise InputError(
+                f"two rows have the prompt {prompt.text!r:.60} with other settings, and would share a file"
+            )
+        if "/" in prompt.text or "\0" in prompt.text or len(os.fsencode(f"{prompt.text}-{count}.mp4")) > _LONGEST_NAME:
+            raise InputError(f"VBench names a video by its prompt, and {prompt.text!r:.60} is too long or has a slash")
+    pairs = list(itertools.product(distinct.values(), range(count)))
+    return [prompt for prompt, _ in pairs], [out / f"{prompt.text}-{index}.mp4" for prompt, index in pairs]
 
 
 def _request(config: RunConfig, prompt: Prompt, options: flags.FlagValues, given: set[str]) -> Request:

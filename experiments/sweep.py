@@ -1,5 +1,5 @@
 """sparsereel sweep --sweep=S --workdir=DIR [--jobs=N | --slurm] [--dry_run] [--overwrite] [--config.KEY=VALUE]
-sparsereel sweep --workdir=DIR [--overwrite]
+sparsereel sweep --workdir=DIR [--features=MODEL] [--overwrite]
 
 Trains each arm of a sweep with each seed, and compares them in tables and plots. The same command goes on with what is
 unfinished. --config.KEY=VALUE changes every run. Without --sweep, it reports on the folder's runs as they stand.
@@ -14,7 +14,7 @@ from absl import flags
 
 from sparsereel import extensions
 from sparsereel.analysis.sweep_folder import SweepFolder, SweepRun
-from sparsereel.errors import InputError, unknown_name
+from sparsereel.errors import InputError, no_effect, unknown_name
 from sparsereel.experiments import command_line, sweep_pins, train
 from sparsereel.experiments.job_memory import node_bytes
 from sparsereel.experiments.sweep_report import report_files, write_report
@@ -40,6 +40,7 @@ def main(arguments: list[str]) -> None:
     flags.DEFINE_bool("slurm", False, "Submits the runs as a Slurm array.", options)
     flags.DEFINE_multi_string("sbatch", [], "With --slurm, passes an option to sbatch", options)
     flags.DEFINE_bool("dry_run", False, "Checks and lists the runs, and writes nothing.", options)
+    flags.DEFINE_string("features", "", "Without --sweep, also judges the samples on this model's features.", options)
     command_line.define_overwrite(options)
     flags.DEFINE_string("run", None, "Trains only the run in this subfolder, as each of a sweep's jobs does.", options)
     overrides = command_line.parse(options, arguments, __doc__)
@@ -48,11 +49,15 @@ def main(arguments: list[str]) -> None:
         raise InputError("--sbatch applies only with --slurm")
     if options.jobs > 1 and options.slurm:
         raise InputError("--jobs is for runs on this machine: with --slurm each run has its own devices")
+    if options.features and (options.sweep or options.run):
+        raise no_effect("--features", "it is for the report on a sweep that has run, so give it with --workdir alone")
     if options.sweep is None:
         if overrides or options.size or options.jobs > 1 or options.slurm or options.dry_run:
-            raise InputError("without --sweep this command only reports, and takes --workdir and --overwrite alone")
+            raise InputError(
+                "without --sweep this command only reports, and takes --workdir, --features and --overwrite"
+            )
         if options.run is None:
-            _exit_if_incomplete(write_report(folder, overwrite=options.overwrite), [], 0)
+            _exit_if_incomplete(write_report(folder, overwrite=options.overwrite, features=options.features), [], 0)
         else:
             _train(folder, options.run, overwrite=options.overwrite)
         return

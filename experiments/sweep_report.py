@@ -15,11 +15,11 @@ def report_files(folder: SweepFolder) -> list[Path]:
     return [folder.path / name for name in REPORTS]
 
 
-def write_report(folder: SweepFolder, *, overwrite: bool = False) -> list[str]:
+def write_report(folder: SweepFolder, *, overwrite: bool = False, features: str = "") -> list[str]:
     """Prints the table, and writes the files. Returns why any finished runs are left out of them."""
     folder.index.arms_and_seeds()  # another program's folder is refused as such, and not for its files
     folder.index.check_can_replace(report_files(folder), overwrite=overwrite)
-    runs, mismatches = comparison.compare(folder.path)
+    runs, mismatches = comparison.compare(folder.path, features)
     arms = comparison.compare_arms(runs)
     table = comparison.to_markdown(arms)
     left_out = list(mismatches.left_out.values())

@@ -83,6 +83,10 @@ def plan_jobs(sweep: Sweep, folder: SweepFolder, overrides: list[str]) -> Jobs:
         raise InputError("a sweep compares held-out losses, so it needs validation.every and data.validation_share")
     if any(config.model.expert == "both" for _, config in (*trunk, *arms)):
         raise InputError("each run of a sweep trains one expert: set model.expert to high or low")
+    if any(config.data.prompts for _, config in (*trunk, *arms)):
+        raise InputError(
+            "a sweep's runs share their clips: name one run's sampled_clips in data.videos, not data.prompts"
+        )
     if trunk and trunk[0].config.epochs:
         raise InputError("the arms start from a known step of the trunk, so give it steps, and not epochs")
     if trunk and not trunk[0].config.checkpoint.every:

@@ -105,6 +105,7 @@ def _measure(network: _AbstractNetwork, state: TrainState) -> dict[str, Any]:
     row: dict[str, Any] = {
         "compiled_gb": run.peak_bytes / 1e9,
         "planned_gb": device_memory(config, layer_costs(config, costs)).peak / 1e9,
+        "block_gb": max(_working_bytes(run.programs[f"block_{way}"]) for way in ("forward", "backward")) / 1e9,
         "schedule": {
             direction: collectives.attention_schedule(run.programs[f"block_{direction}"].as_text() or "")
             for direction in ("forward", "backward")
@@ -113,6 +114,12 @@ def _measure(network: _AbstractNetwork, state: TrainState) -> dict[str, Any]:
     if plan is not None and config.layers[-1].kind.uses_exchange:
         row |= plan.layers[-1].split._asdict()
     return row
+
+
+def _working_bytes(program: Any) -> int:
+    """Returns what a compiled program takes on one device, besides its arguments."""
+    memory = program.memory_analysis()
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes
 
 
 def _compile_step(network: _AbstractNetwork, state: TrainState) -> CompiledRun:

@@ -3,7 +3,17 @@
 import importlib
 from types import ModuleType
 
-_PUBLIC_PACKAGES = ("analysis", "attention", "data", "errors", "model", "parallel", "sparsity", "training")
+_PUBLIC_PACKAGES = (
+    "analysis",
+    "attention",
+    "data",
+    "errors",
+    "evaluation",
+    "model",
+    "parallel",
+    "sparsity",
+    "training",
+)
 
 
 def __getattr__(name: str) -> ModuleType:

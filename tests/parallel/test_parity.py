@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+from sparsereel.attention import convolution, deformable, swin
 from sparsereel.diffusion.flow import fixed_noise
 from sparsereel.engine import programs
 from sparsereel.engine.inspection import layer_selections
@@ -234,3 +235,19 @@ def test_saved_activations_fall_with_the_context(strategy):
         return forward.compile().memory_analysis().output_size_in_bytes
 
     assert saved_bytes(8) == pytest.approx(saved_bytes(2) / 4, rel=0.15)
+
+
+@pytest.mark.parametrize(("kind", "operator"), [("swin", "attend_alike"), ("deformable", "tiled_deformable_attention")])
+def test_a_local_layer_works_on_its_own_share_of_the_heads_and_channels(kind, operator, monkeypatch):
+    sizes, module = [], {"swin": swin, "deformable": deformable}[kind]
+    for owner, name, axis in ((module, operator, -2), (convolution, "convolve", -1)):
+        plain = getattr(owner, name)
+        monkeypatch.setattr(
+            owner, name, lambda x, *rest, f=plain, axis=axis, **more: sizes.append(x.shape[axis]) or f(x, *rest, **more)
+        )
+    network = Network(
+        smoke(attention__kind=kind, attention__convolution="on", model__heads=7, model__head_dim=8, mesh__context=4)
+    )
+    parameters = network.with_worst_case_plan(abstract_state(network).parameters())
+    programs.block.eval_shape(*block_inputs(network, parameters, random_batch(network.config)))
+    assert set(sizes) == {2, 14}

@@ -85,7 +85,7 @@ def test_another_kind_of_file_is_refused_by_name(tmp_path, changes, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"image_dim": 1280}, "only those take an image with no image encoder"),
+        ({"image_dim": 1280}, "image-to-video"),
         ({"in_channels": 36}, "only those take an image with no image encoder"),
         ({"_class_name": "FluxTransformer2DModel"}, "is a FluxTransformer2DModel"),
     ],

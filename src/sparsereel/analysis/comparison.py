@@ -17,7 +17,10 @@ from sparsereel.analysis.sweep_folder import SweepFolder, SweepRun
 from sparsereel.analysis.sweep_origins import Mismatches, find_mismatches
 from sparsereel.config.run import RunConfig
 from sparsereel.data import read_clip
+from sparsereel.data.video.reader import survey
 from sparsereel.errors import InputError
+from sparsereel.evaluation.folders import Evaluator, find_videos
+from sparsereel.evaluation.pixel_measures import psnr, ssim
 
 type Videos = Int[np.ndarray, "videos T Y X 3"]
 
@@ -32,6 +35,7 @@ _SCORING += ("model.expert", "model.boundary")
 FIGURES = {
     "validation_loss": ("Held-out loss", ".5f"),
     "loss_change": ("Against the first", "+.2%"),
+    "dense_validation_loss": ("Run dense", ".5f"),
     "loss_at_equal_time": ("At equal time", ".5f"),
     "density": ("Density", ".3f"),
     "mass_kept": ("Mass kept", ".3f"),
@@ -39,34 +43,42 @@ FIGURES = {
     "time_to_first_loss": ("Time to the first's loss", ".2f"),
     "sample_psnr": ("Sample PSNR", ".1f"),
     "frame_psnr": ("Frame-to-frame PSNR", ".1f"),
+    "sample_ssim": ("Sample SSIM", ".3f"),
+    "motion": ("Motion", ".2f"),
+    "seams": ("Seams", ".2f"),
+    "subject_consistency": ("Subject consistency", ".3f"),
+    "frechet_distance": ("Fréchet distance", ".1f"),
 }
+_EVALUATED = ("motion", "seams", "subject_consistency", "frechet_distance")
 
 
-def compare_runs(workdir: str | Path) -> pd.DataFrame:
+def compare_runs(workdir: str | Path, *, features: str = "") -> pd.DataFrame:
     """Returns a table with a row for each run of a sweep, and NaN for a figure that the run lacks.
 
     A run has no figures if it is not finished, or if its clips or starting weights were not those of the others.
+    `features` names a model for the figures that need one, as for `evaluate`.
     """
-    return compare(workdir)[0]
+    return compare(workdir, features)[0]
 
 
-def compare(workdir: str | Path) -> tuple[pd.DataFrame, Mismatches]:
-    """Returns the table of `compare_runs`, and what it has warned of about the runs' clips and weights."""
+def compare(workdir: str | Path, features: str = "") -> tuple[pd.DataFrame, Mismatches]:
+    """Returns the table of `compare_runs`, and what a reader should know about the runs and their figures."""
     runs = SweepFolder(workdir).runs()
     configs = {run: run.config for run in runs.values()}
     unlike = warn_of_other_scoring({arm: configs[run] for (arm, _), run in runs.items()})
     finished = {run: config for run, config in configs.items() if run.workdir.has_finished(config)}
     mismatches = find_mismatches(finished)
+    logs = {run: _read_log(run) for run in finished if run not in mismatches.left_out}
+    evaluated = _evaluate(list(logs), features, mismatches.doubts)
     for remark in (*mismatches.left_out.values(), *mismatches.doubts):
         _logger.warning("%s", remark)
-    logs = {run: _read_log(run) for run in finished if run not in mismatches.left_out}
     shortest = pd.Series([log.last.train_seconds for log in logs.values()], dtype=float).min()
     first_arm, table = next(iter(runs))[0], []
     for (arm, seed), run in runs.items():
         row = {"arm": arm, "seed": seed, "finished": run in finished}
         if run in logs:
             videos, first = read_samples(run), runs[first_arm, seed]
-            row |= _own_figures(logs[run], videos, shortest)
+            row |= _own_figures(logs[run], videos, shortest) | evaluated.get(run, {})
             if first in logs and arm not in (first_arm, *unlike):
                 row |= _relative_figures(logs[run], videos, logs[first], read_samples(first))
         table.append(row)
@@ -108,12 +120,31 @@ def to_markdown(arms: pd.DataFrame) -> str:
 
 def read_samples(run: SweepRun) -> Videos | None:
     """Returns the validation videos of a run's last step, or None. Every run makes them from the same noise."""
-    data, step = run.config.data, run.workdir.logged_steps()
-    videos = [
-        read_clip(file, frames=data.frames, height=data.height, width=data.width, fps=data.fps)
-        for file in run.workdir.sample_files(step)
-    ]
+    data, files = run.config.data, run.workdir.sample_files(run.workdir.logged_steps())
+    frames = min((survey(file, data.fps).frames for file in files), default=0)  # a video from an image has its bucket's
+    videos = [read_clip(file, frames=frames, height=data.height, width=data.width, fps=data.fps) for file in files]
     return np.stack(videos) if videos else None
+
+
+def _evaluate(runs: list[SweepRun], features: str, remarks: list[str]) -> dict[SweepRun, dict[str, float]]:
+    """Measures each run's last validation videos. The reference is the first run's footage, if that is at hand."""
+    files = {run: found for run in runs if (found := run.workdir.sample_files(run.workdir.logged_steps()))}
+    if not files:
+        return {}
+    footage, references, figures = Path(runs[0].config.data.videos).expanduser(), [], {}
+    if features:
+        remarks.append(f"subject consistency and the Fréchet distance are taken on {features}")
+        try:
+            references = find_videos(footage)
+        except InputError as error:
+            remarks.append(f"there is no Fréchet distance, since {error}")
+    with Evaluator(features, references) as evaluator:
+        for run, own in files.items():
+            model = run.config.model
+            report = evaluator.measure(own, token_size=model.patch[2] * model.latent_stride[2])
+            figures[run] = {name: report[name] for name in _EVALUATED if report.get(name) is not None}
+            remarks += [warning for warning in report["warnings"] if warning not in remarks]
+    return figures
 
 
 def _scoring(config: RunConfig) -> dict[str, object]:
@@ -140,11 +171,11 @@ def _read_log(run: SweepRun) -> _Log:
 def _own_figures(log: _Log, videos: Videos | None, shortest: float) -> dict[str, float]:
     last, validated = log.last, log.validated
     figures = {name: last[name] for name in ("validation_loss", "density", "train_seconds")}
-    figures["mass_kept"] = log.mass_kept
+    figures["mass_kept"], figures["dense_validation_loss"] = log.mass_kept, last.dense_validation_loss
     if shortest > 0 and last.train_seconds > 0:  # the former is 0 if every step of some run compiled
         figures["loss_at_equal_time"] = np.interp(shortest, validated.train_seconds, validated.validation_loss)
     if videos is not None and videos.shape[1] > 1:
-        figures["frame_psnr"] = _psnr(videos[:, 1:], videos[:, :-1])
+        figures["frame_psnr"] = psnr(videos[:, 1:], videos[:, :-1])
     return figures
 
 
@@ -159,13 +190,9 @@ def _relative_figures(log: _Log, videos: Videos | None, first: _Log, first_video
         crossing = np.interp(target.validation_loss, losses[ends], seconds[ends])
         figures["time_to_first_loss"] = crossing / target.train_seconds
     if videos is not None and first_videos is not None and videos.shape == first_videos.shape:
-        figures["sample_psnr"] = _psnr(videos, first_videos)
+        figures["sample_psnr"] = psnr(videos, first_videos)
+        figures["sample_ssim"] = ssim(np.concatenate(videos), np.concatenate(first_videos))
     return figures
-
-
-def _psnr(a: Videos, b: Videos) -> float:
-    error = np.square(a.astype(np.float32) - b).mean()
-    return 10 * math.log10(255**2 / error) if error else math.inf
 
 
 def _cell(mean: float, spread: float, form: str) -> str:

@@ -13,7 +13,7 @@ from sparsereel.files import read_json
 from sparsereel.runs.metrics import read_rows
 from sparsereel.runs.workdir import Workdir
 
-_COMPARED = ("step", "validation_loss", "train_seconds", "density", "mass_kept")
+_COMPARED = ("step", "validation_loss", "train_seconds", "density", "mass_kept", "dense_validation_loss")
 
 
 class SweepRun(NamedTuple):
@@ -45,7 +45,7 @@ class SweepRun(NamedTuple):
         return RunConfig.from_dict(read_json(self.config_file))
 
     def compared_metrics(self) -> pd.DataFrame:
-        """Returns the five columns that runs are compared by, with NaN for gaps. A row takes 40 bytes of memory."""
+        """Returns the six columns that runs are compared by, with NaN for gaps. A row takes 48 bytes of memory."""
         file = self.workdir.metrics_file
         rows = read_rows(file) if file.is_file() else ()
         values = np.fromiter((tuple(map(row.get, _COMPARED)) for row in rows), np.dtype((float, len(_COMPARED))))

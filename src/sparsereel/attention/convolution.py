@@ -11,7 +11,8 @@ from jax import lax
 
 from pallas_kernels.backends import compute_capability
 from pallas_kernels.shapes import Array, Float
-from sparsereel.geometry.token_order import Grid
+from sparsereel.geometry.token_order import Grid, to_grid
+from sparsereel.sparsity.shard import Shard
 
 type _Video = Float[Array, "B T Y X W"]
 type _Kernel = Float[Array, "frames rows columns W"]
@@ -27,8 +28,9 @@ class DepthwiseConvolution(nnx.Module):
         scale = 0 if zero else np.prod(sides) ** -0.5
         self.kernel = nnx.Param(float(scale) * jax.random.normal(rngs.params(), (*sides, width)))
 
-    def __call__(self, x: _Video) -> _Video:
-        return convolve(x, self.kernel[...].astype(x.dtype))
+    def __call__(self, x: Float[Array, "B rows W"], grid: Grid, shard: Shard) -> Float[Array, "B T Y X own_channels"]:
+        """Returns the whole video's convolution in this device's share of the channels, from its tokens of all."""
+        return convolve(to_grid(shard.spread(x), grid), shard.own_heads(self.kernel[...].astype(x.dtype), axis=3))
 
 
 @jax.custom_vjp

@@ -1,5 +1,7 @@
 """Gives the parts from which attention kinds model their time and memory."""
 
+import math
+
 from sparsereel.parallel import ClusterConfig
 from sparsereel.parallel.costs import Cost, Workload
 
@@ -13,7 +15,17 @@ def video_bytes(work: Workload) -> int:
     return work.padded_tiles * work.heads * work.tile_bytes
 
 
-def gathering_cost(work: Workload, cluster: ClusterConfig, arrays: int, working_bytes: float = 0) -> Cost:
+def head_share(work: Workload) -> float:
+    """Returns the share of the heads that each device holds, once they are spread evenly."""
+    return math.ceil(work.heads / work.devices) / work.heads
+
+
+def spreading_cost(work: Workload, cluster: ClusterConfig, arrays: int, working_bytes: float = 0) -> Cost:
+    """Returns the cost of trading so many arrays between a share of the tokens and a share of the heads."""
+    return gathering_cost(work, cluster, arrays * head_share(work), working_bytes)
+
+
+def gathering_cost(work: Workload, cluster: ClusterConfig, arrays: float, working_bytes: float = 0) -> Cost:
     """Returns the cost of gathering so many arrays of the whole video onto every device."""
     sent = _TRIPS * arrays * video_bytes(work) * (1 - 1 / work.devices)
     within_node = work.devices <= cluster.devices_per_node

@@ -23,9 +23,10 @@ from sparsereel.model.layers import gelu, linear
 from sparsereel.parallel import ClusterConfig
 from sparsereel.parallel.costs import Cost, Workload
 from sparsereel.sparsity import AttentionConfig, AttentionInputs
+from sparsereel.sparsity.shard import Shard
 
 _OFFSET_SIDES = (3, 3, 3)
-_WORKING_ARRAYS = 10  # that the backward pass holds at once, each as large as the whole video's queries
+_WORKING_ARRAYS = 10  # that the backward pass holds at once, each as large as a device's queries
 _CHUNK_BYTES = 16  # for each gathered value
 # The measured time of each form on an H200, over that of its points' products at the sparse kernels' speed.
 _SLOWDOWN = {"tiled": 23, "published": 3300}
@@ -40,10 +41,16 @@ class OffsetNetwork(nnx.Module):
         self.pointwise = linear(model.width, math.prod(self.shape), model.dtype, rngs, zero=True)
         self.pointwise.preferred_element_type = jnp.float32  # bfloat16 would round a far offset coarsely
 
-    def __call__(self, x: Float[Array, "B T Y X W"]) -> Float[Array, "B T rows columns H points axes"]:
-        hidden = gelu(self.depthwise(x))
-        offsets = self.pointwise(_tile_means(hidden) if self.tiled else hidden)
-        return offsets.reshape(*offsets.shape[:-1], *self.shape)
+    def __call__(
+        self, x: Float[Array, "B N W"], grid: Grid, shard: Shard
+    ) -> Float[Array, "B T rows columns H points axes"]:
+        """Returns the whole video's offsets for this device's share of the heads, from its tokens of the input."""
+        hidden, width = gelu(self.depthwise(x, grid, shard)), x.shape[2]
+        if self.tiled:  # the tiles' means are few, so every device takes all their channels
+            offsets = self.pointwise(shard.all_heads(_tile_means(hidden), width, axis=4))
+            return shard.own_heads(offsets.reshape(*offsets.shape[:-1], *self.shape), axis=4)
+        offsets = self.pointwise(shard.collect(from_grid(hidden), width))
+        return to_grid(shard.spread(offsets.reshape(*offsets.shape[:-1], *self.shape)), grid)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +64,7 @@ class Deformable(AttentionKind):
     deformable_form: str
     freeze_offsets: bool
 
+    shards_itself = True
     convolves = True
     module_name = "offsets"
 
@@ -74,24 +82,28 @@ class Deformable(AttentionKind):
         return OffsetNetwork(model, self.offsets_shape, self.is_tiled, rngs)
 
     def attend(self, inputs: AttentionInputs, module: OffsetNetwork, context: LayerContext) -> Float[Array, "B N H D"]:
-        q, k, v, source = (to_grid(x, context.grid) for x in inputs)
-        offsets, window, options = module(source), self.deformable_window, context.kernel_options
+        shard, grid, window, options = context.shard, context.grid, self.deformable_window, context.kernel_options
+        q, k, v = (to_grid(shard.spread(x), grid) for x in (inputs.q, inputs.k, inputs.v))
+        offsets = module(inputs.source, grid, shard)
         if self.freeze_offsets:
             offsets = jax.lax.stop_gradient(offsets)
         if self.is_tiled:
-            return from_grid(tiled_deformable_attention(q, k, v, offsets, window=window, **options))
-        return from_grid(deformable_attention(q, k, v, offsets, window=window, backend=options["backend"]))
+            out = tiled_deformable_attention(q, k, v, offsets, window=window, **options)
+        else:
+            out = deformable_attention(q, k, v, offsets, window=window, backend=options["backend"])
+        return shard.collect(from_grid(out), inputs.q.shape[2])
 
     def density(self, grid: Grid) -> float:
         return min(math.prod(self.deformable_window) / math.prod(grid), 1)
 
     def cost(self, work: Workload, cluster: ClusterConfig, planned: Cost) -> Cost:
-        whole = costs.video_bytes(work)
+        share = costs.head_share(work)
+        own = share * costs.video_bytes(work)
         offsets = 0 if self.is_tiled else 4 * work.samples * work.tokens * work.heads * math.prod(self.offsets_shape)
-        working = _WORKING_ARRAYS * whole + 2 * offsets + _CHUNK_BYTES * min(CHUNK_VALUES, 1000 * whole)
-        like_density = self.density(work.grid) * _SLOWDOWN[self.deformable_form]
-        attending = costs.attending_cost(work, cluster, like_density, whole, working)
-        return costs.total(costs.gathering_cost(work, cluster, 4), attending)
+        working = _WORKING_ARRAYS * own + 2 * share * offsets + _CHUNK_BYTES * min(CHUNK_VALUES, 1000 * own)
+        like_density = share * self.density(work.grid) * _SLOWDOWN[self.deformable_form]
+        attending = costs.attending_cost(work, cluster, like_density, own, working)
+        return costs.total(costs.spreading_cost(work, cluster, 5), attending)
 
     def backend(self, config: AttentionConfig, q: jax.ShapeDtypeStruct, grid: Grid) -> str:
         if not self.is_tiled:

@@ -19,7 +19,7 @@ from sparsereel.attention.kind import AttentionKind, LayerContext
 from sparsereel.attention.swin import Swin
 from sparsereel.attention.window import Window
 from sparsereel.errors import InputError
-from sparsereel.geometry.token_order import from_grid, to_grid
+from sparsereel.geometry.token_order import from_grid
 from sparsereel.model import ModelConfig
 from sparsereel.parallel import ClusterConfig
 from sparsereel.parallel.costs import Cost, Workload
@@ -27,7 +27,7 @@ from sparsereel.sparsity import AttentionConfig, AttentionInputs
 
 KINDS: dict[str, type] = {"dense": Dense, "dsv": DSV, "window": Window, "swin": Swin, "deformable": Deformable}
 _CONVOLUTION_SIDES = (3, 7, 7)
-_CONVOLUTION_ARRAYS = 3  # that its backward pass holds at once, each as large as the whole video's queries
+_CONVOLUTION_ARRAYS = 3  # that its backward pass holds at once, each as large as a device's queries
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,8 @@ class LayerKind:
         cost = self.kind.cost(work, cluster, planned)
         if not self.convolves:
             return cost
-        return costs.total(cost, costs.gathering_cost(work, cluster, 1, _CONVOLUTION_ARRAYS * costs.video_bytes(work)))
+        working = _CONVOLUTION_ARRAYS * costs.video_bytes(work) / work.devices
+        return costs.total(cost, costs.spreading_cost(work, cluster, 2, working))
 
 
 class LayerAttention(nnx.Module):
@@ -71,7 +72,7 @@ class LayerAttention(nnx.Module):
         """Returns the local convolution of the layer's input, which is added after the output projection."""
         if self.convolution is None:
             return None
-        return context.shard.part(from_grid(self.convolution(to_grid(context.shard.whole(source), context.grid))))
+        return context.shard.collect(from_grid(self.convolution(source, context.grid, context.shard)), source.shape[2])
 
     def __call__(self, inputs: AttentionInputs, context: LayerContext) -> Float[Array, "B N H D"]:
         """Returns the attention's output for this device's tokens, before the projection."""

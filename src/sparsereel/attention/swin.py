@@ -28,6 +28,8 @@ class Swin(AttentionKind):
     swin_window: Grid  # the frames, rows and columns of tokens in a box
     shifted: bool = False
 
+    shards_itself = True
+
     def in_turn(self, turn: int) -> Self:
         return dataclasses.replace(self, shifted=turn % 2 == 1)
 
@@ -40,18 +42,20 @@ class Swin(AttentionKind):
             empty = jnp.zeros((len(x), TILE * len(boxes.counts), *x.shape[2:]), x.dtype)
             return empty.at[:, boxes.places].set(x, unique_indices=True)
 
-        q, k, v = pack(inputs.q), pack(inputs.k), pack(inputs.v)
+        q, k, v = (pack(context.shard.spread(x)) for x in (inputs.q, inputs.k, inputs.v))
         out = attend_alike(q, k, v, boxes.indices, boxes.counts, key_counts=boxes.lengths, **context.kernel_options)
-        return out.at[:, boxes.places].get(unique_indices=True)
+        return context.shard.collect(out.at[:, boxes.places].get(unique_indices=True), inputs.q.shape[2])
 
     def density(self, grid: Grid) -> float:
         return float((_box_sizes(grid, self.swin_window, self.shifted) ** 2).sum() / math.prod(grid) ** 2)
 
     def cost(self, work: Workload, cluster: ClusterConfig, planned: Cost) -> Cost:
-        tiles = -(-_box_sizes(work.grid, self.swin_window, self.shifted) // TILE)
-        packed = 0 if math.prod(self.swin_window) == 1 else int(tiles.sum()) * work.heads * work.tile_bytes
-        attending = costs.attending_cost(work, cluster, self.density(work.grid), packed, costs.LISTED_ARRAYS * packed)
-        return costs.total(costs.gathering_cost(work, cluster, 3), attending)
+        if math.prod(self.swin_window) == 1:
+            return costs.attending_cost(work, cluster, 0, 0, 0)
+        tiles, share = -(-_box_sizes(work.grid, self.swin_window, self.shifted) // TILE), costs.head_share(work)
+        packed, density = share * int(tiles.sum()) * work.heads * work.tile_bytes, share * self.density(work.grid)
+        attending = costs.attending_cost(work, cluster, density, packed, costs.LISTED_ARRAYS * packed)
+        return costs.total(costs.spreading_cost(work, cluster, 4), attending)
 
 
 class _PackedBoxes(NamedTuple):

@@ -48,7 +48,7 @@ _READ_BY = {
     "export": f"model.pretrained {_ENCODERS}",
     "plan": (
         f"{_SIZE} data.batch_size {_ARCHITECTURE} model.remat lora.rank {_KINDS} {_SELECTION} optimizer.accumulation "
-        "optimizer.kind optimizer.options.* optimizer.ema optimizer.clip_* optimizer.state "
+        "objective.kind optimizer.kind optimizer.options.* optimizer.ema optimizer.clip_* optimizer.state "
         "checkpoint.every validation.sample_every mesh.* "
         "parallel.strategy parallel.placement cluster.* offload.*"
     ),
@@ -87,6 +87,7 @@ NO_SPARSE_LAYER = (
 )
 _DSV_ALONE = "sparsity.density sparsity.budget_rule sparsity.cap_* sparsity.dropped_keys sparsity.dispatch "
 _DSV_ALONE += "sparsity.break_even sparsity.switch_* sparsity.min_dense_steps sparsity.profile_* sparsity.smoothing"
+_DSV_ALONE += " sparsity.dense_finish"
 _CONDITIONS = (
     _Condition("sparsity.mass sparsity.granule", _predicts, NO_SPARSE_LAYER, but_not_in="profile"),
     _Condition(f"{_DSV_ALONE} predictor.* sampler.dense_steps", _predicts, NO_SPARSE_LAYER),
@@ -137,6 +138,7 @@ _CONDITIONS = (
     _Condition(
         "objective.logit_*", lambda c: c.objective.distribution == "logit_normal", "objective.distribution is uniform"
     ),
+    _Condition("data.videos", lambda c: not c.data.prompts, "the videos of data.prompts take its place"),
     _Condition("steps", lambda c: not c.epochs, "epochs sets it"),
     _Condition("data.image_encoder", lambda c: c.model.image_dim, "this model reads no image encoder's tokens"),
     _Condition(

@@ -266,6 +266,26 @@ class RunConfig:
         return self.predictor.warmup_steps if self.predictor.warmup_steps and self.predicts else 0
 
     @property
+    def distils(self) -> bool:
+        """Whether the model learns from its own starting weights under dense attention, its teacher."""
+        return self.objective.kind == "distill"
+
+    @property
+    def for_teacher(self) -> "RunConfig":
+        """The config under which the frozen weights run by themselves, with dense attention."""
+        return dataclasses.replace(self, attention=AttentionConfig(kind="dense"), lora=LoraConfig())
+
+    @property
+    def has_frozen_weights(self) -> bool:
+        """Whether the run holds its starting weights: beneath a LoRA, or else as a copy for the teacher."""
+        return bool(self.lora.rank) or self.distils
+
+    @property
+    def first_dense_step(self) -> int:
+        """The step at which `sparsity.dense_finish` begins, or the one after the last."""
+        return self.steps + 1 - math.ceil(round(self.sparsity.dense_finish * max(self.steps - self.warmup_steps, 0), 6))
+
+    @property
     def micro_batch_size(self) -> int:
         return self.data.batch_size // self.optimizer.accumulation
 

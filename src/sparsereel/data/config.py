@@ -23,6 +23,7 @@ class DataConfig:
 
     videos: str = setting("", ON_RESUMING)
     more_videos: tuple[str, ...] = setting((), ON_RESUMING)  # Each is FOLDER or FOLDER:WEIGHT, and `videos` weighs 1.
+    prompts: str = setting("", ON_RESUMING)  # In the place of `videos`, the starting model samples this file's prompts.
     frames: int = setting(16, ON_SAMPLING)
     height: int = setting(128, ON_SAMPLING)
     width: int = setting(128, ON_SAMPLING)

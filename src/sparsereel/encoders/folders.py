@@ -1,4 +1,4 @@
-"""Finds a VAE, a text encoder or an image encoder, and tells what it gives without loading it."""
+"""Finds a VAE, a text or image encoder or a feature model, and tells what it gives without loading it."""
 
 import functools
 from pathlib import Path
@@ -10,6 +10,7 @@ from sparsereel.errors import InputError
 from sparsereel.files import read_json
 
 TEXT_CLASSES = {"t5": "T5EncoderModel", "umt5": "UMT5EncoderModel"}
+_VBENCH_SIDE = 224  # to which it scales the shorter side of a frame
 _PROCESSOR_FILE = "preprocessor_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", "spiece.model", "tokenizer_config.json", "special_tokens_map.json")
 
@@ -106,3 +107,25 @@ class ImageEncoder(_Encoder):
     @functools.cached_property
     def digest(self) -> str:
         return files_digest([*self.fetched().files, self.processor_file])
+
+
+class FeatureModel(_Encoder):
+    """Locates a transformers model of images or of videos, by whose features videos are judged."""
+
+    key, stem = "features", "model"
+
+    def __init__(self, source: str) -> None:
+        super().__init__(source)
+        files = [self.folder / name for name in ("video_preprocessor_config.json", _PROCESSOR_FILE)]
+        processor: dict[str, Any] = next((read_json(file) for file in files if file.is_file()), {})
+        if "model_type" not in self.settings or "image_mean" not in processor:
+            raise InputError(
+                f"{source} is not a model of images or videos in transformers' form, with the settings of its "
+                "processor. Name a folder or a Hub model such as facebook/dinov2-small"
+            )
+        self.mean, self.std = processor["image_mean"], processor["image_std"]
+        # A model of videos takes so many frames at once. It is 0 for a model of images.
+        self.frames: int = self.settings.get("num_frames") or self.settings.get("frames_per_clip") or 0
+        self.side: int = (
+            (self.settings.get("crop_size") or self.settings["image_size"]) if self.frames else _VBENCH_SIDE
+        )

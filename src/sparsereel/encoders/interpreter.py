@@ -18,7 +18,7 @@ def torch_python(*also_needed: str) -> str:
     python = str(Path(os.environ.get(VARIABLE) or sys.executable).expanduser())
     if missing := _missing(python, (*_NEEDED, *also_needed)):
         raise InputError(
-            f"Wan's VAE and text encoder run under torch, and {python} lacks {', '.join(missing)}. "
+            f"encoders and feature models run under torch, and {python} lacks {', '.join(missing)}. "
             f'Install sparsereel\'s extra, as in pip install ".[wan]", or set {VARIABLE} to a Python that has them'
         )
     return python

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from pallas_kernels.shapes import Float, Int
-from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
+from sparsereel.encoders.folders import FeatureModel, ImageEncoder, TextEncoder, Vae
 from sparsereel.encoders.interpreter import script_command
 from sparsereel.errors import InputError
 
@@ -66,6 +66,11 @@ class Worker:
         """Returns the image encoder's tokens of each image in turn."""
         model = {"folder": str(encoder.files[0].parent), "processor": str(encoder.processor_file.parent)}
         return self._call({"task": "encode_images", "model": model}, images)
+
+    def features(self, model: FeatureModel, frames: Int[np.ndarray, "T Y X 3"]) -> Float[np.ndarray, "rows W"]:
+        """Returns an image model's features of each frame, or a video model's one row for them all."""
+        settings = {name: getattr(model, name) for name in ("mean", "std", "frames", "side")}
+        return self._call({"task": "features", "model": {"folder": str(model.files[0].parent), **settings}}, frames)
 
     def decode_video(self, vae: Vae, latents: Float[np.ndarray, "t y x C"]) -> Int[np.ndarray, "T Y X 3"]:
         return self._call({"task": "decode_video", "model": {"folder": str(vae.files[0].parent)}}, latents)

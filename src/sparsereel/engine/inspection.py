@@ -16,12 +16,12 @@ from sparsereel.engine import programs
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.programs import BlockInputs, LayerReport, LayerSpec, Routing
 from sparsereel.errors import InputError
-from sparsereel.geometry.token_order import to_grid
 from sparsereel.model.blocks import Block, ModelInputs
 from sparsereel.parallel.attention import tiles_read
 from sparsereel.parallel.mesh import BY_SAMPLE, SHARED
 from sparsereel.parallel.selections import Selections
 from sparsereel.sparsity import AttentionInputs
+from sparsereel.sparsity.shard import WHOLE
 
 _program = functools.partial(jax.jit, static_argnums=0)
 
@@ -104,6 +104,6 @@ def _selections(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> Int[A
 @_program
 def _offsets(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> Array:
     def find(block: Block, inputs: AttentionInputs, context: LayerContext) -> Array:
-        return block.local.offsets(to_grid(context.shard.whole(inputs.source), context.grid))
+        return block.local.offsets(context.shard.whole(inputs.source), context.grid, WHOLE)
 
     return spec.model.mesh.replicate(programs.inspect_block(spec, find, inputs, routing, results=BY_SAMPLE))

@@ -112,6 +112,11 @@ class Network:
         self._own_density = np.array([layer.kind.density(config.grid) for layer in config.layers], float)
         self._lay_out = functools.lru_cache(1)(functools.partial(lay_out, self.mesh, config.grid, model.head_dim))
 
+    @functools.cached_property
+    def teacher(self) -> "Network":
+        """The network that runs this one's frozen weights by themselves, with dense attention."""
+        return Network(self.config.for_teacher, self.mesh, training=False)
+
     def predict(
         self, parameters: Parameters, inputs: ModelInputs, *, phase: Array | None = None, profile: bool = False
     ) -> tuple[Float[Array, "B N P"], Reports]:

@@ -23,7 +23,7 @@ from sparsereel.sparsity.stages import SparsityState
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Base:
-    """Holds the frozen weights under a LoRA."""
+    """Holds the frozen weights under a LoRA, which are also the teacher in distillation. With no LoRA it is a copy."""
 
     weights: Parts[Tree]
     # The digest of `model.pretrained` if these are its weights, which checkpoints then leave out.
@@ -50,7 +50,7 @@ class TrainState(NamedTuple):
         weights = self.working.flat() if self.working else [part.weights for part in self.model.flat()]
         if averaged and self.model.stem.average is not None:
             weights = [part.average for part in self.model.flat()]
-        if self.base:
+        if self.base:  # a teacher's copy is hidden by the trained weights, which have all the same names
             weights = list(map(lora.joined, self.base.weights.flat(), weights))
         predictors = None if self.predictors is None else [predictor.weights for predictor in self.predictors]
         return Parameters(Parts.of(weights), predictors, self.sparsity, self.plan)
@@ -79,6 +79,9 @@ def initial_state(
         if config.lora.rank:
             part, rest = lora.split_frozen(part)
             frozen.append(_freeze(network, number, rest, is_saved=not digest))
+        elif config.distils:  # a copy, since each step overwrites the trained weights
+            copy = jax.tree.map(jnp.copy, host.to_device(lora.split_frozen(part)[1]))
+            frozen.append(_freeze(network, number, copy, is_saved=not digest))
         parts.append(_start_part(network, part))
     predictor_weights, sparsity = stored_predictors or (new_predictors(config, predictor_key), _start_sparsity(network))
     predictors = list(map(start_predictor, predictor_weights)) or None
@@ -107,7 +110,7 @@ def freeze_blocks(network: Network, weights: Parts[Tree]) -> None:
 def abstract_state(network: Network, *, with_moments: bool = True) -> TrainState:
     """Returns the shapes and shardings of a state's arrays, beside its small NumPy ones. It allocates nothing.
 
-    Without moments it has the weights alone, and does not need the optimizer's class.
+    Without moments it has the weights alone, with no teacher, and does not need the optimizer's class.
     """
     config, mesh = network.config, network.mesh
 
@@ -115,9 +118,10 @@ def abstract_state(network: Network, *, with_moments: bool = True) -> TrainState
         key, frozen = jax.random.key(0), []
         parts = list(draw_weights(config.model, key, config.layers, config.lora))
         predictors = new_predictors(config, key)
-        if config.lora.rank:
-            parts, rest = map(list, zip(*map(lora.split_frozen, parts), strict=True))
+        if config.lora.rank or (config.distils and with_moments):
+            trained, rest = map(list, zip(*map(lora.split_frozen, parts), strict=True))
             frozen = [working_copy(config, number, part) for number, part in enumerate(rest)]
+            parts = trained if config.lora.rank else parts
         if with_moments:
             model = [start_weights(config.update_rule, part) for part in parts]
             return model, frozen, list(map(start_predictor, predictors)) or None

@@ -10,8 +10,9 @@ from jax import lax
 
 from pallas_kernels import TILE
 from pallas_kernels.shapes import Array, Int
-from pallas_kernels.tiles import pad_to_multiple, split_runs
+from pallas_kernels.tiles import count_runs, pad_to_multiple, split_runs
 from sparsereel.parallel.groups import CONTEXT, DATA, Group, real_tokens
+from sparsereel.parallel.moves import move_rows
 from sparsereel.sparsity.shard import Shard
 
 
@@ -44,8 +45,31 @@ class TileShard(SampleShard):
         return lax.collapse(tiles[:, self._tiles], 1, 3)
 
     def whole(self, x: Array, run: int = 1, axis: int = 1) -> Array:
-        everyone = Group(np.arange(len(self.placement))[None])
-        return everyone.whole_video(x.swapaxes(1, axis), self.placement, run, self.tokens).swapaxes(1, axis)
+        return self._everyone.whole_video(x.swapaxes(1, axis), self.placement, run, self.tokens).swapaxes(1, axis)
+
+    def spread(self, x: Array) -> Array:
+        x = pad_to_multiple(x, len(self.placement), axis=2)
+        by_device = self._everyone.swap(
+            jnp.moveaxis(x.reshape(*x.shape[:2], len(self.placement), -1, *x.shape[3:]), 2, 0)
+        )
+        by_tile = by_device.swapaxes(0, 1).reshape(len(x), self.placement.size, TILE, *by_device.shape[3:])
+        return lax.collapse(move_rows(by_tile, self.placement.ravel(), count_runs(self.tokens), 1), 1, 3)[
+            :, : self.tokens
+        ]
+
+    def collect(self, x: Array, heads: int) -> Array:
+        places = jnp.argsort(self.placement, axis=None)[: count_runs(self.tokens)]
+        by_tile = move_rows(split_runs(x, TILE, axis=1), places, self.placement.size, 1)
+        by_device = self._everyone.swap(by_tile.reshape(len(x), len(self.placement), -1, *x.shape[2:]).swapaxes(0, 1))
+        return lax.collapse(jnp.moveaxis(by_device, 0, 2), 2, 4)[:, :, :heads]
+
+    def own_heads(self, x: Array, axis: int) -> Array:
+        share = count_runs(x.shape[axis], len(self.placement))
+        padded = pad_to_multiple(x, len(self.placement), axis=axis)
+        return lax.dynamic_slice_in_dim(padded, share * lax.axis_index(CONTEXT), share, axis)
+
+    def all_heads(self, x: Array, heads: int, axis: int) -> Array:
+        return lax.slice_in_dim(lax.all_gather(x, CONTEXT, axis=axis, tiled=True), 0, heads, axis=axis)
 
     def pick(self, x: Array, rows: Int[Array, "*rows"]) -> Array:
         per_tile = x.shape[1] // len(self._tiles)
@@ -58,6 +82,10 @@ class TileShard(SampleShard):
 
     def max(self, x: Array) -> Array:
         return lax.pmax(jax.lax.stop_gradient(x), CONTEXT)
+
+    @property
+    def _everyone(self) -> Group:
+        return Group(np.arange(len(self.placement))[None])
 
     @property
     def _tiles(self) -> Int[Array, " tiles"]:

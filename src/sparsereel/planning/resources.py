@@ -135,7 +135,8 @@ def device_memory(config: RunConfig, attention: Sequence[Cost]) -> Memory:
 
 def schedule(config: RunConfig, attention: Sequence[Cost]) -> Schedule:
     """Estimates a training step's time and its transfers, given the cost of each layer's attention."""
-    return step_schedule(_storage(config), _workload(config), attention, config.cluster)
+    teacher = attention_at(config.for_teacher, 1) if config.distils else []
+    return step_schedule(_storage(config), _workload(config), attention, config.cluster, teacher)
 
 
 def attention_at(config: RunConfig, density: float) -> list[Cost]:
@@ -175,6 +176,7 @@ def _storage(config: RunConfig, *, training: bool = True) -> Storage:
         updates_early=config.optimizer.updates_early,
         local_weights=tuple(layer.count_weights(config.model) for layer in config.layers),
         lora_rank=config.lora.rank,
+        has_teacher=training and config.distils,
     )
 
 

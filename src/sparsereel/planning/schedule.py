@@ -35,9 +35,12 @@ def training_flops(model: ModelConfig, tokens: int, density: float, *, frozen: b
     return (4 if frozen else 6) * (model.layers * projections + ends) + 6 * model.layers * attention
 
 
-def step_schedule(storage: Storage, work: Workload, attention: Sequence[Cost], cluster: ClusterConfig) -> Schedule:
+def step_schedule(
+    storage: Storage, work: Workload, attention: Sequence[Cost], cluster: ClusterConfig, teacher: Sequence[Cost] = ()
+) -> Schedule:
     """Estimates a training step's time and transfers.
 
+    `teacher` is the cost of each layer's attention in any forward pass that makes the targets.
     It leaves out Python's own time, which dominates at small sizes, and FSDP's gathering of the weights.
     """
     model, offload = storage.model, storage.offload
@@ -50,18 +53,20 @@ def step_schedule(storage: Storage, work: Workload, attention: Sequence[Cost], c
     backward = (gradient_products + repeated) * products + (
         3 + storage.remat.count("inputs") / model.layers
     ) * attending
+    teaching = products + sum(cost.seconds for cost in teacher) / 4 if teacher else 0
     if not offload.active:
-        return Schedule(storage.micro_batches * (forward + backward), 0, 0)
+        return Schedule(storage.micro_batches * (teaching + forward + backward), 0, 0)
 
     state, gradients = storage.weights * storage.state_bytes, storage.weights * storage.computed_bytes
     weights = storage.weights * storage.weight_bytes
-    streamed, frozen = weights * offload.streams, storage.frozen * offload.streams
+    streamed, frozen = weights * offload.streams, storage.frozen * offload.streams * bool(storage.lora_rank)
     inputs = saved_activations(storage, work, attention) * offload.stores_inputs
     loops = []  # over the layers, each with its computation alone as its time
     for count in range(1, storage.micro_batches + 1):
         updates = storage.updates_in_passing and count == storage.micro_batches
         up, down = (state, state) if updates else (streamed, gradients)
         up += frozen + inputs + gradients * (count > 1)
+        loops += [Schedule(teaching, storage.frozen * offload.streams, 0)] if teacher else []
         loops += [Schedule(forward, streamed + frozen, inputs), Schedule(backward, up, down)]
     if offload.updates_on_cpu:
         loops.append(Schedule(storage.weights / _CPU_WEIGHTS_PER_SECOND, weights - streamed, 0))

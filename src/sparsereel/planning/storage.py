@@ -55,6 +55,7 @@ class Storage:
     updates_early: bool
     local_weights: tuple[int, ...]  # of each layer
     lora_rank: int
+    has_teacher: bool = False  # a frozen model that makes the targets, which under LoRA is the base
 
     @property
     def weights(self) -> float:
@@ -70,15 +71,15 @@ class Storage:
 
     @property
     def frozen_block(self) -> float:
-        """Returns the bytes of one block's frozen weights on one device, or 0 without a LoRA."""
+        """Returns the bytes of one block's frozen weights on one device, or 0 if none are frozen."""
         itemsize = 1 if self.frozen_in_fp8 else jnp.dtype(self.model.dtype).itemsize
-        return count_block_weights(self.model) * itemsize / self.devices if self.lora_rank else 0
+        return count_block_weights(self.model) * itemsize / self.devices if self.lora_rank or self.has_teacher else 0
 
     @property
     def frozen(self) -> float:
         """Returns the bytes of all frozen weights on one device. The stem and the output layer are float32."""
         ends = count_weights(self.model) - self.model.layers * count_block_weights(self.model)
-        return self.model.layers * self.frozen_block + 4 * ends / self.devices if self.lora_rank else 0
+        return self.model.layers * self.frozen_block + 4 * ends / self.devices if self.frozen_block else 0
 
     def keeps_last_product(self, samples: int) -> bool:
         """Returns whether the gate's gradient needs the feed-forward's output, as when it is not part of the matrix."""

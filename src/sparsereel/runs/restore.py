@@ -110,7 +110,7 @@ def _read_weights(run: Workdir, network: Network, step: int | None) -> TrainStat
 def _restore(checkpoint: Checkpoint, network: Network, like: TrainState) -> TrainState:
     """Reads the checkpoint, and any frozen base weights that it left in the pretrained model's files."""
     state = checkpoint.restore(like)
-    if digest := checkpoint.metadata["base"]:
+    if like.base and (digest := checkpoint.metadata["base"]):
         parts = open_pretrained(network.config, digest).read_parts()
         state = state._replace(base=Base(frozen_weights(network, parts), digest))
     return state

@@ -36,7 +36,7 @@ class SavedWeights:
     @property
     def base_digest(self) -> str:
         """Returns the digest of `model.pretrained` if that is what a LoRA adapts, or else an empty string."""
-        return self.checkpoint.metadata["base"]
+        return self.checkpoint.metadata["base"] if self.config.lora.rank else ""
 
     def trained_parts(self, *, averaged: bool) -> Iterator[Tree]:
         """Yields the trained weights of each part, or with `averaged` their moving average, if one was kept."""

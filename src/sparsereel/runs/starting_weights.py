@@ -27,7 +27,7 @@ class StartingWeights(NamedTuple):
 
     parts: Iterator[Tree] | None  # None for random weights
     digest: Callable[[], str]  # a function, since it may read every file
-    base_digest: str = ""  # that of `model.pretrained`, if a LoRA adapts exactly those weights
+    base_digest: str = ""  # that of `model.pretrained`, if the frozen weights are exactly those
 
 
 def starting_weights(config: RunConfig, *, complete: bool = False) -> StartingWeights:
@@ -53,12 +53,13 @@ def starting_weights(config: RunConfig, *, complete: bool = False) -> StartingWe
             )
         _logger.info("starting from the weights of %s at step %d", saved.run, saved.step)
         parts = inherited_parts(saved.parts(averaged=True), saved.config, config, complete)
-        return StartingWeights(parts, lambda: saved.digest, saved.base_digest if config.model.pretrained else "")
+        is_same_base = config.model.pretrained and config.lora.rank  # with no rank, any LoRA has been merged in
+        return StartingWeights(parts, lambda: saved.digest, saved.base_digest if is_same_base else "")
     if config.model.pretrained:
         _logger.info("starting from %s", config.model.pretrained)
         checkpoint = open_pretrained(config)
         parts = checkpoint.read_parts()
-        return StartingWeights(parts, checkpoint.digest, checkpoint.digest() if config.lora.rank else "")
+        return StartingWeights(parts, checkpoint.digest, checkpoint.digest() if config.has_frozen_weights else "")
     return StartingWeights(None, lambda: "")
 
 

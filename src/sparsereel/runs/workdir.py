@@ -40,6 +40,7 @@ class Workdir:
         self.samples = self.path / "samples"
         self.tensorboard = self.path / "tensorboard"
         self.jax_profiles = self.path / "jax_profiles"
+        self.sampled_clips = self.path / "sampled_clips"
         self.loras = self.path / "loras"
 
     def of_expert(self, expert: str) -> "Workdir":

@@ -44,7 +44,9 @@ def for_pretrained(config: RunConfig, *, for_profile: bool = False) -> RunConfig
         kind = ",".join("dense" if layer.kind.predicts else name for name, layer in pattern)
     # The optimizer's state is set for the memory model alone: the blocks' matrices are held in the computation's type.
     state = "compact" if config.model.dtype == "bfloat16" else "float32"
-    return with_pretrained(config.changed({"lora.rank": 0, "attention.kind": kind, "optimizer.state": state}))
+    return with_pretrained(
+        config.changed({"lora.rank": 0, "attention.kind": kind, "optimizer.state": state, "objective.kind": "flow"})
+    )
 
 
 def parameter_reader(

@@ -110,8 +110,10 @@ def vae_of(config: RunConfig) -> Vae | None:
 
 
 def to_frames(video: Float[np.ndarray, "t y x C"], vae: Vae | None, worker: Worker) -> Frames:
-    if vae:
-        return worker.decode_video(vae, video)
+    return worker.decode_video(vae, video) if vae else to_pixels(video)
+
+
+def to_pixels(video: Float[np.ndarray, "T Y X 3"]) -> Frames:
     return np.rint((np.clip(video, -1, 1) + 1) * 127.5).astype(np.uint8)
 
 

@@ -51,6 +51,7 @@ class SparsityConfig:
     switch_step: int = 0  # 0 switches when the predictor is accurate
     switch_recall: float = 0.95
     min_dense_steps: int = 200
+    dense_finish: float = 0.0  # This share of the steps after any warm-up, the last ones, attend densely.
     profile_every_dense: int = 25
     profile_every_sparse: int = 100
     profile_share: float = 1 / 16
@@ -59,7 +60,7 @@ class SparsityConfig:
     def __post_init__(self) -> None:
         require_between(0, 1, "sparsity", self, "density", "break_even", "switch_recall")
         require_between(0, 1, "sparsity", self, "mass", "cap_density", "profile_share", ends="(]")
-        require_between(0, 1, "sparsity", self, "smoothing", ends="[)")
+        require_between(0, 1, "sparsity", self, "smoothing", "dense_finish", ends="[)")
         require_one_of(GRANULES, "sparsity", self, "granule")
         require_one_of(("tiles", "keys"), "sparsity", self, "budget_rule")
         require_one_of(("ignored", "pooled"), "sparsity", self, "dropped_keys")

@@ -31,6 +31,25 @@ class Shard:
         """Gathers the whole video from every device's share, which undoes `part`."""
         return x
 
+    def spread(self, x: Float[Array, "B rows H *rest"]) -> Float[Array, "B N own_heads *rest"]:
+        """Trades this device's tokens of every head for the whole video of its share of the heads, or of channels.
+
+        Heads of zeros fill up the last shares.
+        """
+        return x
+
+    def collect(self, x: Float[Array, "B N own_heads *rest"], heads: int) -> Float[Array, "B rows H *rest"]:
+        """Undoes `spread`."""
+        return x
+
+    def own_heads(self, x: Array, axis: int) -> Array:
+        """Returns the share of the heads or channels that `spread` gives this device, of an array that has them all."""
+        return x
+
+    def all_heads(self, x: Array, heads: int, axis: int) -> Array:
+        """Gathers every device's share of the heads or channels, which undoes `own_heads`."""
+        return x
+
     def pick(self, x: Array, rows: Int[Array, "*rows"]) -> Array:
         """Returns some of the whole video's tokens or tiles, wherever they are held."""
         return x[:, rows]

@@ -40,10 +40,11 @@ from sparsereel.training.buckets import BucketNetworks
 from sparsereel.training.clock import StepClock
 from sparsereel.training.error_report import error_report, log_report
 from sparsereel.training.objectives import objective_of
+from sparsereel.training.sampled_clips import with_sampled_clips
 from sparsereel.training.step import train_step
 from sparsereel.training.step_metrics import Metrics
 from sparsereel.training.stopping import DataError, StopRequests, reading_data
-from sparsereel.training.validation import Samples, validation_loss
+from sparsereel.training.validation import Samples, validation_metrics
 
 _logger = logging.getLogger(__name__)
 
@@ -56,8 +57,8 @@ def train(config: RunConfig, workdir: str | Path, *, overwrite: bool = False) ->
     Under `model.expert=both` it trains each expert in turn, as a run of its own within `workdir`.
     """
     folder, config = Workdir(workdir), with_pretrained(config)
-    if len(runs := training_runs(folder, config)) > 1:
-        _train_experts(runs, overwrite)
+    if len(training_runs(folder, config)) > 1:
+        _train_experts(folder, config, overwrite)
         return
     config = continued(folder, config)
     _check_start(config)
@@ -66,6 +67,8 @@ def train(config: RunConfig, workdir: str | Path, *, overwrite: bool = False) ->
     with claimed(folder, config, overwrite=overwrite):
         check_same_sources(folder, sources)
         network = Network(config)
+        if config.data.prompts:
+            network = Network(config := with_sampled_clips(config, folder.sampled_clips))
         # Before JAX allocates anything, so that torch has the GPU to itself. The leader fills a shared cache.
         with leader_first():
             dataset = open_dataset(config)
@@ -82,13 +85,15 @@ def train(config: RunConfig, workdir: str | Path, *, overwrite: bool = False) ->
                 run.take_steps(writers)
 
 
-def _train_experts(runs: list[tuple[Workdir, RunConfig]], overwrite: bool) -> None:
-    for run, config in runs:  # so that the second does not fail only once the first has trained
-        _check_start(continued(run, config))
-        check_can_resume(run, config)
-    for run, config in runs:
-        _logger.info("the %s-noise expert trains in %s", config.model.expert, run.path)
-        train(config, run.path, overwrite=overwrite)
+def _train_experts(folder: Workdir, config: RunConfig, overwrite: bool) -> None:
+    for run, own in training_runs(folder, config):  # so that the second does not fail only once the first has trained
+        _check_start(continued(run, own))
+        check_can_resume(run, own)
+    if config.data.prompts:
+        config = with_sampled_clips(config, folder.sampled_clips)
+    for run, own in training_runs(folder, config):
+        _logger.info("the %s-noise expert trains in %s", own.model.expert, run.path)
+        train(own, run.path, overwrite=overwrite)
         gc.collect()  # its weights must leave the device before the next one's arrive
 
 
@@ -191,7 +196,7 @@ class _Run:
                 if is_leader():
                     write_json(self._folder.warmup_report, report)
             if self._dataset.held_out_clips and self._is_due(config.validation.every, at_start=True):
-                metrics["validation_loss"] = validation_loss(self._networks, self._state, self._dataset)
+                metrics |= validation_metrics(self._networks, self._state, self._dataset)
                 require_finite(step, validation_loss=metrics["validation_loss"])
         except DataError as error:
             failure = error
@@ -241,6 +246,9 @@ def _check_start(config: RunConfig) -> None:
     elif not config.model.init_from and (config.lora.rank or config.warmup_steps):
         key = "lora.rank" if config.lora.rank else "predictor.warmup_steps"
         raise InputError(f"{key} freezes the model, so it needs a trained one: set model.pretrained or model.init_from")
+    elif not config.model.init_from and (config.distils or config.data.prompts):
+        key = "objective.kind=distill" if config.distils else "data.prompts"
+        raise InputError(f"{key} needs a trained model to learn from: set model.pretrained or model.init_from")
     if config.steps < config.warmup_steps and not config.epochs:
         raise InputError(
             f"steps={config.steps} would end within predictor.warmup_steps={config.warmup_steps}, where the model is "

@@ -1,4 +1,4 @@
-"""Defines the base class of training objectives, and rectified flow."""
+"""Defines the base class of training objectives, rectified flow and velocity distillation."""
 
 import abc
 import dataclasses
@@ -17,6 +17,8 @@ from sparsereel.config.run import RunConfig
 from sparsereel.data.batches import Batch
 from sparsereel.diffusion.flow import TIMESTEPS, Noise, add_noise, logit_normal_levels, shifted
 from sparsereel.engine.network import Network, Parameters
+from sparsereel.engine.state import Base
+from sparsereel.errors import InputError
 from sparsereel.geometry.token_order import to_tokens
 from sparsereel.model import ModelConfig
 from sparsereel.model.blocks import ModelInputs, in_patches
@@ -30,6 +32,7 @@ class TrainedModel(NamedTuple):
 
     network: Network
     parameters: Parameters
+    frozen: Base | None = None
 
     @property
     def config(self) -> ModelConfig:
@@ -38,6 +41,12 @@ class TrainedModel(NamedTuple):
     def predict(self, inputs: ModelInputs, *, dense: bool = False) -> Prediction:
         """Runs a forward pass, through which no gradient flows. With `dense`, DSV's layers read every key."""
         return self.network.predict(self.parameters.all_dense() if dense else self.parameters, inputs)[0]
+
+    def predict_as_teacher(self, inputs: ModelInputs) -> Prediction:
+        """Runs the weights that the run started from, with dense attention and without the LoRA that it trains."""
+        if self.frozen is None:
+            raise InputError("a run keeps its starting weights only under a lora.rank, or objective.kind=distill")
+        return self.network.teacher.predict(Parameters(self.frozen.weights, None, None), inputs)[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +116,16 @@ class FlowMatching(Objective):
         return special.ndtr((special.logit(np.float64(level)) - self.logit_mean) / self.logit_std)
 
 
-OBJECTIVES: dict[str, type] = {"flow": FlowMatching}
+@dataclasses.dataclass(frozen=True)
+class Distillation(FlowMatching):
+    """Trains by velocity distillation: the target is what the frozen starting model predicts with dense attention."""
+
+    def inputs(self, batch: Batch, noise: Noise, model: TrainedModel) -> tuple[ModelInputs, Array]:
+        inputs, _ = super().inputs(batch, noise, model)
+        return inputs, model.predict_as_teacher(inputs)
+
+
+OBJECTIVES: dict[str, type] = {"flow": FlowMatching, "distill": Distillation}
 
 
 def objective_of(config: RunConfig) -> Objective:

@@ -63,8 +63,12 @@ def _report_users_classes(config: RunConfig) -> None:
 
 def report_step(bar: tqdm, before: SparsityState | None, after: SparsityState | None, metrics: Metrics) -> None:
     if "validation_loss" in metrics:
-        _logger.info("step %d: validation loss %.4f", metrics["step"], metrics["validation_loss"])
-    if before and after and before.stage != after.stage:
+        loss, dense = metrics["validation_loss"], metrics.get("dense_validation_loss")
+        beside = "" if dense in (None, loss) else f", and {dense:.4f} with dense attention"
+        _logger.info("step %d: validation loss %.4f%s", metrics["step"], loss, beside)
+    if before and after and before.stage > after.stage:
+        _logger.info("from step %d the run finishes with dense attention", metrics["step"])
+    if before and after and before.stage < after.stage:
         sparse = after.sparse
         _logger.info(
             "stage 2 started at step %d, with %d of %d layers sparse", metrics["step"], sparse.sum(), sparse.size
@@ -84,6 +88,6 @@ def report_end(network: Network, state: TrainState) -> None:
         _logger.warning(
             "the run ends with its warm-up, so only the predictors have trained. More `steps` train the model"
         )
-    if state.sparsity is not None and not state.sparsity.sparse.any():
+    if state.sparsity is not None and not state.sparsity.sparse.any() and not network.config.sparsity.dense_finish:
         why = network.stages.why_dense(state.sparsity, state.step)
         _logger.warning("no layer is sparse after %d steps: %s", state.step, why)

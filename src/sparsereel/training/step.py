@@ -25,7 +25,7 @@ from sparsereel.model.parts import Tree
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.randomness import Stream, generator
 from sparsereel.sparsity.predictor import PredictorGradients
-from sparsereel.sparsity.stages import Profile
+from sparsereel.sparsity.stages import Profile, SparsityState
 from sparsereel.training.objectives import Objective, TrainedModel, loss_and_gradient, objective_of
 from sparsereel.training.step_metrics import (
     Metrics,
@@ -62,7 +62,7 @@ def learn(
     objective, parameters, phase = objective_of(network.config), state.parameters(), _phase(network.config, state)
     results: Any = None
     for count, (micro_batch, noise) in enumerate(_micro_batches(network.config, objective, state, batch), start=1):
-        inputs, target = objective.inputs(micro_batch, noise, TrainedModel(network, parameters))
+        inputs, target = objective.inputs(micro_batch, noise, TrainedModel(network, parameters, state.base))
         parameters = _planned(network, state, parameters, inputs, results)
         prediction, backward, reports = network.vjp(parameters, inputs, phase=phase, profile=profile and count == 1)
         loss, d_prediction = loss_and_gradient(objective, prediction, target, noise, network.predicted_tokens(inputs))
@@ -76,7 +76,7 @@ def warm_up(network: Network, state: TrainState, batch: Batch, *, profile: bool 
     objective, parameters, phase = objective_of(network.config), state.parameters(), _phase(network.config, state)
     results: Any = None
     for count, (micro_batch, noise) in enumerate(_micro_batches(network.config, objective, state, batch), start=1):
-        inputs, target = objective.inputs(micro_batch, noise, TrainedModel(network, parameters))
+        inputs, target = objective.inputs(micro_batch, noise, TrainedModel(network, parameters, state.base))
         parameters = _planned(network, state, parameters, inputs, results)
         prediction, reports = network.predict(parameters, inputs, phase=phase, profile=profile and count == 1)
         loss, _ = loss_and_gradient(objective, prediction, target, noise, network.predicted_tokens(inputs))
@@ -95,7 +95,7 @@ def train_step(
     config, step = network.config, state.step + 1
     is_warming_up = step <= config.warmup_steps
     if state.sparsity is not None and not is_warming_up:
-        state = state._replace(sparsity=network.stages.advance(state.sparsity, step))
+        state = state._replace(sparsity=_sparsity_at(network, state.sparsity, step))
     profile = _wants_profile(network, state, range(step, step + 1) if profiled_steps is None else profiled_steps)
     if is_warming_up:
         results = warm_up(network, state, batch, profile=profile)
@@ -111,6 +111,16 @@ def train_step(
             predictors=optimizer.update_predictors(state.predictors, gradients, rate, norm_if_finite)
         )
     return _record(network, jax.block_until_ready(state), results, norm, norm_if_finite)
+
+
+def _sparsity_at(network: Network, sparsity: SparsityState, step: int) -> SparsityState:
+    """Returns the stage and the sparse layers of a step after the warm-up. A dense finish goes back to stage 1."""
+    config = network.config
+    if config.sparsity.dense_finish and step >= config.first_dense_step:
+        return sparsity._replace(stage=1, sparse=np.zeros_like(sparsity.sparse))
+    if config.sparsity.dense_finish and config.warmup_steps and step >= config.sparsity.switch_step:
+        sparsity = sparsity._replace(stage=2)  # as it was before any finish, if `steps` has been raised since
+    return network.stages.advance(sparsity, step)
 
 
 def _micro_batches(

@@ -29,7 +29,16 @@ from sparsereel.training.stopping import reading_data
 _DEFAULT_PROMPTS = 2
 
 
-def validation_loss(networks: BucketNetworks, state: TrainState, dataset: Dataset) -> float:
+def validation_metrics(networks: BucketNetworks, state: TrainState, dataset: Dataset) -> dict[str, float]:
+    """Returns the held-out loss and, for a model with DSV layers, that of the same weights under dense attention."""
+    loss = validation_loss(networks, state, dataset)
+    if state.sparsity is None:
+        return {"validation_loss": loss}
+    dense = validation_loss(networks, state, dataset, dense=True) if state.sparsity.stage == 2 else loss
+    return {"validation_loss": loss, "dense_validation_loss": dense}
+
+
+def validation_loss(networks: BucketNetworks, state: TrainState, dataset: Dataset, *, dense: bool = False) -> float:
     """Returns the held-out loss, on the same crops, noise levels and noise at every step and in every run."""
     config = networks.base.config
     count, size = config.validation.batches * config.data.batch_size, config.micro_batch_size
@@ -38,6 +47,7 @@ def validation_loss(networks: BucketNetworks, state: TrainState, dataset: Datase
     for first in range(0, count, size):
         network = networks.at(dataset.size_of(dataset.validation_clip(first)))
         parameters = grown.get(network) or networks.parameters(state, network, averaged=True)
+        parameters = parameters.all_dense() if dense else parameters
         with reading_data():
             own = dataset.validation_batch(range(first, first + size)[network.mesh.local_rows(size, BY_SAMPLE)])
         batch = network.mesh.from_local_rows(own, size, BY_SAMPLE)

@@ -41,6 +41,14 @@ class StoredFrame(NamedTuple):
     field_order: str | None = None  # if it is interlaced: "tff", "bff", or "auto" where the frame says which
 
 
+def frame_rate(path: Path) -> float:
+    """Returns a video's own mean number of frames a second."""
+    with contextlib.closing(stored_frames(path, still=False)) as frames:
+        first = next(frames)  # this gives the reason if the file is unusable
+    with _open(path) as container:
+        return float(_video_stream(path, container).average_rate or 1 / first.duration)
+
+
 def stored_frames(path: Path, *, still: bool) -> Generator[StoredFrame]:
     """Yields every frame in the order shown, or the one picture of a `still`. There is at least one."""
     try:

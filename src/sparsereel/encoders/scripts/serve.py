@@ -1,6 +1,7 @@
 """Runs the encoders for `Worker`. A message either way is a line of JSON, and then the bytes of any array."""
 
 import gc
+import inspect
 import json
 import logging
 import os
@@ -21,6 +22,7 @@ from diffusers.pipelines.wan.pipeline_wan import prompt_clean  # noqa: E402
 from PIL import Image  # noqa: E402
 
 MOST_TOKENS = 512
+FRAMES_AT_ONCE = 16
 OUT_OF_MEMORY_SIGNS = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "STATUS_NOT_INITIALIZED")
 
 
@@ -80,8 +82,39 @@ class ImageEncoder:
         return self.model(**inputs, output_hidden_states=True).hidden_states[-2].flatten(0, 1)  # as Wan was trained
 
 
-def load_whole(kind: Any, folder: str, dtype: torch.dtype) -> Any:
-    model, report = kind.from_pretrained(folder, dtype=dtype, use_safetensors=True, output_loading_info=True)
+class FeatureModel:
+    def __init__(self, device: str, folder: str, mean: list[float], std: list[float], frames: int, side: int) -> None:
+        kind = transformers.MODEL_MAPPING[type(transformers.AutoConfig.from_pretrained(folder))]
+        # ViT's pooler is a layer for a classifier, which most checkpoints never trained.
+        model = load_whole(kind, folder, torch.float32, **if_taken(kind.__init__, add_pooling_layer=False))
+        self.model, self.frames, self.side = getattr(model, "vision_model", model).to(device), frames, side
+        self.mean, self.std = (torch.tensor(values, device=device)[:, None, None] for values in (mean, std))
+
+    def features(self, frames: np.ndarray) -> torch.Tensor:
+        if self.frames:
+            pixels = self.scaled(frames[np.linspace(0, len(frames) - 1, self.frames).round().astype(int)], True)
+            top, left = ((size - self.side) // 2 for size in pixels.shape[2:])
+            return self.model(pixels[None, :, :, top : top + self.side, left : left + self.side])[0].mean(1)
+        options, rows = if_taken(self.model.forward, interpolate_pos_encoding=True), []
+        for start in range(0, len(frames), FRAMES_AT_ONCE):
+            output = self.model(self.scaled(frames[start : start + FRAMES_AT_ONCE], False), **options)  # as in VBench
+            pooled = getattr(output, "pooler_output", None)
+            rows.append(output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1))
+        return torch.cat(rows)
+
+    def scaled(self, frames: np.ndarray, antialias: bool) -> torch.Tensor:
+        pixels = torch.tensor(frames, device=self.mean.device).movedim(-1, 1) / 255
+        size = [self.side * own // min(frames.shape[1:3]) for own in frames.shape[1:3]]
+        pixels = torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=antialias)
+        return (pixels - self.mean) / self.std
+
+
+def if_taken(function: Any, **options: bool) -> dict[str, bool]:
+    return {name: value for name, value in options.items() if name in inspect.signature(function).parameters}
+
+
+def load_whole(kind: Any, folder: str, dtype: torch.dtype, **options: bool) -> Any:
+    model, report = kind.from_pretrained(folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **options)
     if report["missing_keys"]:  # they would be drawn at random
         raise ValueError(f"it lacks {min(report['missing_keys'])}")
     return model
@@ -149,8 +182,12 @@ class Server:
             self.loaded.model.to(self.device)
         else:
             log(logging.INFO, f"loading {request['model']['folder']} with torch, on {self.device}")
-            kind: Any = {"encode_text": TextEncoder, "encode_images": ImageEncoder}.get(request["task"], Vae)
-            self.loaded = kind(self.device, **request["model"])
+            kinds: dict[str, Any] = {
+                "encode_text": TextEncoder,
+                "encode_images": ImageEncoder,
+                "features": FeatureModel,
+            }
+            self.loaded = kinds.get(request["task"], Vae)(self.device, **request["model"])
         if self.keeps_models:
             self.kept[key] = self.loaded
         self.description = request["model"]

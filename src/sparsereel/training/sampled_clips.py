@@ -1,0 +1,98 @@
+"""Makes a run's clips from `data.prompts`, by sampling the model that it starts from with dense attention.
+
+The results go straight into a prepared folder, so latents are never decoded and encoded again.
+"""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from sparsereel.config.pretrained import open_pretrained
+from sparsereel.config.run import RunConfig
+from sparsereel.data.buckets import Size
+from sparsereel.data.captions.prompts import Prompt, read_prompts
+from sparsereel.data.prepared import arrays, stores
+from sparsereel.data.prepared.destination import check_destination
+from sparsereel.data.prepared.index import CLIPS, Clip, Prepared, Window, frame_settings, write_index
+from sparsereel.data.prepared.preparation import encoding_of
+from sparsereel.digests import digest
+from sparsereel.encoders.folders import TextEncoder, Vae
+from sparsereel.encoders.worker import Worker
+from sparsereel.errors import InputError
+from sparsereel.parallel.processes import barrier, decided_by_leader, is_leader, leader_first
+from sparsereel.runs.datasets import check_encoders
+from sparsereel.runs.experts import sampling_sources
+from sparsereel.runs.starting_weights import weights_digest
+from sparsereel.sampling.loading import for_pretrained
+from sparsereel.sampling.model import SampledModel
+from sparsereel.sampling.requests import EncodedRequests, Request
+from sparsereel.sampling.videos import denoised, to_pixels
+
+_logger = logging.getLogger(__name__)
+
+
+def with_sampled_clips(config: RunConfig, folder: Path) -> RunConfig:
+    """Samples the videos that `folder` lacks, and returns the config that trains on it."""
+    if config.encoded_data.given_count:
+        raise InputError(
+            "an image-to-video model takes its images from clips, so it needs data.videos, not data.prompts"
+        )
+    check_encoders(config)
+    teacher = for_pretrained(config.for_teacher.changed({"predictor.init_from": ""}))
+    prompts = read_prompts(config.data.prompts)
+    requests = [_request(teacher, prompt, number) for number, prompt in enumerate(prompts)]
+    with leader_first():
+        check_destination(folder)
+        prepared = _planned(teacher, requests, folder)
+    clips = prepared.clips
+    missing = decided_by_leader(lambda: [n for n, clip in enumerate(clips) if not arrays.intact_length(clip.array)])
+    if missing:
+        _logger.info("sampling %d of the %d prompts, with dense attention, into %s", len(missing), len(clips), folder)
+        _sample(teacher, {clips[number].array: requests[number] for number in missing})
+    if is_leader():
+        write_index(folder, prepared)
+    barrier()
+    return config.changed({"data.prompts": "", "data.videos": str(folder.absolute())})
+
+
+def _request(teacher: RunConfig, prompt: Prompt, number: int) -> Request:
+    """Returns a prompt's request, with noise of its own."""
+    if prompt.image or prompt.last_image or "data.fps" in prompt.settings:
+        raise InputError(f"data.prompts takes no images or frame rates, and {prompt.text!r:.60} has one")
+    return Request(prompt.text, teacher.changed({"seed": (teacher.seed + number) % 2**32, **prompt.settings}))
+
+
+def _planned(teacher: RunConfig, requests: list[Request], folder: Path) -> Prepared:
+    """Returns the folder's index, and stores its captions. A video's array is named by all that it depends on."""
+    data, texts, digests = teacher.encoded_data, dict[str, Path](), {}
+    if data.vae:
+        digests[Vae.key] = Vae(data.vae).digest
+    if data.text_encoder:
+        encoder, captions = TextEncoder(data.text_encoder), dict.fromkeys(["", *(own.prompt for own in requests)])
+        digests[encoder.key] = encoder.digest
+        with Worker() as worker:
+            texts = {text: stores.store_caption(text, folder / CLIPS, encoder, worker) for text in captions}
+    sources = [own for _, own in sampling_sources(None, teacher).values()]
+    weights = [
+        weights_digest(own.model.init_from) if own.model.init_from else open_pretrained(own).digest() for own in sources
+    ]
+    clips = []
+    for number, (prompt, own, _) in enumerate(requests):
+        size, sampler = Size.of(own.data), dataclasses.asdict(own.sampler_in_effect)
+        name = digest(weights, digests, prompt, own.seed, size, own.flow.shift, own.model.boundary, sampler)
+        window = Window(0, folder / CLIPS / f"{name}{arrays.SUFFIX}")
+        clips.append(Clip(f"prompt {number + 1}", name, prompt, size.frames, (window,), size, texts.get(prompt)))
+    return Prepared(clips, encoding_of(data), digests, texts.get(""), frame_settings(data, latents=bool(data.vae)))
+
+
+def _sample(teacher: RunConfig, requests: dict[Path, Request]) -> None:
+    model, encoded = SampledModel(None, teacher, is_reused=len(requests) > 1), EncodedRequests(teacher)
+    with leader_first():
+        encoded.add(list(requests.values()))
+    for array, request in tqdm(requests.items(), desc="sampling clips", unit="clip", disable=not is_leader()):
+        video = denoised(model, request, encoded)
+        if is_leader():
+            arrays.write_array(array, video if teacher.model.takes_latents else to_pixels(video))
+        barrier()
