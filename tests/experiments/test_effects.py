@@ -25,6 +25,7 @@ OTHER_VALUES = {
     "data.more_videos": ("/other",),
     "data.prompts": "/other.txt",
     "sparsity.dense_finish": 0.5,
+    "sparsity.tolerance": 0.1,
     "data.image_encoder": "/other",
     "data.given_frames": "first",
     "model.expert": "high",

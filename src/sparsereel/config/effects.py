@@ -87,7 +87,7 @@ NO_SPARSE_LAYER = (
 )
 _DSV_ALONE = "sparsity.density sparsity.budget_rule sparsity.cap_* sparsity.dropped_keys sparsity.dispatch "
 _DSV_ALONE += "sparsity.break_even sparsity.switch_* sparsity.min_dense_steps sparsity.profile_* sparsity.smoothing"
-_DSV_ALONE += " sparsity.dense_finish"
+_DSV_ALONE += " sparsity.dense_finish sparsity.tolerance"
 _CONDITIONS = (
     _Condition("sparsity.mass sparsity.granule", _predicts, NO_SPARSE_LAYER, but_not_in="profile"),
     _Condition(f"{_DSV_ALONE} predictor.* sampler.dense_steps", _predicts, NO_SPARSE_LAYER),
@@ -100,9 +100,12 @@ _CONDITIONS = (
     ),
     _Condition("attention.backend", lambda c: c.attention_kinds != [Dense()], "every layer attends densely"),
     _Condition(
-        "sparsity.cap_* sparsity.budget_rule sparsity.dispatch sparsity.break_even",
+        "sparsity.cap_* sparsity.budget_rule sparsity.dispatch sparsity.break_even sparsity.tolerance",
         lambda c: not c.sparsity.density,
         "sparsity.density fixes every budget. Set it to 0 to leave them to the profiler",
+    ),
+    _Condition(
+        "sparsity.cap_* sparsity.budget_rule", lambda c: not c.sparsity.tolerance, "sparsity.tolerance sets the budgets"
     ),
     _Condition("sparsity.break_even", lambda c: c.sparsity.dispatch, "sparsity.dispatch is off"),
     _Condition(

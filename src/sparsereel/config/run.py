@@ -266,6 +266,11 @@ class RunConfig:
         return self.predictor.warmup_steps if self.predictor.warmup_steps and self.predicts else 0
 
     @property
+    def calibrates(self) -> bool:
+        """Whether the budgets are set by measuring the output's error, and not by the profiler or a fixed density."""
+        return bool(self.sparsity.tolerance) and self.predicts and not self.sparsity.density
+
+    @property
     def distils(self) -> bool:
         """Whether the model learns from its own starting weights under dense attention, its teacher."""
         return self.objective.kind == "distill"

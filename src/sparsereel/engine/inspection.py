@@ -69,15 +69,15 @@ def visit(
 
 
 @_program
-def attention_error(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> Float[Array, " 2"]:
-    """Returns the squared norms of a sparse layer's difference from dense attention, and of the latter."""
+def attention_error(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> Float[Array, "H 2"]:
+    """Returns the squared norms of each head's difference from dense attention, and of the latter."""
 
     def measure(block: Block, inputs: AttentionInputs, context: LayerContext) -> Array:
         sparse, dense = (
             context.shard.mask(block.local(inputs, own).astype(jnp.float32), 0, axis=1)
             for own in (context, context.attending_densely())
         )
-        return context.shard.mean(jnp.stack([jnp.square(sparse - dense).sum(), jnp.square(dense).sum()]))
+        return context.shard.mean(jnp.stack([jnp.square(x).sum((0, 1, 3)) for x in (sparse - dense, dense)], axis=1))
 
     return programs.inspect_block(spec, measure, inputs, routing, results=SHARED)
 

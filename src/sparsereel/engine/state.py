@@ -84,6 +84,8 @@ def initial_state(
             frozen.append(_freeze(network, number, copy, is_saved=not digest))
         parts.append(_start_part(network, part))
     predictor_weights, sparsity = stored_predictors or (new_predictors(config, predictor_key), _start_sparsity(network))
+    if stored_predictors and sparsity is not None:
+        sparsity = network.stages.inherited(sparsity)
     predictors = list(map(start_predictor, predictor_weights)) or None
     predictors = mesh.replicate(predictors)
     if config.offload.active:

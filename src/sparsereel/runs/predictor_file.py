@@ -28,7 +28,7 @@ def write_predictors(
 ) -> None:
     """Writes the predictors' weights, stacked by layer, with the sparsity state and the settings that shaped them."""
     arrays = {name: np.stack([layer[name] for layer in predictors]) for name in predictors[0]}
-    arrays |= {name: np.array(value, order="C") for name, value in sparsity._asdict().items()}
+    arrays |= {name: np.array(value, order="C") for name, value in sparsity._asdict().items() if value is not None}
     _FORMAT.write(path, arrays, settings=json.dumps(_settings(config)), **{RUN_ID: run_id})
 
 
@@ -51,7 +51,7 @@ def read_stored_predictors(path: Path, config: RunConfig) -> tuple[list[Weights]
     for key, value in _settings(config).items():
         if stored.get(key, "") != value:
             raise InputError(f"predictor.init_from: {path} is for {key}={stored.get(key, '')}, not {value}")
-    sparsity = SparsityState(**{name: arrays.pop(name) for name in SparsityState._fields})
+    sparsity = SparsityState(**{name: arrays.pop(name) for name in SparsityState._fields if name in arrays})
     sparsity = sparsity._replace(stage=int(sparsity.stage), profiles=int(sparsity.profiles))
     predictors = [{name: stacked[layer] for name, stacked in arrays.items()} for layer in range(len(sparsity.sparse))]
     return predictors, sparsity

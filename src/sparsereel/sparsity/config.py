@@ -39,6 +39,7 @@ class AttentionConfig:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SparsityConfig:
     density: float = setting(0.0, ON_SAMPLING)  # 0 leaves budgets to the profiler and layers to the dispatcher
+    tolerance: float = 0.0  # Above 0, the warm-up ends by taking the least budgets whose output error is within this.
     granule: int = TILE
     mass: float = 0.9
     budget_rule: str = "tiles"
@@ -60,7 +61,7 @@ class SparsityConfig:
     def __post_init__(self) -> None:
         require_between(0, 1, "sparsity", self, "density", "break_even", "switch_recall")
         require_between(0, 1, "sparsity", self, "mass", "cap_density", "profile_share", ends="(]")
-        require_between(0, 1, "sparsity", self, "smoothing", "dense_finish", ends="[)")
+        require_between(0, 1, "sparsity", self, "smoothing", "dense_finish", "tolerance", ends="[)")
         require_one_of(GRANULES, "sparsity", self, "granule")
         require_one_of(("tiles", "keys"), "sparsity", self, "budget_rule")
         require_one_of(("ignored", "pooled"), "sparsity", self, "dropped_keys")

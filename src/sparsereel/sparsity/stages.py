@@ -30,6 +30,12 @@ class SparsityState(NamedTuple):
     recall: Float[np.ndarray, " layers"]  # the mass that the predictor keeps, over the most that the budgets allow
     budgets: Int[np.ndarray, "layers H"]  # in granules
     sparse: Bool[np.ndarray, " layers"]
+    # Each head's density under `sparsity.tolerance`, in the place of the profiler's. It is 0 until it is measured.
+    calibrated: Float[np.ndarray, "layers H"] | None = None
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.calibrated is not None and bool(self.calibrated.any())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +50,8 @@ class Stages:
     def initial_state(self, layers: int, heads: int) -> SparsityState:
         full = np.ones((layers, heads), np.float32)
         recall, sparse = np.zeros(layers, np.float32), np.zeros(layers, bool)
-        return SparsityState(1, 0, full, full, recall, self._budgets(full, full), sparse)
+        calibrated = np.zeros_like(full) if self.config.tolerance else None
+        return self.resized(SparsityState(1, 0, full, full, recall, np.ones_like(full, np.int32), sparse, calibrated))
 
     def wants_profile(self, state: SparsityState, step: int) -> bool:
         every = self.config.profile_every_dense if state.stage == 1 else self.config.profile_every_sparse
@@ -60,12 +67,13 @@ class Stages:
             return (old + weight * (new - old)).astype(np.float32)
 
         granules_needed = np.minimum((best < self.config.mass).sum(axis=-1) + 1, self.granules)
-        key_density = average(state.key_density, key_density)
-        tile_density = average(state.tile_density, granules_needed / self.granules)
-        budgets = self._budgets(key_density, tile_density)
+        state = state._replace(
+            key_density=average(state.key_density, key_density),
+            tile_density=average(state.tile_density, granules_needed / self.granules),
+        )
+        budgets = self._budgets(state)
         kept, most = (np.take_along_axis(mass, budgets[..., None] - 1, -1).sum((1, 2)) for mass in (predicted, best))
-        recall = average(state.recall, kept / most)
-        return SparsityState(state.stage, profiles, key_density, tile_density, recall, budgets, state.sparse)
+        return state._replace(profiles=profiles, recall=average(state.recall, kept / most), budgets=budgets)
 
     def advance(self, state: SparsityState, step: int) -> SparsityState:
         """Decides the stage, and whether each layer is sparse, for the step that is about to run."""
@@ -79,8 +87,14 @@ class Stages:
 
     def resized(self, state: SparsityState) -> SparsityState:
         """Sets the budgets and the sparse layers anew, for a state from another video size or from other settings."""
-        state = state._replace(budgets=self._budgets(state.key_density, state.tile_density))
+        state = state._replace(budgets=self._budgets(state))
         return state._replace(sparse=self._gains(state)) if state.stage == 2 else state
+
+    def inherited(self, state: SparsityState) -> SparsityState:
+        """Returns another run's state for this one to start from. Only a run with a tolerance keeps its calibration."""
+        if not self.config.tolerance:
+            return self.resized(state._replace(calibrated=None))
+        return state if state.is_calibrated else state._replace(calibrated=np.zeros_like(state.tile_density))
 
     def for_sampling(self, state: SparsityState, given: Collection[str]) -> SparsityState:
         """Returns the state under which the keys that were `given` take effect, or raises if there is none.
@@ -94,6 +108,8 @@ class Stages:
             idle |= {
                 f"sparsity.{name}" for name in ("cap_density", "cap_keys", "budget_rule", "dispatch", "break_even")
             }
+        if state.is_calibrated and (caps := {key for key in given if key.startswith("sparsity.cap_")}):
+            raise no_effect(min(caps), "this checkpoint's budgets were calibrated. sparsity.density sets others")
         if refused := idle & set(given):
             raise no_effect(min(refused), "every layer of this checkpoint is dense. sparsity.density makes them sparse")
         return state
@@ -112,6 +128,8 @@ class Stages:
             return f"sparsity.switch_step is {config.switch_step}"
         if state.stage == 1 and not config.switch_step and step <= config.min_dense_steps:
             return f"sparsity.min_dense_steps is {config.min_dense_steps}"
+        if state.is_calibrated:
+            return f"no layer is within sparsity.tolerance={config.tolerance:g} at a density that would pay"
         need = f"the sparsest layer needs density {self._lowest_need(state):.2f} to hold sparsity.mass"
         gains = self._gains(state)
         if not gains.any():
@@ -147,8 +165,10 @@ class Stages:
     def _needs(self, key_density: np.ndarray, tile_density: np.ndarray) -> Float[np.ndarray, "layers H"]:
         return (key_density if self.config.budget_rule == "keys" else tile_density).astype(np.float64)
 
-    def _budgets(self, key_density: np.ndarray, tile_density: np.ndarray) -> Int[np.ndarray, "layers H"]:
-        density = np.minimum(self._needs(key_density, tile_density), self._cap(self.granules))
+    def _budgets(self, state: SparsityState) -> Int[np.ndarray, "layers H"]:
+        density = np.minimum(self._needs(state.key_density, state.tile_density), self._cap(self.granules))
+        if state.is_calibrated:
+            density = np.asarray(state.calibrated, np.float64)
         if self.config.density:
             density = np.full_like(density, self.config.density)
         return budget_for(density, self.granules)

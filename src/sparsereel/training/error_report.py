@@ -2,21 +2,23 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from pallas_kernels.shapes import Array, Float
+from sparsereel.config.run import RunConfig
 from sparsereel.data.batches import Dataset
-from sparsereel.diffusion.flow import Noise, fixed_noise
+from sparsereel.diffusion.flow import TIMESTEPS, Noise, fixed_noise
 from sparsereel.engine import programs
 from sparsereel.engine.inspection import attention_error
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.programs import BlockInputs, LayerReport, LayerSpec, Routing
 from sparsereel.engine.state import TrainState
 from sparsereel.model.blocks import ModelInputs
+from sparsereel.planning.resources import attention_at, schedule
 from sparsereel.runs.datasets import load_batch
 from sparsereel.training.buckets import BucketNetworks
 from sparsereel.training.objectives import noisy_inputs
@@ -27,17 +29,23 @@ _logger = logging.getLogger(__name__)
 
 def error_report(networks: BucketNetworks, state: TrainState, dataset: Dataset) -> dict[str, Any]:
     """Returns the contents of warmup.json: the errors against dense attention, on the next few batches."""
-    layers, output, densities = [], [], []
-    for network, inputs in _micro_batches(networks, state.step, dataset):
-        parameters = network.with_worst_case_plan(networks.parameters(state, network))
-        errors, dense = _dense_pass(network, parameters, inputs)
-        sparse = np.asarray(network.mesh.replicate(network.predict(parameters, inputs)[0]))
-        layers.append(errors)
-        output.append([np.square(sparse - dense).sum(), np.square(dense).sum()])
+    layers, output, densities, by_level = [], [], [], []
+    for network, inputs in typical_inputs(networks, state.step, dataset):
+        parameters = networks.parameters(state, network)
+        (errors,), dense = dense_pass(network, [parameters], inputs)
+        layers.append(errors.sum(axis=1))
+        output.append(output_error(network, parameters, inputs, dense))
+        by_level.append(
+            [float(np.mean(network.mesh.replicate(inputs.timesteps))) / TIMESTEPS, float(_relative(output[-1:]))]
+        )
         densities.append(network.layer_density(parameters.sparsity))
     errors, density = _relative(layers), np.mean(densities, axis=0)
+    config = networks.base.config
     return {
         "output_error": float(_relative(output)),
+        "output_error_by_noise_level": sorted(by_level),
+        "density": float(density.mean()),
+        "modelled_speed_up": _step_seconds(config, 1) / _step_seconds(config, float(density.mean())),
         "layers": [
             {"layer": layer, "density": float(density[layer]), "error": float(errors[layer])}
             for layer in networks.base.predicted_layers
@@ -49,13 +57,16 @@ def log_report(report: dict[str, Any]) -> None:
     rows = (f"{row['layer']:5}{row['density']:9.3f}{row['error']:8.3f}" for row in report["layers"])
     _logger.info(
         "the warm-up is over. Relative error of attention, against dense:\nlayer  density   error\n%s\n"
-        "and of the model's output: %.3f",
+        "At density %.3f, the error of the model's output is %.3f, and a training step is modelled to be %.1f times as "
+        "fast as a dense one",
         "\n".join(rows),
+        report["density"],
         report["output_error"],
+        report["modelled_speed_up"],
     )
 
 
-def _micro_batches(
+def typical_inputs(
     networks: BucketNetworks, steps_done: int, dataset: Dataset
 ) -> Iterator[tuple[Network, ModelInputs]]:
     """Yields the inputs of the next few steps, at noise levels that span those of training."""
@@ -70,24 +81,42 @@ def _micro_batches(
         yield network, noisy_inputs(network.model.config, batch, own)[0]
 
 
-def _dense_pass(
-    network: Network, parameters: Parameters, inputs: ModelInputs
-) -> tuple[Float[np.ndarray, "layers 2"], Float[np.ndarray, "B N P"]]:
-    """Returns each layer's `attention_error` on the dense model's inputs, and that model's output."""
-    assert parameters.sparsity is not None
-    sparse_layers = np.compress(parameters.sparsity.sparse, network.predicted_layers)
-    errors, numbers = np.tile([0.0, 1.0], (network.config.model.layers, 1)), itertools.count()
+def dense_pass(
+    network: Network, trials: Sequence[Parameters], inputs: ModelInputs
+) -> tuple[Float[np.ndarray, "trials layers H 2"], Float[np.ndarray, "B N P"]]:
+    """Runs the dense model, and returns each head's `attention_error` on its inputs, and its output.
+
+    The trials have the same weights, and differ in their budgets.
+    """
+    trials, model = list(map(network.with_worst_case_plan, trials)), network.config.model
+    errors, numbers = np.tile([0.0, 1.0], (len(trials), model.layers, model.heads, 1)), itertools.count()
 
     def run_block(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tuple[Array, None, LayerReport]:
         layer = next(numbers)
-        if layer in sparse_layers:
-            sparse_spec, sparse_routing = network.layer(parameters, layer)
-            errors[layer] = jax.device_get(attention_error(sparse_spec, inputs, sparse_routing))
+        for own, trial in zip(errors, trials, strict=True):
+            if trial.sparsity is not None and layer in np.compress(trial.sparsity.sparse, network.predicted_layers):
+                sparse_spec, sparse_routing = network.layer(trial, layer)
+                own[layer] = jax.device_get(attention_error(sparse_spec, inputs, sparse_routing))
         return programs.block(spec, inputs, routing)
 
-    dense = network.with_worst_case_plan(parameters.all_dense())  # every such plan places the tiles alike
+    dense = network.with_worst_case_plan(trials[0].all_dense())  # every such plan places the tiles alike
     forward, _ = network.forward(dense, inputs, run_block)
-    return errors, np.asarray(network.mesh.replicate(network.finish(forward)))
+    return errors, _predicted(network, network.finish(forward), inputs)
+
+
+def output_error(network: Network, parameters: Parameters, inputs: ModelInputs, dense: np.ndarray) -> list[float]:
+    """Returns the squared norms of the output's difference from the `dense` one, and of the latter."""
+    sparse = _predicted(network, network.predict(network.with_worst_case_plan(parameters), inputs)[0], inputs)
+    return [np.square(sparse - dense).sum(), np.square(dense).sum()]
+
+
+def _predicted(network: Network, output: Array, inputs: ModelInputs) -> Float[np.ndarray, "B M P"]:
+    tokens = network.predicted_tokens(inputs)
+    return np.asarray(network.mesh.replicate(output))[:, slice(None) if tokens is None else tokens]
+
+
+def _step_seconds(config: RunConfig, density: float) -> float:
+    return schedule(config, attention_at(config, density)).seconds
 
 
 def _relative(squares: Any) -> np.ndarray:

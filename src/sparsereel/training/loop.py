@@ -37,6 +37,7 @@ from sparsereel.runs.workdir import Workdir
 from sparsereel.runs.writers import MetricWriter, writers_of
 from sparsereel.training import progress
 from sparsereel.training.buckets import BucketNetworks
+from sparsereel.training.calibration import calibrated
 from sparsereel.training.clock import StepClock
 from sparsereel.training.error_report import error_report, log_report
 from sparsereel.training.objectives import objective_of
@@ -111,6 +112,8 @@ class _Run:
         """Completes what an earlier process left undone, and returns whether there are steps to take."""
         barrier()  # reading the weights can take one process far longer than a first collective would wait
         config, done = self._config, self._state.step
+        if done >= config.warmup_steps and not (self._state.sparsity and self._state.sparsity.is_calibrated):
+            self._calibrate()  # the predictors came from a file, or the data failed as the warm-up ended
         if done and self._is_due(config.validation.sample_every) and not self._samples.are_written(done):
             self._sample()  # the run was cut off between this step's checkpoint and its videos
         if done >= config.steps:
@@ -191,6 +194,7 @@ class _Run:
         config, step, failure = self._config, self._state.step, None
         try:
             if step == config.warmup_steps:
+                self._calibrate()
                 report = error_report(self._networks, self._state, self._dataset)
                 log_report(report)
                 if is_leader():
@@ -231,6 +235,10 @@ class _Run:
         keep_lora(self._folder.lora_file(state.step), self._networks.base, state, run_id)
         checkpoints.save(state, self._fingerprint)
 
+    def _calibrate(self) -> None:
+        if self._config.calibrates:
+            self._state = self._state._replace(sparsity=calibrated(self._networks, self._state, self._dataset))
+
     def _sample(self) -> None:
         self._samples.write(self._networks, self._state)
 
@@ -249,6 +257,10 @@ def _check_start(config: RunConfig) -> None:
     elif not config.model.init_from and (config.distils or config.data.prompts):
         key = "objective.kind=distill" if config.distils else "data.prompts"
         raise InputError(f"{key} needs a trained model to learn from: set model.pretrained or model.init_from")
+    if config.calibrates and not (config.warmup_steps or config.predictor.init_from):
+        raise InputError(
+            "sparsity.tolerance measures trained predictors: set predictor.warmup_steps or predictor.init_from"
+        )
     if config.steps < config.warmup_steps and not config.epochs:
         raise InputError(
             f"steps={config.steps} would end within predictor.warmup_steps={config.warmup_steps}, where the model is "

@@ -1,0 +1,89 @@
+"""Budgets that are set by the output's error."""
+
+import json
+
+import numpy as np
+import pytest
+
+from sparsereel.analysis import read_metrics
+from sparsereel.errors import InputError
+from sparsereel.runs.workdir import Workdir
+from sparsereel.training import export, sample, train
+from sparsereel.training.calibration import DENSITIES, frontier
+from tests.training.setups import needs_eight_devices
+from tests.wan import variants
+from tests.wan.setups import results
+from tests.wan.test_everyday import SPARSE, apart, text_model
+
+root = pytest.fixture(scope="module")(variants.family)
+slow = pytest.mark.slow
+TOLERANCE = 0.08
+
+
+def calibrating(root, tolerance=TOLERANCE, **changes):
+    settings = {"sparsity__density": 0, "sparsity__tolerance": tolerance, "sparsity__dropped_keys": "pooled"}
+    settings |= {"sparsity__granule": 32, "sparsity__break_even": 1, "validation__batches": 2, "steps": 1}
+    return text_model(root, **SPARSE | settings | changes)
+
+
+def calibration_of(run):
+    return Workdir(run).saved_weights().predictors()[1].calibrated
+
+
+@pytest.fixture(scope="module")
+def run(root):
+    train(calibrating(root), root / "calibrated")
+    return root / "calibrated"
+
+
+def test_keys_go_to_the_heads_whose_errors_reach_the_output():
+    harm = (1 / DENSITIES - 1)[:, None, None] * np.array([[1, 100], [0, 1]])
+    candidates = np.array(frontier(harm))
+    assert (
+        (np.diff(candidates, axis=0) >= 0).all()
+        and (candidates[0] == DENSITIES[0]).all()
+        and (candidates[-1] == 1).all()
+    )
+    assert (candidates[:-1, 1, 0] == DENSITIES[0]).all() and (candidates[:, 0, 0] == candidates[:, 1, 1]).all()
+    assert (candidates[:, 0, 1] / candidates[:, 0, 0]).max() > 6
+
+
+@slow
+def test_the_error_is_within_the_tolerance_at_each_noise_level_and_a_looser_one_reads_less(root, run, tmp_path):
+    reports = [json.loads((run / "warmup.json").read_text())]
+    for tolerance in (1e-9, 0.9):
+        train(calibrating(root, tolerance), tmp_path / str(tolerance))
+        reports.append(json.loads((tmp_path / str(tolerance) / "warmup.json").read_text()))
+    usual, strict, loose = reports
+    assert TOLERANCE / 2 < max(error for _, error in usual["output_error_by_noise_level"]) <= TOLERANCE
+    assert loose["density"] < 0.1 < usual["density"] < strict["density"] == 1
+    assert (strict["output_error"], strict["modelled_speed_up"]) == (0, 1)
+
+
+@slow
+def test_the_budgets_last_through_profiles_resuming_and_an_exported_predictor(root, run, tmp_path):
+    train(calibrating(root, steps=3, sparsity__profile_every_sparse=1), whole := tmp_path / "whole")
+    for steps in (1, 3):
+        train(calibrating(root, steps=steps, sparsity__profile_every_sparse=1), tmp_path / "resumed")
+    assert results(whole) == results(tmp_path / "resumed")
+    density = json.loads((run / "warmup.json").read_text())["density"]
+    assert [row["density"] for row in read_metrics(whole)[1:]] == pytest.approx([density] * 2)
+    export(run, file := tmp_path / "a.safetensors", format="predictor")
+    taken = {"predictor__init_from": file, "predictor__warmup_steps": 0}
+    assert apart(sample(None, "a kite", config=calibrating(root, 0, **taken)), sample(run, "a kite")) <= 1
+    for tolerance, wanted in ((TOLERANCE, calibration_of(run)), (0, None)):
+        train(calibrating(root, tolerance, **taken), tmp_path / str(tolerance))
+        np.testing.assert_equal(calibration_of(tmp_path / str(tolerance)), wanted)
+
+
+@slow
+@needs_eight_devices
+@pytest.mark.parametrize("changes", [{"mesh__context": 2}, {"offload__mode": "stream"}], ids=str)
+def test_a_mesh_and_streaming_find_the_same_budgets(root, run, tmp_path, changes):
+    train(calibrating(root, **changes), tmp_path)
+    np.testing.assert_array_equal(calibration_of(tmp_path), calibration_of(run))
+
+
+def test_it_needs_trained_predictors(root, tmp_path):
+    with pytest.raises(InputError, match="measures trained predictors"):
+        train(calibrating(root, predictor__warmup_steps=0), tmp_path)
