@@ -32,6 +32,16 @@ from sparsereel.planning.resources import (
 )
 from sparsereel.training import RunConfig
 
+# Nothing here was measured. H100 PCIe cards have about three quarters of the SXM's speed, and share their switches.
+_CLUSTERS = {
+    "pcie": {
+        "cluster.link_gb_per_second": 20.0,
+        "cluster.network_gb_per_second": 12.0,
+        "cluster.host_gb_per_second": 25.0,
+        "cluster.attention_tflops": 320.0,
+        "cluster.matmul_tflops": 420.0,
+    },
+}
 _HEADING = f"{'layers':>8}  attention  heads x sequence  head slots  imbalance  sent MB  time ms"
 
 
@@ -44,8 +54,14 @@ def main(arguments: list[str]) -> None:
     flags.DEFINE_string(
         "selections", "", "Plans for the keys recorded in a file from `bench parallel --save`.", options
     )
+    flags.DEFINE_enum("cluster", None, list(_CLUSTERS), "Sets the speeds in `cluster` for a kind of server.", options)
     overrides = command_line.parse(options, arguments, __doc__)
     config = command_line.load_for("plan", options.config, overrides)
+    if options.cluster:
+        given = command_line.overridden_keys(overrides)
+        preset = {key: value for key, value in _CLUSTERS[options.cluster].items() if key not in given}
+        config = config.changed(preset)
+        print(f"--cluster={options.cluster} assumes", *(f"--config.{key}={value}" for key, value in preset.items()))
     _check_density_flag(options, config, overrides)
     require_between(0, 1, "", options, "density", ends="(]")
     recording = _read_recording(Path(options.selections).expanduser(), config) if options.selections else None

@@ -152,3 +152,14 @@ def test_a_long_video_compiles_for_32_h100s_as_planned(tmp_path):
         assert row["compiled_gb"] < 32 and row["planned_gb"] == pytest.approx(row["compiled_gb"], rel=0.2)
     for events in stages["sparse"]["schedule"].values():
         assert events[:4] == ["send", "kernel", "wait", "kernel"]
+
+
+def test_the_pcie_preset_is_its_printed_flags_and_gives_way_to_an_override(capsys):
+    def planned(*options):
+        cli.main(["plan", "--config=wan_1_3b", *flags(mesh__context=4, cluster__host_memory_gb=400), *options])
+        return capsys.readouterr().out.splitlines()
+
+    own = "--config.cluster.link_gb_per_second=10"
+    assumed, *rest = planned("--cluster=pcie", own)
+    assert "link" not in assumed and rest != planned(own)
+    assert rest == planned(own, *(flag for flag in assumed.split()[2:] if "host" not in flag and "network" not in flag))
