@@ -63,3 +63,13 @@ def test_epochs_set_the_steps_and_can_be_raised(root, tmp_path):
         assert not Workdir(tmp_path).has_finished(config.changed({"epochs": 3}))
     with pytest.raises(SystemExit, match="epochs sets it"):
         cli.main(["train", "--config=smoke", f"--workdir={tmp_path}", *flags(epochs=1, steps=3)])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_light_folder_does_not_let_the_others_clips_come_in_bursts(root, seed):
+    dataset = open_dataset(mixed(root, "b:0.33"))
+    captions = {dataset.texts[clip.caption].tobytes(): clip.caption for clip in dataset.training_clips}
+    seen = collections.Counter()
+    for step in range(1, 30):
+        seen.update(captions[row.tobytes()] for row in dataset.training_batch(seed, step).conditions.per_sample["text"])
+        assert abs(seen["a one"] - seen["a two"]) <= 1 and abs(seen["b one"] - 0.33 * seen["a one"]) < 1.4

@@ -98,8 +98,11 @@ def test_prompts_alone_give_the_dense_models_own_videos_each_sampled_once(root, 
     kite, boat = open_dataset(Workdir(tmp_path / "run").read_config()).training_clips
     assert apart(decoded(kite.open()), sample(None, "a kite", config=config)) == 0 and boat.bucket == (9, 64, 32)
     (tmp_path / "a.txt").write_text("a kite\n")
-    with pytest.raises(InputError, match="are not those it was trained on"):
-        train(config.changed({"steps": 3}), tmp_path / "run")
+    with pytest.raises(InputError, match="was sampled from other prompts"):
+        train(config.changed({"steps": 3, "sampler.steps": 1}), tmp_path / "run")
+    assert len(sampled) == 2
+    own = {"data.prompts": "", "data.videos": str(tmp_path / "run" / "sampled_clips")}
+    train(config.changed({"steps": 3, "sampler.steps": 1, **own}), tmp_path / "run")
 
 
 @slow
@@ -130,6 +133,8 @@ def test_it_is_refused_with_nothing_to_learn_from(root, tmp_path):
     for changes in ({"objective__kind": "distill"}, {"data__prompts": "a.txt"}):
         with pytest.raises(InputError, match="needs a trained model to learn from"):
             train(smoke(**changes), tmp_path)
+    with pytest.raises(InputError, match=r"would train the LoRA of .* away"):
+        train(distilling(root, model__init_from=LORAS / "kohya.safetensors"), tmp_path)
     with pytest.raises(InputError, match="takes its images from clips"):
         train(variants.variant_config(root, "image", data__prompts="a.txt"), tmp_path)
 

@@ -1,5 +1,7 @@
 """Going back to any save, carrying on an outside LoRA, and sampling in a notebook."""
 
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from safetensors.numpy import load_file
 from sparsereel.errors import InputError
 from sparsereel.model.wan.checkpoint import WanCheckpoint
 from sparsereel.runs.checkpoint_folder import saved_steps
+from sparsereel.runs.workdir import Workdir
 from sparsereel.training import Sampler, export, sample, train
 from tests.wan import variants
 from tests.wan.variants import FAMILY, picture, variant_config
@@ -100,3 +103,20 @@ def test_a_sampler_loads_once_and_compiles_nothing_for_other_prompts_images_and_
     assert len({video.tobytes() for video in videos}) == 6
     wanted = sample(None, "a kite", config=config, image=root / "first.png", loras=[(file, 0.5)])
     np.testing.assert_array_equal(videos[4], wanted)
+
+
+def test_kept_loras_are_made_good_are_never_replaced_and_remember_what_was_beneath_them(root, tmp_path):
+    config, run = text_model(root, model__loras=(f"{LORAS}/kohya.safetensors:0.5",)), Workdir(tmp_path / "run")
+    train(config, run.path)
+    wanted = load_file(kept := run.lora_file(2))
+    kept.unlink()  # as if the run had been killed just after its checkpoint
+    train(config, run.path)
+    np.testing.assert_equal(load_file(kept), wanted)
+    with pytest.raises(InputError, match="holds the run's own saves"):
+        export(run.path, run.lora_file(1), format="lora")
+    with pytest.raises(InputError, match=r"on top of kohya.safetensors:0.5, so name those"):
+        train(text_model(root, model__init_from=kept), tmp_path / "on")
+    train(config.changed({"model.init_from": str(kept), "steps": 1}), tmp_path / "on")
+    shutil.rmtree(run.checkpoints)
+    with pytest.raises(InputError, match="was not written by this run"):
+        train(config, run.path)

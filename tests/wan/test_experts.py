@@ -19,10 +19,12 @@ from sparsereel.model import load_wan
 from sparsereel.model.wan.lora_file import LoraSource
 from sparsereel.runs.workdir import Workdir
 from sparsereel.sampling import loading
+from sparsereel.sampling import model as sampled_model
 from sparsereel.training import Sampler, export, sample, step, train
 from sparsereel.training.objectives import objective_of
 from tests.training.setups import flags, needs_eight_devices
 from tests.wan import variants
+from tests.wan.test_everyday import text_model
 from tests.wan.variants import FAMILY, WEIGHTS, picture, variant_config
 
 root = pytest.fixture(scope="module")(variants.family)
@@ -221,3 +223,30 @@ def test_each_has_its_own_predictor_under_a_mesh_and_streamed(root, tmp_path):
     outside = variant_config(root, "image_experts", **sparse, predictor__init_from=predictor)
     assert apart(sample(None, "a kite", config=outside, loras=loras, image=picture(0)), wanted) <= 1
     assert profile(run / "high_noise", steps=[2], clips=1, tiles=1).heads.noise_level.min() > 0.9
+
+
+def test_an_expert_is_read_again_where_the_host_has_no_room_for_it(root, monkeypatch):
+    monkeypatch.setattr(sampled_model, "host_memory", lambda: 0)
+    with Sampler(config=variant_config(root, "experts"), loras=[(LORA, 1, "low")]) as sampler:
+        np.testing.assert_array_equal(sampler("a kite"), sampler("a kite"))
+
+
+def test_an_ordinary_name_with_high_or_low_in_it_makes_no_expert(root, tmp_path):
+    for source, name in ((FAMILY / "loras", "low_light_2200"), (root / "5b", "wan2.2_low_light")):
+        assert not load_config(
+            "wan_lora", flags(model__pretrained=shutil.copytree(source, tmp_path / name))
+        ).model.expert
+    for name in ("wan2.2_high_heels_LOW", "high_heels_step2200", "high_noise_and_low_noise"):
+        with pytest.raises(InputError, match="nothing says which"):
+            pretrained(root, (shutil.copy(LORA, tmp_path / f"{name}.safetensors"), 1))
+
+
+def test_a_kept_lora_is_known_by_its_run_and_an_export_leaves_no_stale_expert(root, run, tmp_path):
+    kept = Workdir(run).of_expert("high").lora_file(1)
+    assert apart(pretrained(root, model__init_from=kept), sample(run, "a kite", step=1)) <= 1
+    with pytest.raises(InputError, match="is for the other expert"):
+        train(variant_config(root, "experts", model__expert="low", model__init_from=kept), tmp_path / "wrong")
+    train(text_model(root, steps=1), tmp_path / "one")
+    for source in (run, tmp_path / "one"):
+        export(source, tmp_path / "out", format="diffusers", overwrite=True)
+    assert not load_config("wan_lora", flags(model__pretrained=tmp_path / "out")).model.expert

@@ -147,7 +147,7 @@ def test_a_key_that_would_not_be_applied_is_named_from_the_header(tmp_path, chan
 
 
 def test_a_strength_follows_the_last_colon():
-    assert LoraSource.parse("a:b.safetensors") == ("a:b.safetensors", 1)
-    assert LoraSource.parse("a:b.safetensors:-0.5") == ("a:b.safetensors", -0.5)
+    assert LoraSource.parse("a:b.safetensors") == LoraSource("a:b.safetensors", 1)
+    assert LoraSource.parse("a:b.safetensors:-0.5") == LoraSource("a:b.safetensors", -0.5)
     with pytest.raises(InputError, match=r"not 'a\.safetensors:0,5'"):
         LoraSource.parse("a.safetensors:0,5")

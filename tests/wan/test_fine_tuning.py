@@ -22,6 +22,7 @@ from sparsereel.runs.origin import new_origin, write_origin
 from sparsereel.runs.restore import read_parameters, starting_state
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import export, sample, train, validation
+from sparsereel.training.buckets import BucketNetworks
 from tests.training.setups import flags, smoke
 from tests.wan.setups import SETTINGS, WAN, WEIGHTS, results, wan_config, weights_of, with_scheduler
 
@@ -283,9 +284,9 @@ def test_on_a_gpu_validation_videos_are_decoded_there_before_training_goes_on(ro
     monkeypatch.setattr(validation, "_trains_on_gpu", lambda: True)
     monkeypatch.setattr(Worker, "has_gpu", lambda worker: seen.append(worker._environment) or True)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    network, folder = Network(config), Workdir(tmp_path)
-    with validation.Samples(config, open_dataset(config), folder) as samples:
-        samples.write(network, read_parameters(Workdir(run), network), 4)
+    network, folder, dataset = Network(config), Workdir(tmp_path), open_dataset(config)
+    with validation.Samples(config, dataset, folder) as samples:
+        samples.write(BucketNetworks(network, dataset), starting_state(Workdir(run), network, dataset.fingerprint()))
         assert len(folder.sample_files(4)) == 2
     assert len(seen) == 1 and "CUDA_VISIBLE_DEVICES" not in seen[0]
 

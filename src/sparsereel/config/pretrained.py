@@ -70,6 +70,8 @@ def _with_experts(model: ModelConfig, checkpoint: WanCheckpoint | None) -> Model
     """Returns the model with a definite expert and boundary, if it has experts."""
     asked = "both" if model.expert or model.boundary else ""
     named, pipeline = (checkpoint.named_experts, checkpoint.pipeline) if checkpoint else (asked, None)
+    if checkpoint and model.pins_first_frame:  # the 5B has no experts, whatever its name says
+        named = ""
     if asked and not named:
         key = "model.expert" if model.expert else "model.boundary"
         raise no_effect(key, f"{model.pretrained} does not have two experts")

@@ -66,6 +66,7 @@ class Dataset:
         self.held_out_clips: list[Clip] = []
         self.buckets: dict[Size, list[Clip]] = {}  # the training clips, by size
         self._turns: dict[Size, list[_Turn]] = {}
+        self._orders: dict[Size, tuple[tuple[int, int], np.ndarray]] = {}  # each bucket's last, by seed and round
         self._shares = [(len(folder.clips), str(weight)) for folder, weight in zip(folders, weights, strict=True)]
         # A round is the fewest epochs in which every clip is seen a whole number of times.
         self._epochs_in_round = math.lcm(*(weight.denominator for weight in weights))
@@ -114,7 +115,7 @@ class Dataset:
         clips, crops, captions = [], [], []
         for row in range(config.batch_size)[share]:
             number, place = divmod(earlier_steps * config.batch_size + row, len(turns))
-            turn = turns[_epoch_order(seed, number, len(turns))[place]]
+            turn = turns[self._turn_order(seed, number, size)[place]]
             clips.append(turn.clip.at_window(_window_at(seed, number * turn.total + turn.number, turn.clip)))
             rng = generator(seed, Stream.CROPS, (step - 1) * config.batch_size + row)
             crops.append(self._crop(clips[-1], rng))
@@ -157,8 +158,19 @@ class Dataset:
         """
         counts = tuple(map(len, self._turns.values()))
         number, place = divmod(step - 1, sum(counts))
-        bucket, earlier = (int(x[place]) for x in _bucket_order(seed, number, counts))
+        bucket, earlier = (int(x[place]) for x in _bucket_order(seed, number, counts, self._epochs_in_round))
         return list(self.buckets)[bucket], number * counts[bucket] + earlier
+
+    def _turn_order(self, seed: int, number: int, size: Size) -> Int[np.ndarray, " turns"]:
+        """Returns a round's order of a bucket's turns: shuffled, with each clip's turns spread evenly through it."""
+        known, order = self._orders.get(size, (None, None))
+        if order is None or known != (seed, number):
+            turns = self._turns[size]
+            shuffled = generator(seed, Stream.ORDER, number).permutation(len(turns))
+            times = [(turns[n].number + place / len(turns)) / turns[n].total for place, n in enumerate(shuffled)]
+            order = shuffled[np.argsort(times, kind="stable")]
+            self._orders[size] = (seed, number), order
+        return order
 
     def _crop(self, clip: Clip, rng: np.random.Generator) -> np.ndarray:
         if clip.bucket:
@@ -197,15 +209,18 @@ def _window_at(seed: int, visit: int, clip: Clip) -> int:
     return int(order[place])
 
 
-@functools.lru_cache(maxsize=64)
-def _epoch_order(seed: int, epoch: int, clips: int) -> Int[np.ndarray, " clips"]:
-    return generator(seed, Stream.ORDER, epoch).permutation(clips)
-
-
 @functools.lru_cache(maxsize=4)
-def _bucket_order(seed: int, number: int, counts: tuple[int, ...]) -> tuple[Int[np.ndarray, " steps"], ...]:
+def _bucket_order(
+    seed: int, number: int, counts: tuple[int, ...], epochs: int
+) -> tuple[Int[np.ndarray, " steps"], ...]:
     """Returns the bucket of each step of a round, and how many of the round's earlier steps had that bucket."""
-    buckets = generator(seed, Stream.BUCKETS, number).permutation(np.repeat(np.arange(len(counts)), counts))
+    rng = generator(seed, Stream.BUCKETS, number)
+    buckets = rng.permutation(np.repeat(np.arange(len(counts)), counts))
+    if epochs > 1:  # each of the round's epochs gets its share of every bucket
+        by_bucket = np.argsort(buckets, kind="stable")
+        epoch = np.empty_like(buckets)
+        epoch[by_bucket] = np.concatenate([rng.permutation(np.arange(count) * epochs // count) for count in counts])
+        buckets = buckets[np.argsort(epoch, kind="stable")]
     earlier = np.empty_like(buckets)
     earlier[np.argsort(buckets, kind="stable")] = np.concatenate(list(map(np.arange, counts)))
     return buckets, earlier

@@ -8,7 +8,7 @@ a kill leaves a broken checkpoint there. It also deletes a damaged checkpoint, w
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -53,17 +53,18 @@ class CheckpointWriter:
             if kind is None:
                 self.wait()
 
-    def save(self, state: TrainState, data_fingerprint: str) -> None:
+    def save(self, state: TrainState, data_fingerprint: str, then: Callable[[], None] | None = None) -> None:
         """Starts to save the state, and returns once it has been copied to the host.
 
         A state that lives on the host is written from where it lies, and this returns when that is done.
+        The leader calls `then` in the background, once the checkpoint is whole.
         """
         self.wait()
         arrays, metadata = stored_form(state, data_fingerprint)
         with self._naming_failures(state.step):
             partial = checkpoint_folder.partial_path(self._folder, state.step)
             self._orbax.save(partial, args=ocp.args.PyTreeSave(arrays))
-        self._saving = self._thread.submit(self._finish, state.step, metadata)
+        self._saving = self._thread.submit(self._finish, state.step, metadata, then)
         self.last_step = state.step
         if any(map(is_on_host, arrays.values())):
             self.wait()
@@ -79,7 +80,7 @@ class CheckpointWriter:
             self._saving.result()
         barrier()
 
-    def _finish(self, step: int, metadata: dict[str, Any]) -> None:
+    def _finish(self, step: int, metadata: dict[str, Any], then: Callable[[], None] | None) -> None:
         """Waits for Orbax, publishes the checkpoint, and deletes the oldest ones. It runs in the background."""
         with self._naming_failures(step):
             self._orbax.wait_until_finished()
@@ -88,6 +89,8 @@ class CheckpointWriter:
             while self._damaged and self._damaged[0] <= step:
                 checkpoint_folder.set_aside(self._folder, self._damaged.pop(0))
             checkpoint_folder.publish(self._folder, step, metadata)
+        if then:
+            then()
         kept = checkpoint_folder.kept_steps(self._folder)
         ordinary = [
             saved for saved in checkpoint_folder.saved_steps(self._folder) if saved <= step and saved not in kept

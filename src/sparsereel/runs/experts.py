@@ -4,13 +4,12 @@ A run trains one expert. A work directory for both holds two ordinary runs, in `
 """
 
 import dataclasses
-from pathlib import Path
 from typing import NamedTuple
 
 from sparsereel.config.run import RunConfig
 from sparsereel.errors import InputError
 from sparsereel.model.config import EXPERTS
-from sparsereel.model.wan.experts import expert_in_name, renamed_for
+from sparsereel.model.wan.experts import expert_of_file, file_of_expert
 from sparsereel.runs.workdir import Workdir
 from sparsereel.settings import NEVER, may_change
 from sparsereel.sparsity import AttentionConfig
@@ -94,10 +93,10 @@ def _for_expert(config: RunConfig, expert: str) -> RunConfig:
     changes = {"model.expert": expert}
     for key in _STARTING_POINTS:
         source = config.settings[key]
-        if source and Workdir(source).holds_experts:
+        if key == "model.init_from" and source and Workdir(source).holds_experts:
             changes[key] = str(Workdir(source).of_expert(expert).path)
-        elif expert_in_name(Path(source).name):
-            changes[key] = renamed_for(expert, source)
+        elif expert_of_file(source):
+            changes[key] = file_of_expert(expert, source)
         elif source:
             raise InputError(
                 f"{key}: each of two experts needs its own, and {source} says neither high_noise nor low_noise. "

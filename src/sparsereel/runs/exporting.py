@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from sparsereel.model.config import EXPERTS
 from sparsereel.model.parts import Tree
 from sparsereel.model.tensor_format import exporting_run
 from sparsereel.model.wan.checkpoint import WanCheckpoint
-from sparsereel.model.wan.experts import DIFFUSERS_FOLDERS, expert_in_name
+from sparsereel.model.wan.experts import DIFFUSERS_FOLDERS, expert_of_file
 from sparsereel.model.wan.export import write_lora, write_transformer
 from sparsereel.model.wan.pipeline import index_for_export, scheduler_for_export
 from sparsereel.ownership import refuse_to_replace
@@ -119,8 +120,10 @@ def _check_destination(saved: SavedWeights, out: Path, format: str, overwrite: b
     else:
         if out.suffix != ".safetensors" or out.is_dir():
             raise InputError(f"{out} must be a file name that ends in .safetensors")
+        if out.parent.resolve() == Workdir(saved.run).loras.resolve():
+            raise InputError(f"{out.parent} holds the run's own saves: export to another place")
         expert = saved.config.model.expert
-        if expert and expert_in_name(out.name) not in ("", expert):
+        if expert and expert_of_file(out) not in ("", expert):
             raise InputError(f"this is the {expert}-noise expert, and {out.name} would be taken for the other one's")
         files = [out] if format == "predictor" else [out, predictor_beside(out)]
         if not overwrite:
@@ -185,6 +188,8 @@ def _export_folder(runs: list[SavedWeights], out: Path, dtype: np.dtype) -> None
             _write_predictors(saved, partial / name, shown=out / name)
         for name in (PREDICTOR, *(f"{expert}_noise.{PREDICTOR}" for expert in EXPERTS)):
             (out / name).unlink(missing_ok=True)
+    if not config.model.expert and (stale := out / DIFFUSERS_FOLDERS["low"]).is_dir():
+        (Path.unlink if stale.is_symlink() else shutil.rmtree)(stale)  # or the folder would load as two experts
 
 
 def _pretrained_checkpoint(config: RunConfig) -> WanCheckpoint | None:

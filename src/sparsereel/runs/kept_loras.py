@@ -4,7 +4,7 @@ It is the file that `export --format=lora` would write, with any predictor besid
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -25,19 +25,25 @@ from sparsereel.runs.saved_weights import SavedWeights
 from sparsereel.sparsity.stages import SparsityState
 
 
-def keep_lora(file: Path, network: Network, state: TrainState, run_id: str) -> None:
-    """Writes the state's LoRA, if it has trained one and nothing else. Every process must call it."""
-    config = network.config
+def lora_writer(file: Path, network: Network, state: TrainState, run_id: str) -> Callable[[], None]:
+    """Copies the state's LoRA to the host, and returns a function that writes it. Every process must call this.
+
+    Nothing is written unless the state has trained a LoRA, and nothing else.
+    """
+    config, sparsity = network.config, state.sparsity
     if not config.lora.rank or any(config.local_parts) or state.step <= config.warmup_steps:
-        return
+        return lambda: None
     trained = [part.weights if part.average is None else part.average for part in state.model.flat()]
-    parts = [jax.device_get(network.mesh.replicate(to_device(part))) for part in trained]
-    if not is_leader():
-        return
-    if state.predictors is not None and state.sparsity is not None:
-        predictors = jax.device_get([predictor.weights for predictor in state.predictors])
-        write_predictors(predictor_beside(file), config, predictors, state.sparsity, run_id)
-    write_lora(file, config.model, config.lora, parts, np.dtype(np.float32), run_id)
+    # They are true copies, since the next step overwrites these arrays.
+    parts = [jax.tree.map(np.array, network.mesh.replicate(to_device(part))) for part in trained]
+    predictors = jax.tree.map(np.array, [predictor.weights for predictor in state.predictors or ()])
+
+    def write() -> None:
+        if sparsity is not None:
+            write_predictors(predictor_beside(file), config, predictors, sparsity, run_id)
+        write_lora(file, config.model, config.lora, parts, np.dtype(np.float32), run_id)
+
+    return write if is_leader() else lambda: None
 
 
 @dataclasses.dataclass(frozen=True)

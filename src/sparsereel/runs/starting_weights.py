@@ -13,7 +13,8 @@ from sparsereel.digests import files_digest
 from sparsereel.errors import InputError
 from sparsereel.model import lora
 from sparsereel.model.parts import Tree, part_names, weight_shapes
-from sparsereel.model.wan.lora_file import LoraFile, LoraSource, holds_lora, with_loras
+from sparsereel.model.wan.experts import expert_of_file
+from sparsereel.model.wan.lora_file import LoraFile, LoraSource, describe_stack, holds_lora, with_loras
 from sparsereel.runs.checkpoint_folder import checkpoint_digest, newest_whole_step
 from sparsereel.runs.checkpoints import MOMENTS
 from sparsereel.runs.weights_file import read_weights
@@ -67,6 +68,12 @@ def _with_lora_file(config: RunConfig, file: Path) -> StartingWeights:
     """Opens the pretrained model with a LoRA file as its adapters or, if it has none, merged into it."""
     checkpoint = open_pretrained(config)
     loaded = LoraFile(LoraSource(file), config.model)
+    if config.model.expert and expert_of_file(file) not in ("", config.model.expert):
+        raise InputError(f"model.init_from: {file} is for the other expert, and model.expert is {config.model.expert}")
+    if loaded.trained_on_top_of not in (None, describe_stack(config.model)):
+        raise InputError(
+            f"model.init_from: {file} was trained on top of {loaded.trained_on_top_of}, so name those in model.loras"
+        )
     _logger.info("starting from %s with the LoRA in %s", config.model.pretrained, file)
     if not config.lora.rank:
         return StartingWeights(
@@ -83,6 +90,12 @@ def _check_same_loras(own: RunConfig, new: RunConfig) -> None:
             f"model.init_from: {new.model.init_from} was trained with model.loras={own.model.loras}, "
             f"which cannot change to {new.model.loras}"
         )
+
+
+def has_adapters(source: str) -> bool:
+    """Returns whether `model.init_from=source` names a LoRA file, or a run that trained a LoRA."""
+    run = Workdir(source)
+    return holds_lora(run.path) or (run.config_file.is_file() and bool(run.read_config().lora.rank))
 
 
 def weights_digest(source: str) -> str:

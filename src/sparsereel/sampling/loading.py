@@ -56,7 +56,10 @@ def parameter_reader(
     step: int | None = None,
     loras: Sequence[LoraSource] = (),
 ) -> Callable[[], Parameters]:
-    """Returns a function that loads the model, with these LoRAs merged. The cheap checks are made at once."""
+    """Returns a function that loads the model whenever it is called, with these LoRAs merged.
+
+    The cheap checks are made at once.
+    """
     files = [LoraFile(source, network.config.model) for source in loras]
     if workdir is not None:
         run = Workdir(workdir)
@@ -65,8 +68,7 @@ def parameter_reader(
     if step is not None:
         raise no_effect("a step", "only a training run has checkpoints")
     config, predictors, sparsity = network.config, None, None
-    parts = starting_weights(config, complete=True).parts
-    assert parts is not None  # `for_pretrained` has seen to that
+    unread = [starting_weights(config, complete=True)]
     if network.predicted_layers and config.predictor.init_from:
         predictors, sparsity = read_predictors(network)
     elif network.predicted_layers:
@@ -74,7 +76,13 @@ def parameter_reader(
         sparsity = network.stages.initial_state(len(predictors), config.model.heads)
     if sparsity is not None:
         sparsity = network.stages.for_sampling(sparsity, {*given, "sparsity.density"})
-    return lambda: Parameters(frozen_weights(network, with_loras(parts, config.model, files)), predictors, sparsity)
+
+    def read() -> Parameters:
+        parts = (unread.pop() if unread else starting_weights(config, complete=True)).parts
+        assert parts is not None  # `for_pretrained` has seen to that
+        return Parameters(frozen_weights(network, with_loras(parts, config.model, files)), predictors, sparsity)
+
+    return read
 
 
 def _read_run(

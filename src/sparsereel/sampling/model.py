@@ -13,6 +13,7 @@ from sparsereel.config.run import RunConfig
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.model.wan.lora_file import LoraSource, loras_of_expert
 from sparsereel.planning.fit import claim_memory
+from sparsereel.planning.host import host_memory
 from sparsereel.runs.experts import sampling_sources
 from sparsereel.runs.workdir import Workdir
 from sparsereel.sampling.loading import for_pretrained, parameter_reader
@@ -108,7 +109,8 @@ class SampledModel:
         expert, parameters = self._loaded.popitem()
         if not self._is_reused or expert in self._parked or jax.process_count() > 1:
             return
-        if 2 * sum(x.nbytes for x in jax.tree.leaves(parameters.weights)) < psutil.virtual_memory().available:
+        room = host_memory() - psutil.Process().memory_info().rss
+        if 2 * sum(x.nbytes for x in jax.tree.leaves(parameters.weights)) < room:
             self._parked[expert] = _Parked.of(parameters)
         else:
             _logger.info("the host has no room to keep the %s-noise expert, so each video reads it again", expert)

@@ -6,7 +6,7 @@ import gc
 import logging
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -22,17 +22,19 @@ from sparsereel.engine.optimizer import largest_magnitude
 from sparsereel.engine.state import TrainState
 from sparsereel.errors import InputError, Stopped, require_finite
 from sparsereel.files import write_json
-from sparsereel.parallel.processes import barrier, is_leader, leader_first
+from sparsereel.parallel.processes import barrier, decided_by_leader, is_leader, leader_first
 from sparsereel.planning.exhaustion import explaining_exhaustion
 from sparsereel.planning.fit import claim_memory
 from sparsereel.runs.changes import check_can_resume, check_same_sources, continued, source_digests
+from sparsereel.runs.checkpoint_folder import saved_steps
 from sparsereel.runs.checkpoint_writer import CheckpointWriter
 from sparsereel.runs.claiming import claimed
 from sparsereel.runs.datasets import load_batch, open_dataset, with_steps
 from sparsereel.runs.experts import training_runs
-from sparsereel.runs.kept_loras import keep_lora
+from sparsereel.runs.kept_loras import lora_writer
 from sparsereel.runs.metrics import MetricsLog
 from sparsereel.runs.restore import buffer_gb, starting_state
+from sparsereel.runs.starting_weights import has_adapters
 from sparsereel.runs.workdir import Workdir
 from sparsereel.runs.writers import MetricWriter, writers_of
 from sparsereel.training import progress
@@ -69,7 +71,8 @@ def train(config: RunConfig, workdir: str | Path, *, overwrite: bool = False) ->
         check_same_sources(folder, sources)
         network = Network(config)
         if config.data.prompts:
-            network = Network(config := with_sampled_clips(config, folder.sampled_clips))
+            config = with_sampled_clips(config, folder.sampled_clips, is_in_use=bool(saved_steps(folder.checkpoints)))
+            network = Network(config)
         # Before JAX allocates anything, so that torch has the GPU to itself. The leader fills a shared cache.
         with leader_first():
             dataset = open_dataset(config)
@@ -91,7 +94,8 @@ def _train_experts(folder: Workdir, config: RunConfig, overwrite: bool) -> None:
         _check_start(continued(run, own))
         check_can_resume(run, own)
     if config.data.prompts:
-        config = with_sampled_clips(config, folder.sampled_clips)
+        is_in_use = any(saved_steps(run.checkpoints) for run, _ in training_runs(folder, config))
+        config = with_sampled_clips(config, folder.sampled_clips, is_in_use=is_in_use)
     for run, own in training_runs(folder, config):
         _logger.info("the %s-noise expert trains in %s", own.model.expert, run.path)
         train(own, run.path, overwrite=overwrite)
@@ -112,6 +116,8 @@ class _Run:
         """Completes what an earlier process left undone, and returns whether there are steps to take."""
         barrier()  # reading the weights can take one process far longer than a first collective would wait
         config, done = self._config, self._state.step
+        if done and config.lora.rank and not decided_by_leader(self._folder.lora_file(done).exists):
+            self._lora_writer()()  # the run was cut off just after this step's checkpoint
         if done >= config.warmup_steps and not (self._state.sparsity and self._state.sparsity.is_calibrated):
             self._calibrate()  # the predictors came from a file, or the data failed as the warm-up ended
         if done and self._is_due(config.validation.sample_every) and not self._samples.are_written(done):
@@ -231,9 +237,11 @@ class _Run:
         require_finite(state.step, largest_weight=largest_magnitude(parts, self._config.offload))
         if log:
             log.flush()  # before the checkpoint, so that a resumed log has no gap
+        checkpoints.save(state, self._fingerprint, then=self._lora_writer())
+
+    def _lora_writer(self) -> Callable[[], None]:
         run_id = self._folder.origin().id if is_leader() else ""
-        keep_lora(self._folder.lora_file(state.step), self._networks.base, state, run_id)
-        checkpoints.save(state, self._fingerprint)
+        return lora_writer(self._folder.lora_file(self._state.step), self._networks.base, self._state, run_id)
 
     def _calibrate(self) -> None:
         if self._config.calibrates:
@@ -257,6 +265,11 @@ def _check_start(config: RunConfig) -> None:
     elif not config.model.init_from and (config.distils or config.data.prompts):
         key = "objective.kind=distill" if config.distils else "data.prompts"
         raise InputError(f"{key} needs a trained model to learn from: set model.pretrained or model.init_from")
+    if config.distils and config.lora.rank and config.model.init_from and has_adapters(config.model.init_from):
+        raise InputError(
+            f"the teacher is the frozen base, so distilling would train the LoRA of {config.model.init_from} away. "
+            "Name its file in model.loras, which makes it a part of the teacher"
+        )
     if config.calibrates and not (config.warmup_steps or config.predictor.init_from):
         raise InputError(
             "sparsity.tolerance measures trained predictors: set predictor.warmup_steps or predictor.init_from"

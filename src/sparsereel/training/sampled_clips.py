@@ -15,7 +15,16 @@ from sparsereel.data.buckets import Size
 from sparsereel.data.captions.prompts import Prompt, read_prompts
 from sparsereel.data.prepared import arrays, stores
 from sparsereel.data.prepared.destination import check_destination
-from sparsereel.data.prepared.index import CLIPS, Clip, Prepared, Window, frame_settings, write_index
+from sparsereel.data.prepared.index import (
+    CLIPS,
+    Clip,
+    Prepared,
+    Window,
+    frame_settings,
+    is_prepared,
+    read_stored,
+    write_index,
+)
 from sparsereel.data.prepared.preparation import encoding_of
 from sparsereel.digests import digest
 from sparsereel.encoders.folders import TextEncoder, Vae
@@ -33,8 +42,11 @@ from sparsereel.sampling.videos import denoised, to_pixels
 _logger = logging.getLogger(__name__)
 
 
-def with_sampled_clips(config: RunConfig, folder: Path) -> RunConfig:
-    """Samples the videos that `folder` lacks, and returns the config that trains on it."""
+def with_sampled_clips(config: RunConfig, folder: Path, *, is_in_use: bool) -> RunConfig:
+    """Samples the videos that `folder` lacks, and returns the config that trains on it.
+
+    If the folder `is_in_use` by a run that has saved, they must be the videos that it lists.
+    """
     if config.encoded_data.given_count:
         raise InputError(
             "an image-to-video model takes its images from clips, so it needs data.videos, not data.prompts"
@@ -47,6 +59,15 @@ def with_sampled_clips(config: RunConfig, folder: Path) -> RunConfig:
         check_destination(folder)
         prepared = _planned(teacher, requests, folder)
     clips = prepared.clips
+    if (
+        is_in_use
+        and is_prepared(folder)
+        and [own.content for own in read_stored(folder).clips] != [own.content for own in clips]
+    ):
+        raise InputError(
+            f"cannot resume on {folder}, which was sampled from other prompts or weights, or under other `sampler` "
+            "settings. Give the earlier ones, or name that folder in data.videos, in the place of data.prompts"
+        )
     missing = decided_by_leader(lambda: [n for n, clip in enumerate(clips) if not arrays.intact_length(clip.array)])
     if missing:
         _logger.info("sampling %d of the %d prompts, with dense attention, into %s", len(missing), len(clips), folder)

@@ -17,22 +17,25 @@ FOLDERS = (*DIFFUSERS_FOLDERS.values(), *_ORIGINAL_FOLDERS.values())
 _BEFORE_NOISE = re.compile(r"(high|low)(?=[-_ .]?noise)", re.IGNORECASE)
 _AS_A_WORD = re.compile(r"(?<![a-z])(high|low)(?![a-z])", re.IGNORECASE)
 _A14B = re.compile(r"(?<![a-z])a14b", re.IGNORECASE)
-_VERSION_2_2 = re.compile(r"2[._]?2")
+_WAN_2_2 = re.compile(r"wan[-_ .]?2[._]?2(?![0-9])", re.IGNORECASE)
+_RUN_FOLDERS = {"high_noise": "high", "low_noise": "low"}
 
 
-def expert_in_name(name: str) -> str:
-    """Returns "high" or "low" if a file's name says which expert it is for, and otherwise an empty string."""
-    match = _find_word(name)
-    return match[0].lower() if match else ""
+def expert_of_file(path: str | Path) -> str:
+    """Returns "high" or "low" if a file's name says high_noise or low_noise, or if it is of that expert's run.
+
+    It returns an empty string for any other file, and for one that says both.
+    """
+    words = {word.lower() for word in _BEFORE_NOISE.findall(Path(path).name)}
+    return words.pop() if len(words) == 1 else "" if words else _RUN_FOLDERS.get(Path(path).parent.parent.name, "")
 
 
-def renamed_for(expert: str, source: str) -> str:
-    """Returns the path or Hub name that differs from `source` only in naming this expert."""
-    name = Path(source).name
-    match = _find_word(name)
-    assert match is not None
-    word = expert.upper() if match[0].isupper() else expert.title() if match[0].istitle() else expert
-    return str(Path(source).with_name(name[: match.start()] + word + name[match.end() :]))
+def file_of_expert(expert: str, path: str) -> str:
+    """Returns the path that differs from this one, which is of either expert, only in being of `expert`."""
+    if match := _BEFORE_NOISE.search(Path(path).name):
+        return _renamed(path, match, expert)
+    run = Path(path).parent.parent
+    return str(run.with_name(f"{expert}_noise") / Path(path).relative_to(run))
 
 
 def experts_at(source: str, place: Path, pipeline: Path | None) -> str:
@@ -41,9 +44,10 @@ def experts_at(source: str, place: Path, pipeline: Path | None) -> str:
         folder = _folder_of(place).name
         return "both" if folder not in FOLDERS else "high" if folder in ("transformer", "high_noise_model") else "low"
     name = Path(source).name
-    if _A14B.search(name) and not expert_in_name(name):
+    words = {match[0].lower() for match in _words_in_checkpoint(name)}
+    if len(words) > 1 or (_A14B.search(name) and not words):
         raise unnamed_expert(source, "so its name says; rename it if it is not")
-    return expert_in_name(name)
+    return words.pop() if words else ""
 
 
 def locate_expert(expert: str, source: str, place: Path, pipeline: Path | None) -> tuple[str, Path]:
@@ -54,7 +58,7 @@ def locate_expert(expert: str, source: str, place: Path, pipeline: Path | None) 
         if not found.is_dir():
             raise InputError(f"{pipeline} lacks the {expert}-noise expert, {found.name}")
         return source, found / place.name if place.is_file() and (found / place.name).is_file() else found
-    other = renamed_for(expert, source)
+    other = _renamed(source, _words_in_checkpoint(Path(source).name)[0], expert)
     if not (hub.is_hub_name(source) or Path(other).expanduser().exists()):
         raise InputError(
             f"{source} is one of two experts, and the {expert}-noise one is not beside it as {Path(other).name}"
@@ -70,9 +74,16 @@ def unnamed_expert(source: str, sign: str) -> InputError:
     )
 
 
-def _find_word(name: str) -> re.Match[str] | None:
-    is_wan_2_2 = _A14B.search(name) or _VERSION_2_2.search(name)
-    return _BEFORE_NOISE.search(name) or (_AS_A_WORD.search(name) if is_wan_2_2 else None)
+def _words_in_checkpoint(name: str) -> list[re.Match[str]]:
+    """Finds high or low before "noise" or, since many checkpoints of Wan 2.2 say no more, as a word in one's name."""
+    is_wan_2_2 = _A14B.search(name) or _WAN_2_2.search(name)
+    return list(_BEFORE_NOISE.finditer(name)) or (list(_AS_A_WORD.finditer(name)) if is_wan_2_2 else [])
+
+
+def _renamed(source: str, match: re.Match[str], expert: str) -> str:
+    name = Path(source).name
+    word = expert.upper() if match[0].isupper() else expert.title() if match[0].istitle() else expert
+    return str(Path(source).with_name(name[: match.start()] + word + name[match.end() :]))
 
 
 def _is_in_folders(pipeline: Path | None) -> bool:

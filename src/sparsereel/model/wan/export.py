@@ -14,6 +14,7 @@ from sparsereel.model.parts import Tree, part_names
 from sparsereel.model.tensor_format import RUN_ID, write_tensors
 from sparsereel.model.wan.architecture import to_diffusers_config
 from sparsereel.model.wan.checkpoint import WEIGHTS_STEM
+from sparsereel.model.wan.lora_file import ON_TOP_OF, describe_stack
 from sparsereel.model.wan.names import DIFFUSERS, ORIGINAL, rename, to_stored_layout
 
 SHARD_BYTES = 5e9  # a shard ends once it has this many, which bounds the memory that an export takes
@@ -56,10 +57,10 @@ def write_lora(
 
     The scale is folded into B, since loaders differ on where they look for alpha.
     """
-    tensors = {}
+    tensors, stack = {}, describe_stack(config)
     for name, part in zip(part_names(config), parts, strict=True):
         for (*layer, factor), weight in traverse_util.flatten_dict(part).items():
             letter, scale = {DOWN: ("A", 1), UP: ("B", lora.scale)}[factor]
             key = rename(".".join([name, *layer, f"lora_{letter}.weight"]), ORIGINAL)
             tensors[f"diffusion_model.{key}"] = np.ascontiguousarray(scale * weight.T, dtype)
-    write_tensors(file, tensors, _METADATA | {RUN_ID: run_id})
+    write_tensors(file, tensors, _METADATA | {RUN_ID: run_id} | ({ON_TOP_OF: stack} if stack else {}))

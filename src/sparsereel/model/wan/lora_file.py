@@ -17,7 +17,7 @@ from sparsereel.model.config import EXPERTS, ModelConfig
 from sparsereel.model.lora import DOWN, UP, LoraConfig
 from sparsereel.model.parts import Tree, part_names, weight_shapes
 from sparsereel.model.wan import names
-from sparsereel.model.wan.experts import expert_in_name
+from sparsereel.model.wan.experts import expert_of_file
 from sparsereel.model.wan.stored_tensors import FLOAT_TYPES, StoredTensor, list_tensors
 
 # A key is any prefixes, a layer's name, and an ending that says what the tensor is.
@@ -25,6 +25,7 @@ _KEY = re.compile(
     r"(?:(?:base_model\.model|model|diffusion_model|transformer)\.|lora_unet_)*(?P<layer>.+?)\."
     r"(?:lora_(?P<factor>A|B|down|up)(?:\.default)?\.weight|(?P<other>alpha|diff|diff_b|diff_m))"
 )
+ON_TOP_OF = "sparsereel_on_top_of"  # in the metadata of our own exports
 _FACTORS = {"A": "down", "B": "up", "down": "down", "up": "up"}
 
 
@@ -53,6 +54,12 @@ class LoraSource(NamedTuple):
             ) from None
 
 
+def describe_stack(config: ModelConfig) -> str:
+    """Names the LoRAs that are merged into a model, with their strengths and without their folders."""
+    sources = loras_of_expert(list(map(LoraSource.parse, config.loras)), config.expert)
+    return ", ".join(sorted(f"{Path(source.path).name}:{source.strength:g}" for source in sources))
+
+
 def loras_of_expert(sources: Sequence[LoraSource], expert: str) -> list[LoraSource]:
     """Returns the LoRAs that are for this expert or, if that is empty, for a model that has none."""
     if not expert:
@@ -61,7 +68,7 @@ def loras_of_expert(sources: Sequence[LoraSource], expert: str) -> list[LoraSour
         return list(sources)
     own = []
     for source in sources:
-        target = source.expert or expert_in_name(Path(source.path).name)
+        target = source.expert or expert_of_file(source.path)
         if target not in (*EXPERTS, "both"):
             raise InputError(
                 f"this model has two experts, and nothing says which {source.path} is for: "
@@ -97,7 +104,8 @@ class LoraFile:
         }
         tensors = list_tensors([self.path])
         with safetensors.safe_open(self.path, framework="numpy") as file:
-            self._peft = _peft_settings(self.path, file.metadata() or {})
+            metadata = file.metadata() or {}
+        self._peft, self.trained_on_top_of = _peft_settings(self.path, metadata), metadata.get(ON_TOP_OF)
         self._updates = {path: self._update(path, own) for path, own in self._by_weight(tensors).items()}
         if not self._updates:
             raise InputError(f"{self.path} holds no tensors")
