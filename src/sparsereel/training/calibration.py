@@ -23,6 +23,7 @@ from sparsereel.training.error_report import dense_pass, output_error, typical_i
 
 _logger = logging.getLogger(__name__)
 DENSITIES = np.array([0.03, 0.05, 0.1, 0.15, 0.25, 0.4, 0.6, 1.0], np.float32)
+_TINY = float(np.finfo(np.float32).tiny)
 _PROBE = 2  # the place of the density at which a layer's effect on the output is measured
 
 type Densities = Float[np.ndarray, "layers H"]
@@ -41,7 +42,7 @@ class _Sample(NamedTuple):
         """Returns the output's squared error at these densities, relative to the dense output's."""
         trial = _at(self.network, self.parameters, densities, forced=forced)
         error, norm = output_error(self.network, trial, self.inputs, self.output)
-        return error / max(norm, np.finfo(np.float32).tiny)
+        return error / max(norm, _TINY)
 
 
 def calibrated(networks: BucketNetworks, state: TrainState, dataset: Dataset) -> SparsityState:
@@ -67,7 +68,7 @@ def calibrated(networks: BucketNetworks, state: TrainState, dataset: Dataset) ->
 def frontier(harm: Float[np.ndarray, "densities layers H"], count: int = 128) -> list[Densities]:
     """Returns the heads' best densities at each of many rising prices on their `harm`, from the least to all dense."""
     gains = -np.diff(harm, axis=0) / np.diff(DENSITIES)[:, None, None]
-    prices = np.quantile(1 / gains[gains > 0], np.linspace(0, 1, count)) if (gains > 0).any() else []
+    prices = np.quantile(1 / gains[gains > 0], np.linspace(0, 1, count)) if (gains > 0).any() else np.zeros(0)
     choices = [DENSITIES[np.argmin(DENSITIES[:, None, None] + price * harm, axis=0)] for price in (0, *prices)]
     return [*choices, np.ones(harm.shape[1:], np.float32)]
 
@@ -86,7 +87,7 @@ def _effects(sample: _Sample) -> Float[np.ndarray, " layers"]:
     for layer in range(len(own)):
         densities = np.ones_like(own)
         densities[layer] = DENSITIES[_PROBE]
-        effects.append(sample.error(densities, forced=True) / max(own[layer].sum(), np.finfo(np.float32).tiny))
+        effects.append(sample.error(densities, forced=True) / max(own[layer].sum(), _TINY))
     return np.array(effects)
 
 
