@@ -102,11 +102,11 @@ LIMIT = """
 import resource
 from sparsereel.runs.checkpoint_writer import CheckpointWriter
 save = CheckpointWriter.save
-def limited(self, state, *rest):
+def limited(self, state, *rest, **more):
     self.wait()
     if state.step == {step}:
         resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
-    save(self, state, *rest)
+    save(self, state, *rest, **more)
 CheckpointWriter.save = limited
 """
 

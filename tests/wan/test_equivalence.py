@@ -86,6 +86,7 @@ def test_a_lora_run_is_the_same_on_any_mesh_and_offload(root, plain, tmp_path, s
         found, wanted = ([row[name] for row in read_metrics(run)] for run in (tmp_path, plain))
         assert found == pytest.approx(wanted, rel=1e-4)
     found, wanted = (json.loads((run / "warmup.json").read_text()) for run in (tmp_path, plain))
+    del found["modelled_speed_up"], wanted["modelled_speed_up"]  # which is that of this mesh and offload
     np.testing.assert_allclose(jax.tree.leaves(found), jax.tree.leaves(wanted), rtol=1e-3)
     alone = wan_config(root, data__batch_size=2, sampler__dense_steps=1)
     assert abs(sample(plain, "a kite", config=config).astype(int) - sample(plain, "a kite", config=alone)).max() <= 1
