@@ -52,7 +52,7 @@ class Vae:
         self.model = types.SimpleNamespace(clear_cache=lambda: None)
 
 server.update(TextEncoder=text_encoder, Vae=Vae)
-own, text = server["Server"](), {"task": "encode_text", "text": "", "model": {"folder": "text"}}
+own, text = server["Server"](False), {"task": "encode_text", "text": "", "model": {"folder": "text"}}
 for request in (text, text, {"task": "load", "model": {"folder": "vae"}}):
     own.answer(request, numpy.zeros(0))
 assert devices == ["cuda", "cpu", "cuda"], devices

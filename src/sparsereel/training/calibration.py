@@ -30,7 +30,7 @@ type Densities = Float[np.ndarray, "layers H"]
 
 
 class _Sample(NamedTuple):
-    """Holds one batch at one noise level, and what the dense model made of it."""
+    """Holds one batch, with a noise level for each sample, and what the dense model made of it."""
 
     network: Network
     parameters: Parameters
@@ -39,10 +39,10 @@ class _Sample(NamedTuple):
     head_errors: Float[np.ndarray, "densities layers H"]  # squared
 
     def error(self, densities: Densities, *, forced: bool = False) -> float:
-        """Returns the output's squared error at these densities, relative to the dense output's."""
+        """Returns the worst sample's squared error at these densities, relative to its dense output's."""
         trial = _at(self.network, self.parameters, densities, forced=forced)
-        error, norm = output_error(self.network, trial, self.inputs, self.output)
-        return error / max(norm, _TINY)
+        error, norm = output_error(self.network, trial, self.inputs, self.output).T
+        return float((error / np.maximum(norm, _TINY)).max())
 
 
 def calibrated(networks: BucketNetworks, state: TrainState, dataset: Dataset) -> SparsityState:

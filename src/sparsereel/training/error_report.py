@@ -29,21 +29,23 @@ _logger = logging.getLogger(__name__)
 
 def error_report(networks: BucketNetworks, state: TrainState, dataset: Dataset) -> dict[str, Any]:
     """Returns the contents of warmup.json: the errors against dense attention, on the next few batches."""
-    layers, output, densities, by_level = [], [], [], []
+    layers, densities = [], []
+    output: list[np.ndarray] = []
+    levels: list[float] = []
     for network, inputs in typical_inputs(networks, state.step, dataset):
         parameters = networks.parameters(state, network)
         (errors,), dense = dense_pass(network, [parameters], inputs)
         layers.append(errors.sum(axis=1))
-        output.append(output_error(network, parameters, inputs, dense))
-        by_level.append(
-            [float(np.mean(network.mesh.replicate(inputs.timesteps))) / TIMESTEPS, float(_relative(output[-1:]))]
-        )
+        output.extend(output_error(network, parameters, inputs, dense))
+        levels.extend(np.asarray(network.mesh.replicate(inputs.timesteps)) / TIMESTEPS)
         densities.append(network.layer_density(parameters.sparsity))
     errors, density = _relative(layers), np.mean(densities, axis=0)
     config = networks.base.config
     return {
         "output_error": float(_relative(output)),
-        "output_error_by_noise_level": sorted(by_level),
+        "output_error_by_noise_level": sorted(
+            [float(level), float(_relative([own]))] for level, own in zip(levels, output, strict=True)
+        ),
         "density": float(density.mean()),
         "modelled_speed_up": _step_seconds(config, 1) / _step_seconds(config, float(density.mean())),
         "layers": [
@@ -104,10 +106,12 @@ def dense_pass(
     return errors, _predicted(network, network.finish(forward), inputs)
 
 
-def output_error(network: Network, parameters: Parameters, inputs: ModelInputs, dense: np.ndarray) -> list[float]:
-    """Returns the squared norms of the output's difference from the `dense` one, and of the latter."""
+def output_error(
+    network: Network, parameters: Parameters, inputs: ModelInputs, dense: np.ndarray
+) -> Float[np.ndarray, "B 2"]:
+    """Returns the squared norms of each sample's difference from the `dense` output, and of the latter."""
     sparse = _predicted(network, network.predict(network.with_worst_case_plan(parameters), inputs)[0], inputs)
-    return [np.square(sparse - dense).sum(), np.square(dense).sum()]
+    return np.stack([np.square(x).sum(axis=(1, 2)) for x in (sparse - dense, dense)], axis=1)
 
 
 def _predicted(network: Network, output: Array, inputs: ModelInputs) -> Float[np.ndarray, "B M P"]:
