@@ -123,7 +123,7 @@ def noise_for(name):
 
 
 def write_cases(root):
-    """For `scripts/record_family.py`."""
+    """Writes the cases and their inputs, from which `scripts/record_family.py` samples with diffusers."""
     write_json(root / "cases.json", CASES)
     images = np.stack([picture(0), picture(1)])
     texts = np.stack([np.pad(x, [(0, 512 - len(x)), (0, 0)]) for x in map(text_tokens, ("a kite", ""))])

@@ -24,6 +24,7 @@ from sparsereel.model.blocks import in_patches
 from sparsereel.model.config import EXPERTS
 from sparsereel.model.wan.architecture import to_diffusers_config
 from sparsereel.model.wan.checkpoint import BUNDLED, WanCheckpoint
+from sparsereel.model.wan.experts import exported_as
 from sparsereel.model.wan.pipeline import (
     INDEX,
     SCHEDULER,
@@ -165,7 +166,7 @@ def _lora_files(exported: Path, expert: str) -> dict[str, str]:
     """Returns the LoRA files that `export` wrote for this name, by expert. For both, it made two names of the one."""
     files = {expert: exported}
     if expert and not exported.exists():
-        files = {name: exported.with_stem(f"{exported.stem}_{name}_noise") for name in EXPERTS}
+        files = {name: exported_as(name, exported) for name in EXPERTS}
     if not all(file.is_file() for file in files.values()):
         raise InputError(f"there is no file or folder {exported}")
     return {name: str(file) for name, file in files.items()}

@@ -15,7 +15,7 @@ from sparsereel.model import ModelConfig
 from sparsereel.model.wan.architecture import FIXED_KEYS, TEXT_LENGTH
 from sparsereel.model.wan.checkpoint import WanCheckpoint
 from sparsereel.model.wan.experts import unnamed_expert
-from sparsereel.model.wan.lora_file import LoraSource, loras_of_expert
+from sparsereel.model.wan.lora_file import merged_loras
 from sparsereel.model.wan.pipeline import (
     INDEX,
     has_placeholder_shift,
@@ -124,7 +124,7 @@ def open_pretrained(config: RunConfig, digest: str = "") -> WanCheckpoint:
         raise InputError(
             f"{config.model.pretrained} has two experts, and this takes one: set model.expert to high or low"
         )
-    loras = loras_of_expert(list(map(LoraSource.parse, config.model.loras)), config.model.expert)
+    loras = merged_loras(config.model)
     checkpoint = WanCheckpoint(config.model.pretrained, config.model.head_dim, loras, config.model.expert)
     if digest and checkpoint.digest() != digest:
         sources = " and ".join([config.model.pretrained, *config.model.loras])

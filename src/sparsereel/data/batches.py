@@ -55,7 +55,10 @@ class Dataset:
         *,
         pins_first_frame: bool = False,
     ) -> None:
-        """`more` has the clips of `data.more_videos`. With `pins_first_frame`, a clip's first frame is a condition."""
+        """Makes the dataset of `data.videos`, and of `more`, which has the clips of `data.more_videos`.
+
+        With `pins_first_frame`, a clip's first frame is a condition.
+        """
         folders, weights = [prepared, *more], [weight for _, weight in config.folders]
         self.texts = Texts(text_length, vocabulary, *folders)
         self.texts.add([clip.caption for folder in folders for clip in folder.clips], config.text_encoder)

@@ -21,7 +21,10 @@ class Worker:
     """Runs the encoders in a child process, which starts at the first call and holds one model at a time."""
 
     def __init__(self, *, use_gpu: bool = True, keeps_models: bool = False) -> None:
-        """With `keeps_models`, a model that makes way for another waits in host memory, and is not read again."""
+        """Makes a worker, and starts no process yet.
+
+        With `keeps_models`, a model that makes way for another waits in host memory, and is not read again.
+        """
         self._arguments = ["--keep"] if keeps_models else []
         self._environment = os.environ | ({} if use_gpu else {"CUDA_VISIBLE_DEVICES": ""})
         self._process: subprocess.Popen[bytes] | None = None

@@ -99,16 +99,16 @@ class Evaluator:
 
     def measure(self, files: Sequence[Path], token_size: int, partners: Sequence[Path] | None = None) -> dict[str, Any]:
         """Returns the report of `evaluate` for these files. A figure that cannot be taken is None."""
-        forms, warnings = [self._form_of(file) for file in files], list[str]()
-        if cut := sum(form.frames > self._frames for form in forms):
+        surveyed, warnings = {file: self._form_of(file) for file in files}, list[str]()
+        if cut := sum(form.frames > self._frames for form in surveyed.values()):
             warnings.append(f"only the first {self._frames} frames count of the {cut} longer videos")
-        forms = [form._replace(frames=min(form.frames, self._frames)) for form in forms]
+        forms = [form._replace(frames=min(form.frames, self._frames)) for form in surveyed.values()]
         rows, scores, features = [], [], []
         for file, form, partner in zip(_progress(files), forms, partners or itertools.repeat(None), strict=False):
             video = form.read(file)
             row = {"motion": motion(video, form.fps), "seams": seams(video, token_size)}
             if partner:
-                row |= self._against(video, file, partner)
+                row |= self._against(video, file, surveyed[file], partner)
             if self._model:
                 features.append(self._worker.features(self._model, video))
             if self._model and not self._model.frames:
@@ -133,8 +133,8 @@ class Evaluator:
         found = survey(file, fps, self._frames + 1)
         return _Form(found.frames, found.height, found.width, fps)
 
-    def _against(self, video: Video, file: Path, partner: Path) -> dict[str, float]:
-        own, other = self._form_of(file), self._form_of(partner)
+    def _against(self, video: Video, file: Path, own: _Form, partner: Path) -> dict[str, float]:
+        other = self._form_of(partner)
         if own[:3] != other[:3]:
             raise InputError(f"{file} has {own[:3]} frames, rows and columns, and {partner} has {other[:3]}")
         theirs = other._replace(frames=len(video)).read(partner)

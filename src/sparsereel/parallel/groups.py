@@ -40,13 +40,18 @@ class Group(NamedTuple):
     def whole_video(self, x: Array, tiles: Int[Array, "members tiles"], run: int, length: int) -> Array:
         """Joins the members' `x` along axis 1, in the model's order. Each holds `tiles`, in rows of `run` tokens."""
         parts = x[None] if self.size == 1 else lax.all_gather(x, CONTEXT, axis_index_groups=self._groups)
-        by_tile = parts.swapaxes(0, 1).reshape(len(x), tiles.size, TILE // run, *x.shape[2:])
-        in_order = move_rows(by_tile, tiles.ravel(), count_runs(length), 1)
-        return lax.collapse(in_order, 1, 3)[:, : count_runs(length, run)]
+        return in_model_order(parts, tiles, run, length)
 
     @property
     def _groups(self) -> list[list[int]] | None:
         return self.ranks.tolist() if len(self.ranks) > 1 else None
+
+
+def in_model_order(parts: Array, tiles: Int[Array, "members tiles"], run: int, length: int) -> Array:
+    """Joins the members' parts, stacked as [members, B, rows, ...], into the whole video with no padding."""
+    by_tile = parts.swapaxes(0, 1).reshape(parts.shape[1], tiles.size, TILE // run, *parts.shape[3:])
+    in_order = move_rows(by_tile, tiles.ravel(), count_runs(length), 1)
+    return lax.collapse(in_order, 1, 3)[:, : count_runs(length, run)]
 
 
 def real_tokens(tiles: Int[Array, "*tiles"], length: int) -> Int[Array, "*tiles"]:

@@ -11,7 +11,7 @@ from jax import lax
 from pallas_kernels import TILE
 from pallas_kernels.shapes import Array, Int
 from pallas_kernels.tiles import count_runs, pad_to_multiple, split_runs
-from sparsereel.parallel.groups import CONTEXT, DATA, Group, real_tokens
+from sparsereel.parallel.groups import CONTEXT, DATA, Group, in_model_order, real_tokens
 from sparsereel.parallel.moves import move_rows
 from sparsereel.sparsity.shard import Shard
 
@@ -49,13 +49,8 @@ class TileShard(SampleShard):
 
     def spread(self, x: Array) -> Array:
         x = pad_to_multiple(x, len(self.placement), axis=2)
-        by_device = self._everyone.swap(
-            jnp.moveaxis(x.reshape(*x.shape[:2], len(self.placement), -1, *x.shape[3:]), 2, 0)
-        )
-        by_tile = by_device.swapaxes(0, 1).reshape(len(x), self.placement.size, TILE, *by_device.shape[3:])
-        return lax.collapse(move_rows(by_tile, self.placement.ravel(), count_runs(self.tokens), 1), 1, 3)[
-            :, : self.tokens
-        ]
+        shares = jnp.moveaxis(x.reshape(*x.shape[:2], len(self.placement), -1, *x.shape[3:]), 2, 0)
+        return in_model_order(self._everyone.swap(shares), self.placement, 1, self.tokens)
 
     def collect(self, x: Array, heads: int) -> Array:
         places = jnp.argsort(self.placement, axis=None)[: count_runs(self.tokens)]

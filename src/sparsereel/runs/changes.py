@@ -14,7 +14,7 @@ from sparsereel.runs.workdir import FIRST_RELEASE, Workdir
 from sparsereel.settings import AT_ANY_TIME, ON_RESUMING, ON_SAMPLING, MayChange, may_change
 
 _logger = logging.getLogger(__name__)
-_STARTING_POINTS = ("model.init_from", "predictor.init_from")
+STARTING_POINTS = ("model.init_from", "predictor.init_from")
 NEW_RUN = "Use a new work directory; model.init_from starts it from these weights."
 _AS_BEFORE = (
     "To go on, give the earlier values again. "
@@ -31,7 +31,7 @@ def continued(run: Workdir, config: RunConfig) -> RunConfig:
     if not saved_steps(run.checkpoints):
         return config
     own, given = run.read_config().settings, config.settings
-    kept = [key for key in _STARTING_POINTS if not given[key]]
+    kept = [key for key in STARTING_POINTS if not given[key]]
     if config.epochs:
         kept.append("steps")  # until the clips have been counted
     if not run.origin_file.exists():
@@ -46,7 +46,7 @@ def continued(run: Workdir, config: RunConfig) -> RunConfig:
 def refuse_overridden_defaults(run: Workdir, config: RunConfig, given: Collection[str]) -> None:
     """Raises if `continued` would put the run's own value in the place of one that was `given` by name."""
     wanted, kept = config.settings, continued(run, config).settings
-    for key in sorted(set(given) - {*_STARTING_POINTS, "steps"}):
+    for key in sorted(set(given) - {*STARTING_POINTS, "steps"}):
         if wanted[key] != kept[key]:
             raise InputError(f"cannot resume {run.path} with a changed {key} (was {kept[key]}). {NEW_RUN}")
 

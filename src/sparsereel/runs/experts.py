@@ -10,11 +10,11 @@ from sparsereel.config.run import RunConfig
 from sparsereel.errors import InputError
 from sparsereel.model.config import EXPERTS
 from sparsereel.model.wan.experts import expert_of_file, file_of_expert
+from sparsereel.runs.changes import STARTING_POINTS
 from sparsereel.runs.workdir import Workdir
 from sparsereel.settings import NEVER, may_change
 from sparsereel.sparsity import AttentionConfig
 
-_STARTING_POINTS = ("model.init_from", "predictor.init_from")
 # The sections that describe one video and the machine that makes it, so the two experts must share them.
 _OF_THE_VIDEO = ("seed", "data", "flow", "sampler", "mesh", "offload", "parallel", "cluster")
 
@@ -85,13 +85,13 @@ def untrained(config: RunConfig, expert: str) -> RunConfig:
         raise InputError(f"this run has no {expert}-noise expert, and no model.pretrained to take one from")
     changes = {"model.expert": expert, "objective.min_level": 0, "objective.max_level": 1}
     dense = dataclasses.replace(config, attention=AttentionConfig(kind="dense"))
-    return dense.changed(changes | dict.fromkeys(_STARTING_POINTS, ""))
+    return dense.changed(changes | dict.fromkeys(STARTING_POINTS, ""))
 
 
 def _for_expert(config: RunConfig, expert: str) -> RunConfig:
     """Returns one expert's config. Each starting point must be a folder of both, or have the other's beside it."""
     changes = {"model.expert": expert}
-    for key in _STARTING_POINTS:
+    for key in STARTING_POINTS:
         source = config.settings[key]
         if key == "model.init_from" and source and Workdir(source).holds_experts:
             changes[key] = str(Workdir(source).of_expert(expert).path)

@@ -26,7 +26,7 @@ from sparsereel.model.config import EXPERTS
 from sparsereel.model.parts import Tree
 from sparsereel.model.tensor_format import exporting_run
 from sparsereel.model.wan.checkpoint import WanCheckpoint
-from sparsereel.model.wan.experts import DIFFUSERS_FOLDERS, expert_of_file
+from sparsereel.model.wan.experts import DIFFUSERS_FOLDERS, expert_of_file, exported_as
 from sparsereel.model.wan.export import write_lora, write_transformer
 from sparsereel.model.wan.pipeline import index_for_export, scheduler_for_export
 from sparsereel.ownership import refuse_to_replace
@@ -74,7 +74,7 @@ def export(
     for expert, run in trained_runs(Workdir(workdir)).items():
         saved = run.saved_weights(pretrained, step)
         saved = dataclasses.replace(saved, config=saved.config.changed(moved))
-        place = out.with_stem(f"{out.stem}_{expert}_noise") if expert and format != "diffusers" else out
+        place = exported_as(expert, out) if expert and format != "diffusers" else out
         _check_has_trained(saved, format, dtype)
         _check_destination(saved, place, format, overwrite)
         jobs.append((saved, place))

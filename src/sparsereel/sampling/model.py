@@ -52,7 +52,7 @@ class SampledModel:
         *,
         is_reused: bool = False,
     ) -> None:
-        """If it `is_reused` for several videos, an expert waits in host memory, where that has room."""
+        """Checks the model. If it `is_reused` for several videos, an idle expert waits in host memory if it fits."""
         self._run = None if workdir is None else Workdir(workdir)
         self._config, self._given, self._step, self._is_reused = config, given, step, is_reused
         self._networks: dict[RunConfig, dict[str, Network]] = {}

@@ -82,18 +82,23 @@ class EncodedRequests:
 
     def add(self, requests: Sequence[Request], worker: Worker | None = None, *, use_gpu: bool = True) -> None:
         """Runs each encoder in turn on what is not cached yet, in the given worker or else in one of its own."""
-        folder, with_images = cache_root() / "images", [request for request in requests if request.images]
+        with_images = [request for request in requests if request.images]
         with contextlib.nullcontext(worker) if worker else Worker(use_gpu=use_gpu) as running:
             texts = [text for request in requests for text in (request.prompt, request.config.sampler.negative_prompt)]
             self._texts.add(texts, self._data.text_encoder, use_gpu=use_gpu, worker=running)
-            for request in with_images if self._model.image_dim else ():
-                encoder = ImageEncoder(self._data.image_encoder)
-                self._tokens[request] = given_frames.store_tokens(request.pixels(), folder, encoder, running)
-            for request in with_images:
-                frames, vae = 1 if self._model.pins_first_frame else request.config.data.frames, Vae(self._data.vae)
-                self._latents[request] = given_frames.store_latents(request.pixels(), frames, folder, vae, running)
-        if with_images:
-            self._holds = hold([*self._latents.values(), *self._tokens.values()], copy_excess=False)
+            if with_images:
+                self._add_images(with_images, running)
+
+    def _add_images(self, requests: list[Request], worker: Worker) -> None:
+        folder, vae = cache_root() / "images", Vae(self._data.vae)
+        if self._model.image_dim:
+            encoder = ImageEncoder(self._data.image_encoder)
+            for request in requests:
+                self._tokens[request] = given_frames.store_tokens(request.pixels(), folder, encoder, worker)
+        for request in requests:
+            frames = 1 if self._model.pins_first_frame else request.config.data.frames
+            self._latents[request] = given_frames.store_latents(request.pixels(), frames, folder, vae, worker)
+        self._holds = hold([*self._latents.values(), *self._tokens.values()], copy_excess=False)
 
     def conditions(self, request: Request) -> tuple[Conditions, Conditions]:
         """Returns the conditions of the two branches of guidance, which differ only in their text."""

@@ -38,6 +38,11 @@ def file_of_expert(expert: str, path: str) -> str:
     return str(run.with_name(f"{expert}_noise") / Path(path).relative_to(run))
 
 
+def exported_as(expert: str, out: Path) -> Path:
+    """Returns the file to which one expert goes when both are exported under the name `out`."""
+    return out.with_stem(f"{out.stem}_{expert}_noise")
+
+
 def experts_at(source: str, place: Path, pipeline: Path | None) -> str:
     """Returns "high" or "low" for one expert, "both" for a folder of both, or an empty string for a whole model."""
     if _is_in_folders(pipeline):

@@ -54,10 +54,14 @@ class LoraSource(NamedTuple):
             ) from None
 
 
+def merged_loras(config: ModelConfig) -> list[LoraSource]:
+    """Returns those of `model.loras` that are merged into this model, or into this expert of it."""
+    return loras_of_expert(list(map(LoraSource.parse, config.loras)), config.expert)
+
+
 def describe_stack(config: ModelConfig) -> str:
     """Names the LoRAs that are merged into a model, with their strengths and without their folders."""
-    sources = loras_of_expert(list(map(LoraSource.parse, config.loras)), config.expert)
-    return ", ".join(sorted(f"{Path(source.path).name}:{source.strength:g}" for source in sources))
+    return ", ".join(sorted(f"{Path(source.path).name}:{source.strength:g}" for source in merged_loras(config)))
 
 
 def loras_of_expert(sources: Sequence[LoraSource], expert: str) -> list[LoraSource]:
