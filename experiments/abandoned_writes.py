@@ -1,12 +1,13 @@
 """Keeps a failed save to one message, by hiding the reports of the writes that Orbax abandons.
 
-Orbax closes its event loop when one array fails. Each other array's write then ends with a traceback of its own, at any
-time until the process exits. Hiding those changes the whole process, so the command does it and the library does not.
+Orbax closes its event loop when one array fails. Each other array's write then ends with a traceback or a warning of its
+own, at any time until the process exits. Hiding those changes the whole process, so only the command does it.
 """
 
 import functools
 import logging
 import sys
+import warnings
 
 from sparsereel.runs.orbax_noise import RedundantOrbaxLogs
 
@@ -16,6 +17,7 @@ def hide_abandoned_writes() -> None:
     """Hides those reports for the rest of the process, and lets every other report through."""
     logging.getLogger("absl").addFilter(RedundantOrbaxLogs())
     logging.getLogger("asyncio").addFilter(_is_not_an_abandoned_write)
+    warnings.filterwarnings("ignore", r"coroutine '.*(async_serialize|_open_and_write).*' was never awaited")
     report = sys.unraisablehook
 
     def report_others(unraisable: "sys.UnraisableHookArgs") -> None:

@@ -29,7 +29,9 @@ assert len(Checkpoint.newest(folder).read(["model"])) == 40
 assert hooks() == before
 """
 IN_THE_COMMAND = f"""{SAVE}
-import types
+import atexit, types
+from orbax.checkpoint._src.serialization.serialization import async_serialize_from_host
+atexit.register(lambda: async_serialize_from_host(None, None))  # by chance, a write may be abandoned before it starts
 from sparsereel.experiments import cli
 sys.modules["sparsereel.experiments.train"] = types.SimpleNamespace(main=save)
 resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
