@@ -9,7 +9,7 @@ import logging
 import sys
 import warnings
 
-from sparsereel.runs.orbax_noise import RedundantOrbaxLogs
+from sparsereel.runs.checkpoints.orbax_noise import RedundantOrbaxLogs
 
 
 @functools.cache

@@ -12,8 +12,8 @@ from sparsereel.analysis import read_metrics
 from sparsereel.analysis.sweep_folder import SweepFolder
 from sparsereel.errors import Stopped
 from sparsereel.experiments import cli, command_line
-from sparsereel.experiments import sweep as sweep_command
-from sparsereel.experiments.sweep_runs import plan_jobs
+from sparsereel.experiments.sweep import command as sweep_command
+from sparsereel.experiments.sweep.jobs import plan_jobs
 from sparsereel.experiments.sweeps import Sweep
 from sparsereel.launch import local
 from sparsereel.runs.workdir import Workdir

@@ -15,7 +15,7 @@ from sparsereel.experiments import cli, command_line, train
 from sparsereel.experiments.configs import BUNDLED_CLIPS
 from sparsereel.files import write_json_lines
 from sparsereel.launch import local, slurm
-from sparsereel.runs import checkpoint_folder
+from sparsereel.runs.checkpoints import folder as checkpoint_folder
 from sparsereel.runs.datasets import open_dataset
 from sparsereel.runs.origin import new_origin, write_origin
 from sparsereel.runs.starting_weights import weights_digest

@@ -6,7 +6,7 @@ import threading
 import time
 from pathlib import Path
 
-from sparsereel.runs import checkpoint_folder
+from sparsereel.runs.checkpoints import folder as checkpoint_folder
 from sparsereel.training import loop, validation
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from sparsereel.analysis import read_metrics
 from sparsereel.engine.network import Network
 from sparsereel.engine.state import abstract_state
-from sparsereel.runs.checkpoints import Checkpoint
+from sparsereel.runs.checkpoints.arrays import Checkpoint
 from sparsereel.training import loop
 from tests.training.setups import flags, smoke
 

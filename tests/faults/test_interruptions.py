@@ -7,7 +7,7 @@ import pytest
 
 from sparsereel.errors import InputError, Stopped
 from sparsereel.experiments import cli
-from sparsereel.runs.checkpoint_folder import saved_steps
+from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.training import train
 from tests.faults.runs import (
     arguments,

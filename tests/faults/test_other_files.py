@@ -13,7 +13,7 @@ from sparsereel.data import write_video
 from sparsereel.data.batches import Dataset
 from sparsereel.errors import InputError
 from sparsereel.experiments import cli
-from sparsereel.runs.checkpoint_folder import saved_steps
+from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import export, train
 from tests.faults.runs import arguments, assert_same_run, config, results

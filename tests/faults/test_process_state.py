@@ -7,8 +7,8 @@ SAVE = """
 import logging, pathlib, resource, sys
 import jax.numpy as jnp, numpy as np
 from sparsereel.engine.state import TrainState
-from sparsereel.runs.checkpoint_writer import CheckpointWriter
-from sparsereel.runs.checkpoints import Checkpoint
+from sparsereel.runs.checkpoints.writer import CheckpointWriter
+from sparsereel.runs.checkpoints.arrays import Checkpoint
 
 folder = pathlib.Path(sys.argv[1])
 arrays = {f"a{n}": jnp.asarray(np.random.rand(20_000)) for n in range(40)}

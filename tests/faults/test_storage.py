@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from sparsereel.errors import InputError, WriteError
-from sparsereel.runs.checkpoint_folder import saved_steps
-from sparsereel.runs.checkpoint_writer import CheckpointWriter
-from sparsereel.runs.checkpoints import Checkpoint
+from sparsereel.runs.checkpoints.arrays import Checkpoint
+from sparsereel.runs.checkpoints.folder import saved_steps
+from sparsereel.runs.checkpoints.writer import CheckpointWriter
 from sparsereel.runs.metrics import MetricsLog
 from sparsereel.runs.writers import TensorBoard
 from sparsereel.training import sample, train
@@ -100,7 +100,7 @@ def test_a_torn_log_and_harmless_changes_are_survived_and_named(unbroken, copy, 
 # From this step on, no file can grow beyond 8 kB, which the log stays below and the larger arrays do not.
 LIMIT = """
 import resource
-from sparsereel.runs.checkpoint_writer import CheckpointWriter
+from sparsereel.runs.checkpoints.writer import CheckpointWriter
 save = CheckpointWriter.save
 def limited(self, state, *rest, **more):
     self.wait()

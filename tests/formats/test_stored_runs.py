@@ -10,10 +10,10 @@ import pytest
 from sparsereel.analysis import read_metrics, read_trace
 from sparsereel.data.prepared import index
 from sparsereel.engine.network import Network
-from sparsereel.runs.checkpoints import Checkpoint
+from sparsereel.runs.checkpoints.arrays import Checkpoint
 from sparsereel.runs.datasets import open_dataset
-from sparsereel.runs.predictor_file import read_predictors
-from sparsereel.runs.weights_file import read_weights
+from sparsereel.runs.exports.predictor_file import read_predictors
+from sparsereel.runs.exports.weights_file import read_weights
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import train
 from tests.formats.record import ARCHIVES, NEXT_STEP, VERSIONS, digest, learned

@@ -17,7 +17,7 @@ from sparsereel.data.batches import Dataset
 from sparsereel.data.prepared.preparation import load_clips
 from sparsereel.experiments import cli
 from sparsereel.launch import joining, local, slurm
-from sparsereel.runs.checkpoint_folder import newest_whole_step
+from sparsereel.runs.checkpoints.folder import newest_whole_step
 from sparsereel.training import train
 from tests.training.setups import flags, smoke
 

@@ -12,7 +12,7 @@ from sparsereel.analysis import read_metrics
 from sparsereel.engine.network import Network
 from sparsereel.engine.state import abstract_state
 from sparsereel.offload.host import is_on_host
-from sparsereel.runs.checkpoints import Checkpoint
+from sparsereel.runs.checkpoints.arrays import Checkpoint
 from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import loop, sample, train

@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from sparsereel.analysis import read_metrics
 from sparsereel.engine.network import Network
-from sparsereel.runs.predictor_file import read_predictors, write_predictors
+from sparsereel.runs.exports.predictor_file import read_predictors, write_predictors
 from sparsereel.runs.workdir import Workdir
 from sparsereel.sparsity.attention import SparseOptions, predicted_attention
 from sparsereel.sparsity.predictor import RULES, Predictor

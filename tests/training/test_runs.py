@@ -17,8 +17,8 @@ from sparsereel.errors import DivergedError, InputError
 from sparsereel.experiments import cli
 from sparsereel.experiments.benchmarks.attention.lists import make_lists, record_scores
 from sparsereel.experiments.configs import BUNDLED_CLIPS
-from sparsereel.runs.checkpoint_folder import saved_steps
-from sparsereel.runs.checkpoints import Checkpoint
+from sparsereel.runs.checkpoints.arrays import Checkpoint
+from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.restore import read_parameters, starting_state
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import export, loop, sample, train

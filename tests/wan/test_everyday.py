@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from sparsereel.errors import InputError
 from sparsereel.model.wan.checkpoint import WanCheckpoint
-from sparsereel.runs.checkpoint_folder import saved_steps
+from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import Sampler, export, sample, train
 from tests.wan import variants

@@ -9,7 +9,7 @@ from pallas_kernels import fp8
 from sparsereel.engine.network import Network
 from sparsereel.errors import InputError
 from sparsereel.planning.resources import needs
-from sparsereel.runs.exporting import export
+from sparsereel.runs.exports.exporting import export
 from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import sample, train

@@ -33,8 +33,8 @@ from sparsereel.parallel.processes import all_devices
 from sparsereel.planning.exhaustion import explaining_exhaustion
 from sparsereel.planning.fit import claim_memory
 from sparsereel.runs.changes import check_can_sample
-from sparsereel.runs.checkpoint_folder import whole_steps
-from sparsereel.runs.checkpoints import MOMENTS
+from sparsereel.runs.checkpoints.arrays import MOMENTS
+from sparsereel.runs.checkpoints.folder import whole_steps
 from sparsereel.runs.datasets import open_commonest_size
 from sparsereel.runs.metrics import read_rows
 from sparsereel.runs.restore import read_parameters

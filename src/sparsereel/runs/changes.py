@@ -8,7 +8,7 @@ from sparsereel.config.pretrained import default_shift
 from sparsereel.config.run import RunConfig
 from sparsereel.errors import InputError, no_effect
 from sparsereel.extensions import source_digest
-from sparsereel.runs.checkpoint_folder import require_checkpoint, saved_steps
+from sparsereel.runs.checkpoints.folder import require_checkpoint, saved_steps
 from sparsereel.runs.starting_weights import weights_digest
 from sparsereel.runs.workdir import FIRST_RELEASE, Workdir
 from sparsereel.settings import AT_ANY_TIME, ON_RESUMING, ON_SAMPLING, MayChange, may_change

@@ -12,8 +12,8 @@ from sparsereel.model.tensor_format import exporting_run
 from sparsereel.ownership import is_our_plot, is_our_video, refuse_to_replace
 from sparsereel.parallel.processes import is_leader
 from sparsereel.runs.changes import check_can_resume
-from sparsereel.runs.checkpoint_folder import saved_steps
-from sparsereel.runs.checkpoints import check_place
+from sparsereel.runs.checkpoints.arrays import check_place
+from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.lock import locked
 from sparsereel.runs.origin import read_origin
 from sparsereel.runs.workdir import Workdir

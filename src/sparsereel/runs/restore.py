@@ -14,10 +14,10 @@ from sparsereel.model.wan.lora_file import LoraFile, with_loras
 from sparsereel.parallel.processes import is_leader
 from sparsereel.planning.resources import checkpoint_buffer_gb
 from sparsereel.runs.changes import NEW_RUN, changed_settings, changed_sources, check_can_sample, source_digests
-from sparsereel.runs.checkpoint_folder import saved_steps
-from sparsereel.runs.checkpoints import Checkpoint
+from sparsereel.runs.checkpoints.arrays import Checkpoint
+from sparsereel.runs.checkpoints.folder import saved_steps
+from sparsereel.runs.exports.predictor_file import read_predictors
 from sparsereel.runs.origin import new_origin, write_origin
-from sparsereel.runs.predictor_file import read_predictors
 from sparsereel.runs.starting_weights import inherited_parts, starting_weights
 from sparsereel.runs.workdir import Workdir
 

@@ -8,8 +8,8 @@ from sparsereel.config.pretrained import open_pretrained
 from sparsereel.config.run import RunConfig
 from sparsereel.model import lora
 from sparsereel.model.parts import Tree, part_names
-from sparsereel.runs.checkpoint_folder import checkpoint_digest
-from sparsereel.runs.checkpoints import Checkpoint
+from sparsereel.runs.checkpoints.arrays import Checkpoint
+from sparsereel.runs.checkpoints.folder import checkpoint_digest
 from sparsereel.sparsity.stages import SparsityState
 
 

@@ -15,9 +15,9 @@ from sparsereel.model import lora
 from sparsereel.model.parts import Tree, part_names, weight_shapes
 from sparsereel.model.wan.experts import expert_of_file
 from sparsereel.model.wan.lora_file import LoraFile, LoraSource, describe_stack, holds_lora, with_loras
-from sparsereel.runs.checkpoint_folder import checkpoint_digest, newest_whole_step
-from sparsereel.runs.checkpoints import MOMENTS
-from sparsereel.runs.weights_file import read_weights
+from sparsereel.runs.checkpoints.arrays import MOMENTS
+from sparsereel.runs.checkpoints.folder import checkpoint_digest, newest_whole_step
+from sparsereel.runs.exports.weights_file import read_weights
 from sparsereel.runs.workdir import Workdir
 
 _logger = logging.getLogger(__name__)
@@ -96,6 +96,11 @@ def has_adapters(source: str) -> bool:
     """Returns whether `model.init_from=source` names a LoRA file, or a run that trained a LoRA."""
     run = Workdir(source)
     return holds_lora(run.path) or (run.config_file.is_file() and bool(run.read_config().lora.rank))
+
+
+def starting_digest(config: RunConfig) -> str:
+    """Returns the digest of the weights that a run with this config would start from now."""
+    return weights_digest(config.model.init_from) if config.model.init_from else open_pretrained(config).digest()
 
 
 def weights_digest(source: str) -> str:

@@ -14,9 +14,9 @@ from sparsereel.model.config import EXPERTS
 from sparsereel.parallel import MeshConfig
 from sparsereel.parallel.mesh import fits
 from sparsereel.parallel.processes import all_devices
-from sparsereel.runs.checkpoint_folder import keep_for_good, read_metadata, saved_steps
-from sparsereel.runs.checkpoints import Checkpoint
-from sparsereel.runs.kept_loras import KeptLora
+from sparsereel.runs.checkpoints.arrays import Checkpoint
+from sparsereel.runs.checkpoints.folder import keep_for_good, read_metadata, saved_steps
+from sparsereel.runs.exports.kept_loras import KeptLora
 from sparsereel.runs.metrics import read_rows
 from sparsereel.runs.origin import Origin, read_origin
 from sparsereel.runs.saved_weights import SavedWeights

@@ -13,7 +13,7 @@ from sparsereel.engine.state import freeze_blocks, frozen_weights, new_predictor
 from sparsereel.errors import InputError, no_effect
 from sparsereel.model.wan.lora_file import LoraFile, LoraSource, with_loras
 from sparsereel.runs.changes import check_can_sample
-from sparsereel.runs.predictor_file import read_predictors
+from sparsereel.runs.exports.predictor_file import read_predictors
 from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.starting_weights import starting_weights
 from sparsereel.runs.workdir import Workdir

@@ -7,7 +7,7 @@ from sparsereel.diffusion.config import ObjectiveConfig
 from sparsereel.diffusion.flow import Noise
 from sparsereel.model.blocks import ModelInputs
 from sparsereel.optimizers import AdamW, Optimizer, OptimizerConfig
-from sparsereel.runs.exporting import export
+from sparsereel.runs.exports.exporting import export
 from sparsereel.runs.writers import MetricWriter
 from sparsereel.sampling.interactive import Sampler, sample
 from sparsereel.training.loop import train

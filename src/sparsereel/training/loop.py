@@ -13,7 +13,7 @@ import jax
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from sparsereel.config.pretrained import open_pretrained, with_pretrained
+from sparsereel.config.pretrained import with_pretrained
 from sparsereel.config.run import RunConfig
 from sparsereel.data.batches import Batch, Dataset
 from sparsereel.data.prefetch import prefetch
@@ -26,15 +26,14 @@ from sparsereel.parallel.processes import barrier, decided_by_leader, is_leader,
 from sparsereel.planning.exhaustion import explaining_exhaustion
 from sparsereel.planning.fit import claim_memory
 from sparsereel.runs.changes import check_can_resume, check_same_sources, continued, source_digests
-from sparsereel.runs.checkpoint_folder import saved_steps
-from sparsereel.runs.checkpoint_writer import CheckpointWriter
+from sparsereel.runs.checkpoints.folder import saved_steps
+from sparsereel.runs.checkpoints.writer import CheckpointWriter
 from sparsereel.runs.claiming import claimed
 from sparsereel.runs.datasets import load_batch, open_dataset, with_steps
 from sparsereel.runs.experts import training_runs
-from sparsereel.runs.kept_loras import lora_writer
+from sparsereel.runs.exports.kept_loras import lora_writer
 from sparsereel.runs.metrics import MetricsLog
 from sparsereel.runs.restore import buffer_gb, starting_state
-from sparsereel.runs.starting_weights import has_adapters
 from sparsereel.runs.workdir import Workdir
 from sparsereel.runs.writers import MetricWriter, writers_of
 from sparsereel.training import progress
@@ -43,6 +42,7 @@ from sparsereel.training.calibration import calibrated
 from sparsereel.training.clock import StepClock
 from sparsereel.training.error_report import error_report, log_report
 from sparsereel.training.objectives import objective_of
+from sparsereel.training.preconditions import check_can_start
 from sparsereel.training.sampled_clips import with_sampled_clips
 from sparsereel.training.step import train_step
 from sparsereel.training.step_metrics import Metrics
@@ -64,7 +64,7 @@ def train(config: RunConfig, workdir: str | Path, *, overwrite: bool = False) ->
         _train_experts(folder, config, overwrite)
         return
     config = continued(folder, config)
-    _check_start(config)
+    check_can_start(config)
     objective, writers = objective_of(config), writers_of(config)
     sources = source_digests(config, objective, config.update_rule.optimizer)
     with claimed(folder, config, overwrite=overwrite):
@@ -91,7 +91,7 @@ def train(config: RunConfig, workdir: str | Path, *, overwrite: bool = False) ->
 
 def _train_experts(folder: Workdir, config: RunConfig, overwrite: bool) -> None:
     for run, own in training_runs(folder, config):  # so that the second does not fail only once the first has trained
-        _check_start(continued(run, own))
+        check_can_start(continued(run, own))
         check_can_resume(run, own)
     if config.data.prompts:
         is_in_use = any(saved_steps(run.checkpoints) for run, _ in training_runs(folder, config))
@@ -254,29 +254,3 @@ class _Run:
         """Returns whether an interval ends now, or did up to `overdue` steps ago. The last step ends all but 0."""
         step = self._state.step
         return every > 0 and (step % every <= overdue or step == self._config.steps or (at_start and step == 1))
-
-
-def _check_start(config: RunConfig) -> None:
-    if config.model.pretrained and not config.model.init_from:
-        open_pretrained(config).check()
-    elif not config.model.init_from and (config.lora.rank or config.warmup_steps):
-        key = "lora.rank" if config.lora.rank else "predictor.warmup_steps"
-        raise InputError(f"{key} freezes the model, so it needs a trained one: set model.pretrained or model.init_from")
-    elif not config.model.init_from and (config.distils or config.data.prompts):
-        key = "objective.kind=distill" if config.distils else "data.prompts"
-        raise InputError(f"{key} needs a trained model to learn from: set model.pretrained or model.init_from")
-    if config.distils and config.lora.rank and config.model.init_from and has_adapters(config.model.init_from):
-        raise InputError(
-            f"the teacher is the frozen base, so distilling would train the LoRA of {config.model.init_from} away. "
-            "Name its file in model.loras, which makes it a part of the teacher"
-        )
-    if config.calibrates and not (config.warmup_steps or config.predictor.init_from):
-        raise InputError(
-            "sparsity.tolerance measures trained predictors: set predictor.warmup_steps or predictor.init_from"
-        )
-    if config.steps < config.warmup_steps and not config.epochs:
-        raise InputError(
-            f"steps={config.steps} would end within predictor.warmup_steps={config.warmup_steps}, where the model is "
-            f"frozen, so nothing would train. `steps` counts the warm-up: use "
-            f"steps={config.warmup_steps + config.steps}, a shorter warm-up, or attention.kind=dense, which has none"
-        )

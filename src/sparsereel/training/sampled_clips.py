@@ -9,7 +9,6 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from sparsereel.config.pretrained import open_pretrained
 from sparsereel.config.run import RunConfig
 from sparsereel.data.buckets import Size
 from sparsereel.data.captions.prompts import Prompt, read_prompts
@@ -33,7 +32,7 @@ from sparsereel.errors import InputError
 from sparsereel.parallel.processes import barrier, decided_by_leader, is_leader, leader_first
 from sparsereel.runs.datasets import check_encoders
 from sparsereel.runs.experts import sampling_sources
-from sparsereel.runs.starting_weights import weights_digest
+from sparsereel.runs.starting_weights import starting_digest
 from sparsereel.sampling.loading import for_pretrained
 from sparsereel.sampling.model import SampledModel
 from sparsereel.sampling.requests import EncodedRequests, Request
@@ -96,9 +95,7 @@ def _planned(teacher: RunConfig, requests: list[Request], folder: Path) -> Prepa
         with Worker() as worker:
             texts = {text: stores.store_caption(text, folder / CLIPS, encoder, worker) for text in captions}
     sources = [own for _, own in sampling_sources(None, teacher).values()]
-    weights = [
-        weights_digest(own.model.init_from) if own.model.init_from else open_pretrained(own).digest() for own in sources
-    ]
+    weights = [starting_digest(own) for own in sources]
     clips = []
     for number, (prompt, own, _) in enumerate(requests):
         size, sampler = Size.of(own.data), dataclasses.asdict(own.sampler_in_effect)

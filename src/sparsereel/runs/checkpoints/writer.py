@@ -19,9 +19,9 @@ from sparsereel.engine.state import TrainState
 from sparsereel.errors import WriteError
 from sparsereel.offload.host import is_on_host
 from sparsereel.parallel.processes import barrier, is_leader
-from sparsereel.runs import checkpoint_folder
-from sparsereel.runs.checkpoints import orbax_handler, stored_form
-from sparsereel.runs.orbax_noise import quiet_orbax
+from sparsereel.runs.checkpoints import folder as checkpoint_folder
+from sparsereel.runs.checkpoints.arrays import orbax_handler, stored_form
+from sparsereel.runs.checkpoints.orbax_noise import quiet_orbax
 
 _TIMEOUT_SECONDS = 24 * 3600  # Orbax would give a large save to a slow disk ten minutes
 

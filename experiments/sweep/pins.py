@@ -8,14 +8,13 @@ from pathlib import Path
 
 from sparsereel.analysis.sweep_folder import SweepFolder
 from sparsereel.analysis.sweep_origins import clips_named, weights_named
-from sparsereel.config.pretrained import open_pretrained
 from sparsereel.data.prepared.index import is_prepared
 from sparsereel.errors import InputError
-from sparsereel.experiments.sweep_runs import Job
-from sparsereel.runs.checkpoint_folder import newest_whole_step, saved_steps
-from sparsereel.runs.checkpoints import MOMENTS
+from sparsereel.experiments.sweep.jobs import Job
+from sparsereel.runs.checkpoints.arrays import MOMENTS
+from sparsereel.runs.checkpoints.folder import newest_whole_step, saved_steps
 from sparsereel.runs.datasets import open_dataset
-from sparsereel.runs.starting_weights import weights_digest
+from sparsereel.runs.starting_weights import starting_digest
 from sparsereel.training import RunConfig
 
 _ADVICE = "so the runs could not be compared. Put the earlier ones back, or use a new work directory"
@@ -51,7 +50,7 @@ def _check_weights(waiting: Sequence[Job], begun: Sequence[Job], trunks: Sequenc
         recorded = {run: run.workdir.origin().start for run, own in begun if weights_named(own) == source}
         if not any(recorded.values()):
             continue
-        digest = _weights_digest(config)
+        digest = starting_digest(config)
         for run, earlier in recorded.items():
             if earlier and earlier != digest:
                 raise InputError(f"the weights of {source} are not those that {run.path} began from, {_ADVICE}")
@@ -82,11 +81,6 @@ def _check_clips(waiting: Sequence[Job], begun: Sequence[Job]) -> None:
                     f"the clips, captions or encoders of {clips.videos} are not those that {run.path} trained on, "
                     f"{_ADVICE}"
                 )
-
-
-def _weights_digest(config: RunConfig) -> str:
-    """Returns the digest that a run would record now."""
-    return weights_digest(config.model.init_from) if config.model.init_from else open_pretrained(config).digest()
 
 
 def _needs_encoders(config: RunConfig) -> bool:

@@ -14,7 +14,7 @@ from sparsereel.errors import InputError
 from sparsereel.model.parts import Tree
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.parallel.processes import decided_by_leader
-from sparsereel.runs.checkpoint_folder import newest_whole_step, read_metadata, whole_steps
+from sparsereel.runs.checkpoints.folder import newest_whole_step, read_metadata, whole_steps
 
 _SEPARATOR = "-"
 MOMENTS = f"{_SEPARATOR}moments{_SEPARATOR}"  # marks the names of the optimizers' arrays

@@ -16,7 +16,7 @@ from sparsereel.errors import InputError
 from sparsereel.experiments import command_line
 from sparsereel.experiments.sweeps import Changes, Sweep
 from sparsereel.runs.changes import check_same_run, check_same_sources, source_digests
-from sparsereel.runs.checkpoint_folder import saved_steps
+from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.writers import writers_of
 from sparsereel.training import RunConfig
 from sparsereel.training.objectives import objective_of

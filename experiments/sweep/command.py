@@ -15,17 +15,18 @@ from absl import flags
 from sparsereel import extensions
 from sparsereel.analysis.sweep_folder import SweepFolder, SweepRun
 from sparsereel.errors import InputError, no_effect, unknown_name
-from sparsereel.experiments import command_line, sweep_pins, train
+from sparsereel.experiments import command_line, train
 from sparsereel.experiments.job_memory import node_bytes
-from sparsereel.experiments.sweep_report import report_files, write_report
-from sparsereel.experiments.sweep_runs import Job, Jobs, plan_jobs
+from sparsereel.experiments.sweep import pins
+from sparsereel.experiments.sweep.jobs import Job, Jobs, plan_jobs
+from sparsereel.experiments.sweep.report import report_files, write_report
 from sparsereel.experiments.sweeps import Sweep
 from sparsereel.launch import local, slurm
 from sparsereel.runs.lock import locked
 
 type Commands = dict[SweepRun, list[str]]
 
-_PACKAGED = Path(__file__).with_name("sweeps")
+_PACKAGED = Path(__file__).parent.with_name("sweeps")
 
 
 def main(arguments: list[str]) -> None:
@@ -72,7 +73,7 @@ def main(arguments: list[str]) -> None:
         files += [job.run.log_file for job in waiting.every]
         folder.index.check_can_replace(files, overwrite=options.overwrite)
         trains_here = not (options.slurm or options.dry_run)
-        sweep_pins.check_before_starting(jobs.every, waiting.every, folder, encode=trains_here)
+        pins.check_before_starting(jobs.every, waiting.every, folder, encode=trains_here)
         commands = {job.run: _command(folder, job, overwrite=options.overwrite) for job in waiting.every}
         if options.dry_run:
             _describe(jobs)
@@ -105,7 +106,7 @@ def _train(folder: SweepFolder, name: str, *, overwrite: bool) -> None:
     run = runs.get(folder.path / name)
     if run is None:
         raise unknown_name("run", name, [str(path.relative_to(folder.path)) for path in runs])
-    sweep_pins.check_run(Job(run, run.config), folder)
+    pins.check_run(Job(run, run.config), folder)
     arguments = [f"--config={run.config_file}", f"--workdir={run.path}"]
     train.main([*arguments, "--overwrite"] if overwrite else arguments)
 

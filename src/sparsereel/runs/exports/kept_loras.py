@@ -20,7 +20,7 @@ from sparsereel.model.wan.export import write_lora
 from sparsereel.model.wan.lora_file import LoraFile, LoraSource
 from sparsereel.offload.host import to_device
 from sparsereel.parallel.processes import is_leader
-from sparsereel.runs.predictor_file import predictor_beside, read_stored_predictors, write_predictors
+from sparsereel.runs.exports.predictor_file import predictor_beside, read_stored_predictors, write_predictors
 from sparsereel.runs.saved_weights import SavedWeights
 from sparsereel.sparsity.stages import SparsityState
 

@@ -31,9 +31,9 @@ from sparsereel.model.wan.export import write_lora, write_transformer
 from sparsereel.model.wan.pipeline import index_for_export, scheduler_for_export
 from sparsereel.ownership import refuse_to_replace
 from sparsereel.runs.experts import trained_runs, untrained
-from sparsereel.runs.predictor_file import PREDICTOR, predictor_beside, write_predictors
+from sparsereel.runs.exports.predictor_file import PREDICTOR, predictor_beside, write_predictors
+from sparsereel.runs.exports.weights_file import write_weights
 from sparsereel.runs.saved_weights import SavedWeights
-from sparsereel.runs.weights_file import write_weights
 from sparsereel.runs.workdir import Workdir
 
 _logger = logging.getLogger(__name__)
