@@ -1,7 +1,7 @@
 """Keeps a failed save to one message, by hiding the reports of the writes that Orbax abandons.
 
-Orbax closes its event loop when one array fails. Each other array's write then ends with a traceback or a warning of its
-own, at any time until the process exits. Hiding those changes the whole process, so only the command does it.
+Orbax closes its event loop when one array fails. Each other array's write then ends with a traceback or a warning, at
+any time until the process exits. Hiding those changes the whole process, so only the command does it.
 """
 
 import functools

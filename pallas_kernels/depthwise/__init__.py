@@ -1,0 +1,1 @@
+"""Implements the depthwise 3D convolution."""
