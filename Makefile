@@ -7,7 +7,7 @@ DRIVER = $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/
 EXTRAS = dev$(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cuda || echo ,cuda12))
 PYTEST = $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: setup demo lint test test-full test-wan
+.PHONY: setup demo lint test test-full test-wan test-gpus
 
 setup: .venv/installed
 
@@ -42,6 +42,14 @@ test: lint .venv-cuda/installed
 
 test-full: lint .venv-cuda/installed
 	$(PYTEST) -m "not torch"
+
+# Checks that this machine's GPUs together give one GPU's results, and times a step on one and on all.
+test-gpus: GPUS = $(shell $(BIN)/python -c 'import jax; print(jax.device_count("gpu"))' 2>/dev/null || echo 0)
+test-gpus: setup
+	@test $(GPUS) -ge 2 || { echo "make test-gpus needs two GPUs or more, and JAX finds $(GPUS)." >&2; exit 1; }
+	$(BIN)/python -m pytest tests/parallel
+	$(BIN)/sparsereel bench step --arms=dsv,dense --config.sparsity.dropped_keys=pooled
+	$(BIN)/sparsereel bench step --arms=dsv,dense --config.sparsity.dropped_keys=pooled --config.mesh.context=$(GPUS)
 
 # Some tests compile for GPUs that are not there. That takes XLA's CUDA plugin and ptxas, but none of CUDA's libraries.
 # They get a folder of their own, since a plugin with no libraries would make JAX log an error in every command.

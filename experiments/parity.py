@@ -3,6 +3,7 @@ sparsereel parity --workdir=DIR --exported=PATH
 
 Checks that diffusers gives what we give, from a pretrained model or from a run's export: the encoded prompt, the
 transformer's output, the sampler's latents and the frames. It runs a small video in float32, with dense attention.
+If `sample` would attend sparsely, it also compares that with dense attention, at the run's own size.
 Diffusers runs on the CPU, and holds the whole pipeline in memory.
 """
 
@@ -13,6 +14,11 @@ from absl import flags
 from sparsereel.analysis import parity
 from sparsereel.errors import InputError
 from sparsereel.experiments import command_line, model_flags
+
+_ADVICE = (
+    ", only because it reads every key and this run does not. Judge the export with `sample "
+    "--config.attention.kind=dense`, and give `parity` the same flag. A run with sparsity.dense_finish ends dense"
+)
 
 
 def main(arguments: list[str]) -> None:
@@ -29,4 +35,8 @@ def main(arguments: list[str]) -> None:
     for found in differences:
         print(f"{'ok' if found.passes else 'DIFFERS':8}{found.what}: {found.largest:.1e} (limit {found.limit:.1e})")
     if not all(found.passes for found in differences):
-        sys.exit("sparsereel: diffusers gives another result")
+        sys.exit(f"sparsereel: diffusers gives another result{_ADVICE if _is_attention_alone(differences) else ''}")
+
+
+def _is_attention_alone(differences: list[parity.Difference]) -> bool:
+    return all(found.passes or found.is_of_attention for found in differences)

@@ -20,15 +20,14 @@ from tests.training.setups import (
     assert_close,
     block_inputs,
     differentiated,
-    needs_eight_devices,
     random_batch,
+    require_devices,
     sampled,
     shaken_state,
     smoke,
     step_gradients,
 )
 
-pytestmark = needs_eight_devices
 slow = pytest.mark.slow
 
 # 21 frames of 7 x 9 patches: 1,323 tokens, in ten tiles and a part. On 8 devices, two hold nothing but padding.
@@ -37,10 +36,16 @@ ONE_PARTIAL_TILE = {"data__frames": 3, "data__height": 20, "data__width": 28}
 NOISE = fixed_noise(2, shift=3)
 
 
+def network_of(**settings):
+    config = smoke(**settings)
+    require_devices(config.mesh.size)
+    return Network(config)
+
+
 def set_up(**settings):
     """A dense layer and a sparse one, whose heads have different budgets."""
     # Under this seed no two granules score within rounding of each other, which would let a mesh rank them otherwise.
-    network = Network(smoke(**UNEVEN | {"model__layers": 2, "sparsity__switch_step": 1, "seed": 1} | settings))
+    network = network_of(**UNEVEN | {"model__layers": 2, "sparsity__switch_step": 1, "seed": 1} | settings)
     state, heads = shaken_state(network), network.config.model.heads
     budgets = np.ceil(np.resize([0.2, 0.7, 0.1, 0.3, 0.1], (2, heads)) * network.stages.granules).astype(np.int32)
     return network, state._replace(sparsity=state.sparsity._replace(sparse=np.array([False, True]), budgets=budgets))
@@ -84,7 +89,7 @@ def check(strategy, context, data=1, **settings):
 )
 def test_local_attention(mesh, settings):
     def results(**mesh):
-        network = Network(smoke(**UNEVEN | {"sparsity__switch_step": 1} | SMALL_WINDOWS | settings | mesh))
+        network = network_of(**UNEVEN | {"sparsity__switch_step": 1} | SMALL_WINDOWS | settings | mesh)
         state = shaken_state(network)
         return measure(network, state)[0], sampled(network, state, "a cat")
 
@@ -92,6 +97,24 @@ def test_local_attention(mesh, settings):
     np.testing.assert_allclose(got["loss"], want["loss"], rtol=1e-5)
     assert_close(got["gradients"], want["gradients"], 1e-4)
     assert abs(frames - wanted_frames).max() <= 1
+
+
+@slow
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs several devices")
+@pytest.mark.parametrize(
+    ("kind", "strategy"), [("dsv", "heads"), ("dsv", "sequence"), ("dsv", "hybrid"), ("deformable", "auto")]
+)
+def test_every_device_at_the_sizes_that_the_gpu_kernels_take(kind, strategy):
+    settings = {"model__layers": 1, "model__heads": 4, "model__head_dim": 128, "model__dtype": "bfloat16"}
+    settings |= UNEVEN | {"attention__kind": kind, "sparsity__switch_step": 1, "sparsity__dropped_keys": "pooled"}
+
+    def results(**mesh):
+        network = network_of(**settings | mesh)
+        return measure(network, shaken_state(network))[0]
+
+    got, want = results(mesh__context=jax.device_count(), parallel__strategy=strategy), results()
+    np.testing.assert_allclose(got["loss"], want["loss"], rtol=2**-8)
+    assert_close(*(jax.tree.map(np.float32, own["gradients"]) for own in (got, want)), 2**-5)
 
 
 SMALL_WINDOWS = {"attention__deformable_window": (3, 3, 3), "attention__window_share": 0.7, "sampler__steps": 1}
@@ -226,7 +249,7 @@ def test_recorded_selections_do_not_depend_on_the_mesh():
 def test_saved_activations_fall_with_the_context(strategy):
     def saved_bytes(context):
         shape = {"data__frames": 16, "model__heads": 8, "model__head_dim": 8, "sparsity__switch_step": 1}
-        network = Network(smoke(**shape, parallel__strategy=strategy, mesh__context=context))
+        network = network_of(**shape, parallel__strategy=strategy, mesh__context=context)
         state = abstract_state(network)
         parameters = network.with_worst_case_plan(
             state._replace(sparsity=network.stages.advance(state.sparsity, 1)).parameters()
@@ -240,13 +263,13 @@ def test_saved_activations_fall_with_the_context(strategy):
 @pytest.mark.parametrize(("kind", "operator"), [("swin", "attend_alike"), ("deformable", "tiled_deformable_attention")])
 def test_a_local_layer_works_on_its_own_share_of_the_heads_and_channels(kind, operator, monkeypatch):
     sizes, module = [], {"swin": swin, "deformable": deformable}[kind]
-    for owner, name, axis in ((module, operator, -2), (convolution, "convolve", -1)):
+    for owner, name, axis in ((module, operator, -2), (convolution, "depthwise_convolution", -1)):
         plain = getattr(owner, name)
         monkeypatch.setattr(
             owner, name, lambda x, *rest, f=plain, axis=axis, **more: sizes.append(x.shape[axis]) or f(x, *rest, **more)
         )
-    network = Network(
-        smoke(attention__kind=kind, attention__convolution="on", model__heads=7, model__head_dim=8, mesh__context=4)
+    network = network_of(
+        attention__kind=kind, attention__convolution="on", model__heads=7, model__head_dim=8, mesh__context=4
     )
     parameters = network.with_worst_case_plan(abstract_state(network).parameters())
     programs.block.eval_shape(*block_inputs(network, parameters, random_batch(network.config)))

@@ -25,6 +25,12 @@ from sparsereel.training.step import learn
 needs_eight_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices, as on a CPU")
 
 
+def require_devices(count):
+    """Skips the test unless a mesh of this size fits the devices: the GPUs if there are any, or else eight CPUs."""
+    if jax.device_count() % count:
+        pytest.skip(f"needs a multiple of {count} devices")
+
+
 def flags(**settings):
     """`model__layers=2` becomes --config.model.layers=2."""
     return [f"--config.{key.replace('__', '.')}={value}" for key, value in settings.items()]

@@ -107,9 +107,10 @@ def test_the_run_has_buckets_samples_and_a_report(root, run):
 @pytest.mark.parametrize(("exported", "solver"), [("merged", "unipc"), ("mine.safetensors", "euler")])
 def test_from_the_same_noise_the_pipeline_samples_what_we_do(root, run, exported, solver, capsys):
     sampler = flags(sampler__solver=solver, sampler__negative_prompt="blurry &amp;  dark")
-    cli.main(["parity", f"--workdir={run.path}", f"--exported={root / exported}", *sampler])
+    with pytest.raises(SystemExit, match="only because it reads every key"):
+        cli.main(["parity", f"--workdir={run.path}", f"--exported={root / exported}", *sampler])
     print(printed := capsys.readouterr().out)
-    assert printed.count("ok ") == 4
+    assert printed.count("ok ") == 4 and "DIFFERS the output at density 0.67" in printed
 
 
 def test_parity_fails_on_other_weights(root, run, capsys):

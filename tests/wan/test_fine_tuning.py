@@ -292,13 +292,14 @@ def test_on_a_gpu_validation_videos_are_decoded_there_before_training_goes_on(ro
 
 
 @pytest.mark.slow
-def test_an_export_for_other_tools_warns_of_pooled_keys(root, run, tmp_path, caplog):
-    export(run, tmp_path / "a.safetensors", format="lora")
-    train(wan_config(root, steps=3, sparsity__dropped_keys="pooled"), tmp_path / "run")
+def test_an_export_for_other_tools_warns_of_sparse_attention(root, tmp_path, caplog):
+    train(wan_config(root, steps=3, sparsity__dense_finish=0.5), tmp_path / "finished")
+    export(tmp_path / "finished", tmp_path / "a.safetensors", format="lora")
+    train(wan_config(root, steps=3), tmp_path / "run")
     export(tmp_path / "run", tmp_path / "b.safetensors", format="weights")
-    assert "which other tools lack" not in caplog.text
+    assert "last trained with sparse" not in caplog.text
     export(tmp_path / "run", tmp_path / "c.safetensors", format="lora")
-    assert "which other tools lack" in caplog.text
+    assert "last trained with sparse" in caplog.text
 
 
 def test_a_run_refuses_another_predictor(root, run):

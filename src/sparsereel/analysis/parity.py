@@ -12,11 +12,15 @@ import jax
 import numpy as np
 from PIL import Image
 
-from sparsereel.conditions import FIRST_FRAME
+from pallas_kernels.shapes import Float
+from sparsereel.attention import Dense
+from sparsereel.conditions import FIRST_FRAME, Conditions
 from sparsereel.data.config import GIVEN_FRAMES_BY_COUNT
+from sparsereel.diffusion.flow import TIMESTEPS
 from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
 from sparsereel.encoders.interpreter import script_command
 from sparsereel.encoders.worker import Worker
+from sparsereel.engine.network import Network, Parameters
 from sparsereel.errors import InputError
 from sparsereel.files import write_json
 from sparsereel.geometry.token_order import from_tokens, to_tokens
@@ -34,7 +38,8 @@ from sparsereel.model.wan.pipeline import (
     scheduler_solver,
 )
 from sparsereel.runs.datasets import check_encoders
-from sparsereel.sampling.denoising import generate, velocity_of
+from sparsereel.runs.workdir import Workdir
+from sparsereel.sampling.denoising import generate, random_noise, velocity_of
 from sparsereel.sampling.model import SampledModel
 from sparsereel.sampling.requests import EncodedRequests, Request
 from sparsereel.training import RunConfig
@@ -56,6 +61,7 @@ class Difference(NamedTuple):
     what: str
     largest: float  # relative to diffusers' largest value, if that is above 1
     limit: float
+    is_of_attention: bool = False  # whether it compares sparse attention with dense, and not us with diffusers
 
     @property
     def passes(self) -> bool:
@@ -68,7 +74,7 @@ def compare_with_diffusers(
     """Runs sparsereel and diffusers on the same prompt, images and noise, and returns their differences at each stage.
 
     With no `workdir`, both load `model.pretrained`. Otherwise sparsereel loads the run, and diffusers loads its
-    `exported` folder or LoRA file.
+    `exported` folder or LoRA file. These stages attend densely. If the run's samples do not, that is one more.
     """
     model, sampler = SampledModel(workdir, config, given), config.sampler_in_effect
     check_encoders(config)
@@ -85,6 +91,7 @@ def compare_with_diffusers(
         encoded.add([request], use_gpu=False)
 
     (wanted, negative), patch = encoded.conditions(request), config.model.patch
+    of_attention = [] if workdir is None else differences_from_dense(workdir, config, given, wanted.per_sample["text"])
     load, tokens = functools.partial(model.load, config), to_tokens(jax.numpy.asarray(noise), patch)
     first_expert = model.first_network(config).config.model.expert
     velocity = velocity_of(*load(first_expert))(tokens, theirs["timestep"][None], in_patches(wanted, patch))
@@ -102,7 +109,39 @@ def compare_with_diffusers(
             1e-3,
         ),
         _difference("the decoded frames", frames, theirs["frames"], 1 / 255),
+        *of_attention,
     ]
+
+
+def differences_from_dense(
+    workdir: str, config: RunConfig, given: Collection[str], text: Float[np.ndarray, "1 L text_dim"]
+) -> list[Difference]:
+    """Compares a first step as `sample` takes it, at the run's own size, with the same step under dense attention.
+
+    Returns a difference for the model, or for each expert, unless it reads every key.
+    """
+    own = Workdir(workdir).read_config_for_inference().settings
+    config = config.changed({key: own[key] for key in SETTINGS if key not in given})
+    if all(type(kind) is Dense for kind in config.attention_kinds):
+        return []
+    blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), config.condition_shapes(1))
+    conditions = in_patches(Conditions({**blank.per_sample, "text": text}, blank.per_token), config.model.patch)
+    model = SampledModel(workdir, config, given)
+
+    def of_expert(expert: str) -> list[Difference]:
+        network, parameters = model.load(config, expert)
+        if (density := network.layer_density(parameters.sparsity).mean()) == 1:
+            return []
+        dense = Network(network.config.changed({"attention.kind": "dense"}), network.mesh, training=False)
+        highest = np.float32([TIMESTEPS * network.config.model.level_range[1]])
+        inputs = random_noise(network, config.seed), highest, conditions
+        shown = velocity_of(network, parameters)(*inputs)
+        exported = velocity_of(dense, Parameters(parameters.weights, None, None))(*inputs)
+        whose = f"the {expert}-noise expert's output" if expert else "the output"
+        found = _difference(f"{whose} at density {density:.2f}, as `sample` has it", shown, np.asarray(exported), 1e-4)
+        return [found._replace(is_of_attention=True)]
+
+    return [difference for expert in model.networks(config) for difference in of_expert(expert)]
 
 
 def _difference(what: str, ours: Any, theirs: np.ndarray, limit: float) -> Difference:

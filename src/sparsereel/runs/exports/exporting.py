@@ -145,10 +145,10 @@ def _check_is_wan(saved: SavedWeights) -> None:
     if others := [kind for kind in config.attention_kinds if type(kind) not in (Dense, DSV)]:
         name = type(others[0]).__name__
         _logger.warning("the run trained with %s attention, and other tools will attend densely", name)
-    if config.predicts and config.sparsity.pools_dropped_keys and saved.predictors()[1].sparse.any():
+    if config.predicts and saved.predictors()[1].sparse.any():
         _logger.warning(
-            "the run trained with sparsity.dropped_keys=pooled, which other tools lack. "
-            "Judge it with `sample --config.attention.kind=dense`"
+            "these weights were last trained with sparse attention, and other tools will attend densely. "
+            "Judge them with `sample --config.attention.kind=dense`"
         )
 
 
