@@ -36,7 +36,7 @@ def sparse_from_the_start(config: RunConfig, timed_steps: int, overrides: list[s
 
     The profiler runs only before and after the timed steps, which follow the first.
     """
-    fixed = {"sparsity.switch_step": 1, "predictor.warmup_steps": 0}
+    fixed = {"sparsity.switch_step": 1, "predictor.warmup_steps": 0, "sparsity.dense_finish": 0.0}
     settings = config.settings
     for key in sorted(command_line.overridden_keys(overrides) & fixed.keys()):
         if settings[key] != fixed[key]:

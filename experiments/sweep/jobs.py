@@ -115,7 +115,7 @@ def _with_first_defaults(config: RunConfig, given: set[str], earlier: list[tuple
     """Returns the config with the defaults that the `earlier` runs had, so that a new arm is comparable with them."""
     if not earlier:
         return config
-    keys = {"data.windows", "data.deinterlace"}
+    keys = {"data.windows", "data.deinterlace", "sparsity.dense_finish"}
     if config.flow.shift == default_shift(config):
         keys.add("flow.shift")
     if config.lora.rank and not config.data.validation_share:

@@ -13,6 +13,7 @@ from sparsereel.data import write_video
 from sparsereel.data.batches import Dataset
 from sparsereel.errors import InputError
 from sparsereel.experiments import cli
+from sparsereel.runs.changes import continued
 from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import export, train
@@ -117,6 +118,7 @@ def test_a_run_of_the_first_release_keeps_the_defaults_that_it_began_with(copy):
         assert Workdir(copy).read_config() == config(steps=steps, data__windows="first", data__deinterlace=False)
     with pytest.raises(SystemExit, match=r"with a changed data.deinterlace"):
         cli.main(arguments(copy, data__deinterlace=True))
+    assert continued(Workdir(copy), config(sparsity__dense_finish=0.1)).sparsity.dense_finish == 0
 
 
 @pytest.mark.parametrize("name", ["figures.json", "figures.png"])

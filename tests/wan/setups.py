@@ -40,6 +40,7 @@ SETTINGS = {
     "predictor__tiles": 2,
     "predictor__queries": 8,
     "sparsity__density": 0.6,
+    "sparsity__dense_finish": 0.0,
     "optimizer__learning_rate": 3e-3,
     "optimizer__warmup_steps": 0,
     "sampler__steps": 2,

@@ -107,10 +107,19 @@ def test_the_run_has_buckets_samples_and_a_report(root, run):
 @pytest.mark.parametrize(("exported", "solver"), [("merged", "unipc"), ("mine.safetensors", "euler")])
 def test_from_the_same_noise_the_pipeline_samples_what_we_do(root, run, exported, solver, capsys):
     sampler = flags(sampler__solver=solver, sampler__negative_prompt="blurry &amp;  dark")
-    with pytest.raises(SystemExit, match="only because it reads every key"):
-        cli.main(["parity", f"--workdir={run.path}", f"--exported={root / exported}", *sampler])
+    cli.main(["parity", f"--workdir={run.path}", f"--exported={root / exported}", *sampler])
     print(printed := capsys.readouterr().out)
-    assert printed.count("ok ") == 4 and "DIFFERS the output at density 0.67" in printed
+    assert printed.count("ok ") == 4
+
+
+def test_parity_fails_if_samples_would_be_sparse(root, run, capsys):
+    settings = RECIPE | SIZE | {"steps": 3, "sparsity__dense_finish": 0.0, "validation__sample_every": 0}
+    places = flags(model__pretrained=root / "pipeline", data__videos=root / "prepared")
+    cli.main(["train", "--config=wan_lora", *places, *flags(**settings), f"--workdir={root / 'sparse'}"])
+    cli.main(["export", f"--workdir={root / 'sparse'}", f"--out={root / 'sparse.safetensors'}", "--format=lora"])
+    with pytest.raises(SystemExit, match="only because it reads every key"):
+        cli.main(["parity", f"--workdir={root / 'sparse'}", f"--exported={root / 'sparse.safetensors'}"])
+    assert "DIFFERS the output at density 0.67" in capsys.readouterr().out
 
 
 def test_parity_fails_on_other_weights(root, run, capsys):

@@ -36,6 +36,7 @@ def continued(run: Workdir, config: RunConfig) -> RunConfig:
         kept.append("steps")  # until the clips have been counted
     if not run.origin_file.exists():
         kept += [key for key in FIRST_RELEASE if given[key] != FIRST_RELEASE[key]]
+        kept.append("sparsity.dense_finish")
         if config.lora.rank and not config.data.validation_share:
             kept.append("data.validation_share")
         if config.flow.shift != own["flow.shift"] and config.flow.shift == default_shift(config):
