@@ -10,6 +10,8 @@ DENSE = {"attention.kind": "dense"}
 NO_ATTENTION = {"attention.kind": "swin", "attention.swin_window": (1, 1, 1)}  # a token reads itself alone
 UNCAPPED = {"sparsity.cap_density": 1.0}
 IGNORING = {"sparsity.dropped_keys": "ignored"}
+LORA = {"lora.rank": 32}
+UNTUNED_DENSE = {**DENSE, **LORA, "steps": 1, "optimizer.learning_rate": 1e-12}  # its one step changes nothing
 DENSITY = 0.25  # The arms that fix their density use this one.
 
 
@@ -29,6 +31,11 @@ class Size(NamedTuple):
         if name not in _SIZES:
             raise unknown_name("size", name, _SIZES)
         return _SIZES[name]
+
+    def after_warm_up(self, steps: int) -> Changes:
+        """Returns the changes for an arm that trains its predictors on the frozen trunk, and then so many steps."""
+        warm_up = self.arm_steps // 5
+        return {"predictor.warmup_steps": warm_up, "steps": warm_up + steps}
 
     def window(self, density: float) -> Changes:
         """Returns the changes for window attention that reads this share of the keys."""

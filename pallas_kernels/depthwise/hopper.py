@@ -99,7 +99,7 @@ def _correlate_kernel(x: Ref, d_out: Ref, sums: Ref) -> None:
     def add_patch(patch: _Index, totals: _Vectors) -> _Vectors:
         item, frame, top, left = _place(patch, d_out)
         own = d_out.at[item, frame]
-        d_points = {(y, x): _load(own.at[top + y, left + x, channels]) for y, x in np.ndindex(_PATCH)}
+        d_points: _Vectors = {(y, x): _load(own.at[top + y, left + x, channels]) for y, x in np.ndindex(_PATCH)}
         source, totals = x.at[item, frame + kernel_frame], dict(totals)
         for value, point, tap in _terms(source, top, left, channels, sums.shape[2:4]):
             totals[tap] += value * d_points[point]

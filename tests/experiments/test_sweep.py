@@ -208,7 +208,10 @@ def test_a_packaged_sweep_runs_on_a_cpu(tmp_path, started, name):
     sweep = command_line.call_file(name, "sweep", sweep_command._PACKAGED, Sweep)
     brief = {"steps": 2, "model.layers": 1, "validation.batches": 1, "validation.sample_every": 0}
     shared = {**sweep.shared, **brief, "sparsity.switch_step": 2}
-    cli.main(arguments(tmp_path, sweep.arms, config=sweep.config, seeds=(1,), shared=shared))
+    shorter = {"steps": 3, "predictor.warmup_steps": 1}
+    arms = {arm: own | shorter if "predictor.warmup_steps" in own else own for arm, own in sweep.arms.items()}
+    trunk = None if arms == sweep.arms else {"attention.kind": "dense"}  # a warm-up needs trained weights
+    cli.main(arguments(tmp_path, arms, config=sweep.config, seeds=(1,), shared=shared, trunk=trunk))
     assert pd.read_csv(tmp_path / "out" / "results.csv").validation_loss.notna().all()
 
 

@@ -133,7 +133,7 @@ def differences_from_dense(
         if (density := network.layer_density(parameters.sparsity).mean()) == 1:
             return []
         dense = Network(network.config.changed({"attention.kind": "dense"}), network.mesh, training=False)
-        highest = np.float32([TIMESTEPS * network.config.model.level_range[1]])
+        highest = np.full(1, TIMESTEPS * network.config.model.level_range[1], np.float32)
         inputs = random_noise(network, config.seed), highest, conditions
         shown = velocity_of(network, parameters)(*inputs)
         exported = velocity_of(dense, Parameters(parameters.weights, None, None))(*inputs)
