@@ -1,21 +1,19 @@
-"""Defines `block_sparse_attention`, which checks its inputs, picks a backend and gives it a gradient rule."""
+"""Defines `block_sparse_attention`, which picks a backend and gives it a gradient rule."""
 
 import functools
 import importlib
-import math
 import os
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from pallas_kernels.backends import choose_for_call
 from pallas_kernels.batching import with_merged_vmap
 from pallas_kernels.shapes import Array, Float, Int, from_list
-from pallas_kernels.sparse_attention import hopper_backward, hopper_forward, reference, xla
+from pallas_kernels.sparse_attention import checks, hopper_backward, hopper_forward, reference, xla
 from pallas_kernels.sparse_attention.backward_inputs import BackwardInputs, Gradients
 from pallas_kernels.sparse_attention.limits import unsupported_reasons
 from pallas_kernels.sparse_attention.pooled_keys import PooledKeys, granule_means
@@ -184,13 +182,13 @@ def _prepare(
     """Checks the inputs, clamps the lists into range, and resolves the backend and the scale."""
     check_granule(granule)
     indices, counts = from_list(indices), from_list(counts)
-    _check_arrays(q, k, v, indices, counts)
-    temperature = _temperature(scale, head_dim=q.shape[-1])
+    checks.check_arrays(q, k, v, indices, counts)
+    temperature = checks.temperature(scale, head_dim=q.shape[-1])
     keys, granules = k.shape[1], count_runs(k.shape[1], granule)
-    _check_lists(indices, counts, granules)
+    checks.check_lists(indices, counts, granules)
     if key_counts is not None:
         key_counts = from_list(key_counts)
-        _check_key_counts(key_counts, (*counts.shape[:2], granules), granule)
+        checks.check_key_counts(key_counts, (*counts.shape[:2], granules), granule)
     reasons = unsupported_reasons(q.shape, keys, indices.shape[-1], q.dtype, granule, pooled_keys)
     backend, counts = choose_for_call("block_sparse_attention", backend, reasons, counts)
 
@@ -203,20 +201,6 @@ def _prepare(
         key_counts,
     )
     return selection, _Options(granule, temperature, backend, deterministic)
-
-
-def _temperature(scale: float | None, head_dim: int) -> float:
-    """Checks the scale, and returns the number by which q . k is divided."""
-    if scale is None:
-        return math.sqrt(head_dim)
-    if isinstance(scale, jax.core.Tracer):
-        raise ValueError("scale must be static, but it is traced; pass a Python number, or multiply q by it instead")
-    value = np.asarray(scale)
-    is_number = jnp.issubdtype(value.dtype, jnp.floating) or jnp.issubdtype(value.dtype, jnp.integer)
-    # The kernels scale a row's largest score and the -inf of masked keys, which needs a positive factor.
-    if value.ndim or not is_number or not 0 < float(value) < math.inf:
-        raise ValueError(f"scale must be one positive, finite number; got {scale!r}")
-    return 1 / float(value)
 
 
 @functools.partial(jax.jit, static_argnums=5)
@@ -289,51 +273,3 @@ def _triton() -> ModuleType:
     if cache is not None:
         os.environ["TRITON_CACHE_DIR"] = cache
     return module
-
-
-def _check_arrays(q: Array, k: Array, v: Array, indices: Array, counts: Array) -> None:
-    if not (q.ndim == k.ndim == 4 and k.shape == v.shape and (q.shape[0], *q.shape[2:]) == (k.shape[0], *k.shape[2:])):
-        raise ValueError(
-            "q, k and v must be [batch, tokens, heads, dim], and only q's length may differ; "
-            f"got {q.shape}, {k.shape} and {v.shape}"
-        )
-    if not (q.size and k.size):
-        raise ValueError(f"q and k must not be empty; got {q.shape} and {k.shape}")
-    if not (q.dtype == k.dtype == v.dtype and jnp.issubdtype(q.dtype, jnp.floating)):
-        raise ValueError(f"q, k and v must share one floating type; got {q.dtype}, {k.dtype} and {v.dtype}")
-    rows = (q.shape[0], q.shape[2], count_runs(q.shape[1]))
-    if indices.shape[:-1] != rows or not indices.shape[-1] or counts.shape != rows:
-        raise ValueError(
-            f"counts must be [batch, heads, query tiles] = {rows}, and indices that with one or more slots; "
-            f"got {counts.shape} and {indices.shape}"
-        )
-    if not all(jnp.issubdtype(x.dtype, jnp.integer) for x in (indices, counts)):
-        raise ValueError(f"indices and counts must be integers; got {indices.dtype} and {counts.dtype}")
-
-
-def _check_lists(indices: Array, counts: Array, granules: int) -> None:
-    if isinstance(indices, jax.core.Tracer) or isinstance(counts, jax.core.Tracer):
-        return
-    lists, lengths, slots = np.asarray(indices), np.asarray(counts), np.arange(indices.shape[-1])
-    if lengths.min() < 0 or lengths.max() > slots.size:
-        raise ValueError(f"counts must lie in 0..{slots.size}, the slots; got {lengths.min()}..{lengths.max()}")
-    in_use = slots < lengths[..., None]
-    outside = lists[in_use & ((lists < 0) | (lists >= granules))]
-    if outside.size:
-        raise ValueError(f"indices must lie in 0..{granules - 1}, the key granules; got {outside[0]}")
-    in_order = np.sort(np.where(in_use, lists, -1 - slots))  # each unused slot gets a negative number of its own
-    repeats = np.argwhere(np.diff(in_order) == 0)
-    if repeats.size:
-        raise ValueError(f"indices must be distinct within a row, but row {repeats[0, :3].tolist()} repeats one")
-
-
-def _check_key_counts(key_counts: Array, shape: tuple[int, ...], granule: int) -> None:
-    sizes = zip(key_counts.shape[::-1], shape[::-1], strict=False)
-    if key_counts.ndim > 3 or key_counts.shape[-1:] != shape[-1:] or any(got not in (1, want) for got, want in sizes):
-        raise ValueError(f"key_counts must broadcast to [batch, heads, granules] = {shape}; got {key_counts.shape}")
-    if not jnp.issubdtype(key_counts.dtype, jnp.integer):
-        raise ValueError(f"key_counts must be integers; got {key_counts.dtype}")
-    if not isinstance(key_counts, jax.core.Tracer):
-        fewest, most = np.min(np.asarray(key_counts)), np.max(np.asarray(key_counts))
-        if fewest < 0 or most > granule:
-            raise ValueError(f"key_counts must lie in 0..{granule}, the granule; got {fewest}..{most}")
