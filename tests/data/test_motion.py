@@ -1,7 +1,7 @@
 import numpy as np
 
 from sparsereel.data import read_clip
-from sparsereel.data.motion import FPS, FRAMES, SIDE, TOKEN, motion_clip, write_motion_set
+from sparsereel.data.motion import FPS, FRAMES, SIDE, TOKEN, VELOCITIES, motion_clip, write_motion_set
 
 
 def test_every_clip_moves_more_than_three_tokens_a_frame_as_its_caption_says():
@@ -9,7 +9,7 @@ def test_every_clip_moves_more_than_three_tokens_a_frame_as_its_caption_says():
     for frames, caption in map(motion_clip, range(16)):
         tokens = frames[:, ::TOKEN, ::TOKEN]
         ((y, x),) = (shift for shift in shifts if (np.roll(tokens[:-1], shift, (1, 2)) == tokens[1:]).all())
-        assert max(abs(y), abs(x)) > 3
+        assert max(abs(y), abs(x)) > 3 and VELOCITIES[caption] == (y, x)
         assert [word in caption for word in ("north", "south", "west", "east")] == [y < 0, y > 0, x < 0, x > 0]
 
 

@@ -157,6 +157,7 @@ def test_some_command_reads_each_key():
     [
         (["train", *flags(attention__kind="dense", sparsity__density=0.2)], "sparsity.density .* no layer selects"),
         (["train", *flags(attention__swin_window=(1, 4, 4))], "has no swin layer"),
+        (["train", *flags(attention__kind="deformable", attention__match_reach=4)], "has no matched layer"),
         (["train", *flags(lora__alpha=8)], "lora.rank is 0"),
         (["train", *flags(sparsity__cap_density=0.1)], "sparsity.density fixes every budget"),
         (["train", *flags(offload__mode="stream", model__remat="products")], "keeps only each block's inputs"),

@@ -57,6 +57,11 @@ def test_local_weights_are_counted_exactly(settings, capsys):
     assert kinds == ["deformable", "swin", "dense", "deformable", "deformable", "swin", "sparse", "deformable"]
 
 
+def test_a_matchers_weights_are_counted_exactly():
+    weights = abstract_state(Network(config := load_config("smoke", flags(attention__kind="matched")))).parameters()
+    assert count_all_weights(config) == sum(leaf.size for leaf in jax.tree.leaves(weights.weights))
+
+
 @pytest.mark.slow
 def test_plan_needs_no_device(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "none_at_all")

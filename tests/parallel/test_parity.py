@@ -84,6 +84,7 @@ def check(strategy, context, data=1, **settings):
         ({"mesh__context": 8}, {"attention__kind": "deformable,swin,window,swin"}),
         ({"mesh__context": 2, "mesh__data": 2}, {"attention__kind": "deformable,dsv", "attention__convolution": "on"}),
         ({"mesh__context": 4}, {"attention__kind": "deformable", "attention__deformable_form": "published"}),
+        ({"mesh__context": 4, "mesh__data": 2}, {"attention__kind": "matched", "attention__match_reach": 3}),
     ],
     ids=str,
 )

@@ -97,6 +97,16 @@ def test_frozen_offsets_keep_their_weights(settings):
 
 
 @slow
+def test_a_matched_run_learns_its_features_and_plots_its_offsets(finished, tmp_path, caplog):
+    settings = config(attention__kind="matched", model__init_from=finished, attention__match_reach=2)
+    start = starting_state(Workdir(tmp_path), Network(settings), "").model.blocks[0].weights["local"]["matcher"]
+    train(settings, tmp_path)
+    end = weights_of(tmp_path).blocks[0]["local"]["matcher"]
+    assert (end["features"] != start["features"]).any() and "no use for ['offsets']" in caplog.text
+    assert 0 < abs(plot_offsets(tmp_path).axes[0].collections[1].U).max() <= 2
+
+
+@slow
 def test_the_forms_agree_at_zero_offsets():
     def gradients(form):
         network = Network(config(attention__deformable_form=form, data__width=44, model__layers=2))
@@ -136,7 +146,7 @@ def test_the_kernels_match_xla():
 @slow
 @pytest.mark.parametrize("mode", ["stream", "optimizer"])
 def test_offload_changes_no_bit(mode):
-    settings = {"attention__kind": "deformable,swin,window", "model__layers": 3}
+    settings = {"attention__kind": "deformable,swin,window,matched", "model__layers": 4}
     assert_equal(outcome(2, **settings, offload__mode=mode), outcome(2, **settings))
 
 
@@ -147,6 +157,9 @@ def test_offload_changes_no_bit(mode):
         ({"attention__kind": "swin,swin,dense"}, "lists 3 layers, and model.layers is 2"),
         ({"attention__deformable_window": (3, 4, 3)}, "must be odd: not (3, 4, 3)"),
         ({"attention__swin_window": (8, 8)}, "attention.swin_window must be three"),
+        ({"attention__kind": "matched", "attention__deformable_form": "published"}, "needs attention.kind=deformable"),
+        ({"attention__kind": "matched", "attention__deformable_window": (1, 3, 3)}, "needs 3 frames or more"),
+        ({"attention__kind": "matched", "attention__match_reach": 0}, "attention.match_reach"),
         ({"attention__window_share": 0}, "attention.window_share"),
     ],
 )

@@ -5,7 +5,9 @@ from sparsereel.attention.dense import Dense
 from sparsereel.attention.dsv import DSV
 from sparsereel.attention.kind import AttentionKind, LayerContext
 from sparsereel.attention.listed import ListedAttention
+from sparsereel.attention.matched import Matched
 from sparsereel.attention.swin import Swin
+from sparsereel.attention.true_offsets import TrueOffsets
 from sparsereel.attention.window import Window
 from sparsereel.parallel.costs import Cost, Workload
 
@@ -17,7 +19,9 @@ __all__ = [
     "Dense",
     "LayerContext",
     "ListedAttention",
+    "Matched",
     "Swin",
+    "TrueOffsets",
     "Window",
     "Workload",
 ]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,8 @@ from sparsereel.parallel.costs import Cost, Workload
 from sparsereel.sparsity import AttentionConfig, AttentionInputs
 from sparsereel.sparsity.shard import Shard
 
+type Offsets = Float[Array, "B T rows columns H points axes"]  # of the tiles, or of the tokens
+
 _OFFSET_SIDES = (3, 3, 3)
 _WORKING_ARRAYS = 10  # that the backward pass holds at once, each as large as a device's queries
 _CHUNK_BYTES = 16  # for each gathered value
@@ -41,9 +44,7 @@ class OffsetNetwork(nnx.Module):
         self.pointwise = linear(model.width, math.prod(self.shape), model.dtype, rngs, zero=True)
         self.pointwise.preferred_element_type = jnp.float32  # bfloat16 would round a far offset coarsely
 
-    def __call__(
-        self, x: Float[Array, "B N W"], grid: Grid, shard: Shard
-    ) -> Float[Array, "B T rows columns H points axes"]:
+    def __call__(self, x: Float[Array, "B N W"], grid: Grid, shard: Shard) -> Offsets:
         """Returns the whole video's offsets for this device's share of the heads, from its tokens of the input."""
         hidden, width = gelu(self.depthwise(x, grid, shard)), x.shape[2]
         if self.tiled:  # the tiles' means are few, so every device takes all their channels
@@ -78,13 +79,17 @@ class Deformable(AttentionKind):
         window = self.deformable_window
         return (window[0], 2) if self.is_tiled else (math.prod(window), 3)
 
-    def module(self, model: ModelConfig, rngs: nnx.Rngs) -> OffsetNetwork:
+    def module(self, model: ModelConfig, rngs: nnx.Rngs) -> nnx.Module:
         return OffsetNetwork(model, self.offsets_shape, self.is_tiled, rngs)
 
-    def attend(self, inputs: AttentionInputs, module: OffsetNetwork, context: LayerContext) -> Float[Array, "B N H D"]:
+    def offsets(self, source: Float[Array, "B N W"], module: Any, context: LayerContext) -> Offsets:
+        """Returns the whole video's offsets for this device's share of the heads, from its tokens of the input."""
+        return module(source, context.grid, context.shard)
+
+    def attend(self, inputs: AttentionInputs, module: Any, context: LayerContext) -> Float[Array, "B N H D"]:
         shard, grid, window, options = context.shard, context.grid, self.deformable_window, context.kernel_options
         q, k, v = (to_grid(shard.spread(x), grid) for x in (inputs.q, inputs.k, inputs.v))
-        offsets = module(inputs.source, grid, shard)
+        offsets = self.offsets(inputs.source, module, context)
         if self.freeze_offsets:
             offsets = jax.lax.stop_gradient(offsets)
         if self.is_tiled:

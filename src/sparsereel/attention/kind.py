@@ -38,6 +38,7 @@ class LayerContext:
     grid: Grid  # the video's frames, rows and columns of tokens
     kernel_options: dict[str, Any]  # `backend` and `deterministic`, for the operators of `pallas_kernels`
     shard: Shard = WHOLE  # this device's part of the video, for a kind that `shards_itself`
+    words: Int[Array, "B L"] | None = None  # the captions' word numbers, for a kind that `reads_words`
     predictor: Predictor | None = None  # of a DSV layer
     sparse: SparseOptions | None = None  # None while a DSV layer attends densely
     exchange: ParallelAttention | None = None  # how the planner shares this layer out, under context parallelism
@@ -63,6 +64,7 @@ class AttentionKind(abc.ABC):
     predicts: ClassVar[bool] = False  # whether its layers have a predictor, a profile and DSV's two stages
     follows_planner: ClassVar[bool] = False  # whether it shards itself through `context.exchange`
     convolves: ClassVar[bool] = False  # whether `attention.convolution=auto` gives its layers the local convolution
+    reads_words: ClassVar[bool] = False  # whether it is given `context.words`, in a model with no text encoder
     module_name: ClassVar[str] = "module"  # under which checkpoints hold its weights
 
     @abc.abstractmethod

@@ -16,6 +16,7 @@ from sparsereel.attention.deformable import Deformable
 from sparsereel.attention.dense import Dense
 from sparsereel.attention.dsv import DSV
 from sparsereel.attention.kind import AttentionKind, LayerContext
+from sparsereel.attention.matched import Matched
 from sparsereel.attention.swin import Swin
 from sparsereel.attention.window import Window
 from sparsereel.errors import InputError
@@ -25,7 +26,14 @@ from sparsereel.parallel import ClusterConfig
 from sparsereel.parallel.costs import Cost, Workload
 from sparsereel.sparsity import AttentionConfig, AttentionInputs
 
-KINDS: dict[str, type] = {"dense": Dense, "dsv": DSV, "window": Window, "swin": Swin, "deformable": Deformable}
+KINDS: dict[str, type] = {
+    "dense": Dense,
+    "dsv": DSV,
+    "window": Window,
+    "swin": Swin,
+    "deformable": Deformable,
+    "matched": Matched,
+}
 _CONVOLUTION_SIDES = (3, 7, 7)
 _CONVOLUTION_ARRAYS = 3  # that its backward pass holds at once, each as large as a device's queries
 

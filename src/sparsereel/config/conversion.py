@@ -22,7 +22,7 @@ _LARGEST = {
     **dict.fromkeys(["model.text_dim", "model.text_length", "model.freq_dim", "validation.batches"], 2**16),
     **dict.fromkeys(["model.ffn_dim", "model.vocabulary", "sampler.steps"], 2**24),
     **dict.fromkeys(["optimizer.warmup_steps", "optimizer.decay_steps"], 2**31 - 1),
-    "attention.deformable_window": 2**7,
+    **dict.fromkeys(["attention.deformable_window", "attention.match_reach"], 2**7),
 }
 
 

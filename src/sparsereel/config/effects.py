@@ -23,7 +23,7 @@ _INPUTS = (
 _ARCHITECTURE = f"{_INPUTS} model.layers model.heads model.ffn_dim model.text_length model.freq_dim model.dtype"
 _ARCHITECTURE += " model.fp8"
 _KINDS = "attention.kind attention.options.* attention.window_share attention.swin_window "
-_KINDS += "attention.deformable_* attention.convolution"
+_KINDS += "attention.deformable_* attention.match_reach attention.convolution"
 _SELECTION = "sparsity.density sparsity.granule sparsity.dropped_keys sparsity.dispatch sparsity.break_even "
 _SELECTION += "predictor.kind predictor.options.* predictor.rank"
 _PLANNER = "parallel.strategy parallel.placement cluster.devices_per_node cluster.link_gb_per_second "
@@ -98,6 +98,7 @@ _CONDITIONS = (
         _kind_takes("deformable_window"),
         "attention.kind has no deformable layer",
     ),
+    _Condition("attention.match_reach", _kind_takes("match_reach"), "attention.kind has no matched layer"),
     _Condition("attention.backend", lambda c: c.attention_kinds != [Dense()], "every layer attends densely"),
     _Condition(
         "sparsity.cap_* sparsity.budget_rule sparsity.dispatch sparsity.break_even sparsity.tolerance",

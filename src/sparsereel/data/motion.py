@@ -1,9 +1,9 @@
 """Generates clips of squares that move too fast for a fixed attention window.
 
-Each square has a random texture, so a noisy frame is best denoised from the same square in the frames around it.
+The squares fill the frame, and each repeats a random pattern of one token. So a noisy token is best denoised from its
+own square, in its own frame and in the frames around it, and other squares tell nothing about it.
 """
 
-import itertools
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +12,12 @@ from pallas_kernels.shapes import Int
 from sparsereel.data.video.writer import write_video
 from sparsereel.files import replacing
 
-FRAMES, SIDE, FPS = 8, 96, 16
-TOKEN = 4  # pixels. Sizes and speeds are whole tokens of this side
+FRAMES, SIDE, FPS = 8, 48, 16
+TOKEN = 2  # pixels. Sizes and speeds are whole tokens of this side
 
-_SQUARES, _SQUARE_SIDE, _BACKGROUND = 3, 8, 32
-_SPEEDS = {"steadily": 4, "quickly": 5}  # tokens a frame, along each axis of the motion
+_SQUARE_SIDE, _CONTRAST = 3, 180
+_MARKER = (255, 0, 0)  # One square is plain red, so that the eye can follow the motion.
+_SPEEDS = {"steadily": 5, "quickly": 6}  # tokens a frame, along each axis of the motion
 _DIRECTIONS = {
     "north": (-1, 0),
     "northeast": (-1, 1),
@@ -27,7 +28,12 @@ _DIRECTIONS = {
     "west": (0, -1),
     "northwest": (-1, -1),
 }
-_MOTIONS = list(itertools.product(_SPEEDS, _DIRECTIONS))
+# The rows and columns of tokens that the clips of each caption move in a frame.
+VELOCITIES = {
+    f"squares moving {direction} {adverb}": (speed * down, speed * right)
+    for adverb, speed in _SPEEDS.items()
+    for direction, (down, right) in _DIRECTIONS.items()
+}
 
 
 def write_motion_set(folder: str | Path, clips: int = 512) -> Path:
@@ -48,12 +54,11 @@ def motion_clip(number: int) -> tuple[Int[np.ndarray, "T Y X 3"], str]:
 
     All of its squares move together, and leave by one edge to come back by the other.
     """
-    rng, (speed, direction) = np.random.default_rng(number), _MOTIONS[number % len(_MOTIONS)]
-    scene = np.full((SIDE // TOKEN, SIDE // TOKEN, 3), _BACKGROUND, np.uint8)
-    for _ in range(_SQUARES):
-        tint = rng.integers(56, size=3)  # one for the square, since the codec blurs colour
-        scene[:_SQUARE_SIDE, :_SQUARE_SIDE] = tint + rng.integers(200, size=(_SQUARE_SIDE, _SQUARE_SIDE, 1))
-        scene = np.roll(scene, rng.integers(len(scene), size=2), (0, 1))
-    velocity = _SPEEDS[speed] * np.array(_DIRECTIONS[direction])
-    frames = np.stack([np.roll(scene, frame * velocity, (0, 1)) for frame in range(FRAMES)])
-    return frames.repeat(TOKEN, axis=1).repeat(TOKEN, axis=2), f"squares moving {direction} {speed}"
+    rng, caption = np.random.default_rng(number), list(VELOCITIES)[number % len(VELOCITIES)]
+    count = SIDE // TOKEN // _SQUARE_SIDE
+    tints = rng.integers(255 - _CONTRAST, size=(count, 1, 1, count, 1, 1, 3))  # not patterns: the codec blurs colour
+    squares = tints + _CONTRAST * rng.integers(2, size=(count, 1, TOKEN, count, 1, TOKEN, 1))
+    squares[0, :, :, 0] = _MARKER
+    scene = squares.repeat(_SQUARE_SIDE, axis=1).repeat(_SQUARE_SIDE, axis=4).reshape(SIDE, SIDE, 3).astype(np.uint8)
+    places = rng.integers(SIDE // TOKEN, size=2) + np.outer(np.arange(FRAMES), VELOCITIES[caption])
+    return np.stack([np.roll(scene, TOKEN * place, (0, 1)) for place in places]), caption

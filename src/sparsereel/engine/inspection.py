@@ -21,7 +21,6 @@ from sparsereel.parallel.attention import tiles_read
 from sparsereel.parallel.mesh import BY_SAMPLE, SHARED
 from sparsereel.parallel.selections import Selections
 from sparsereel.sparsity import AttentionInputs
-from sparsereel.sparsity.shard import WHOLE
 
 _program = functools.partial(jax.jit, static_argnums=0)
 
@@ -104,6 +103,7 @@ def _selections(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> Int[A
 @_program
 def _offsets(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> Array:
     def find(block: Block, inputs: AttentionInputs, context: LayerContext) -> Array:
-        return block.local.offsets(context.shard.whole(inputs.source), context.grid, WHOLE)
+        kind, source = block.local.kind, context.shard.whole(inputs.source)
+        return kind.offsets(source, getattr(block.local, kind.module_name), context.on_whole_video())
 
     return spec.model.mesh.replicate(programs.inspect_block(spec, find, inputs, routing, results=BY_SAMPLE))

@@ -150,7 +150,8 @@ class Network:
         inputs = with_first_frame_pinned(inputs, self.config.grid, self.model.config.patch)
         placement, rotary = self.layout(parameters.plan)
         index = None if inputs.timestep_index is None else programs.placed(self.model, inputs.timestep_index, placement)
-        positions = Positions(rotary, index)
+        reads_words = self.model.config.vocabulary and any(kind.reads_words for kind in self.config.attention_kinds)
+        positions = Positions(rotary, index, inputs.conditions.per_sample["text"] if reads_words else None)
         while True:
             kept, reports, prefetcher = [], [], LayerPrefetcher(offload)
             specs, routings = zip(*(self.layer(parameters, n, phase) for n in range(len(weights.blocks))), strict=True)

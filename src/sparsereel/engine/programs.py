@@ -220,7 +220,8 @@ def inspect_block(
     def run(spec: LayerSpec, shard: Shard, data: tuple[Any, ...], weights: Tree, *arguments: Any) -> Any:
         routing, *shared = data
         block = _bind_block(spec, weights)
-        return measure(block, block.attention_inputs(*arguments)[0], _context(spec, shard, routing), *shared)
+        context = _context(spec, shard, routing, positions=arguments[-1])
+        return measure(block, block.attention_inputs(*arguments)[0], context, *shared)
 
     return on_shards(run, spec, routing, results, (routing, *shared))(*inputs)
 
@@ -229,7 +230,7 @@ def on_shards(
     function: Callable[..., Any], spec: LayerSpec, routing: Routing, results: Any, shared: Any = None
 ) -> Callable[..., Any]:
     """Returns `function(spec, shard, shared, *block inputs)` as a function of a block's inputs on the whole mesh."""
-    specs = BY_SAMPLE_AND_TOKEN, BY_SAMPLE, Positions(BY_TOKEN, BY_SAMPLE_AND_TOKEN)  # type: ignore[arg-type]
+    specs = BY_SAMPLE_AND_TOKEN, BY_SAMPLE, Positions(BY_TOKEN, BY_SAMPLE_AND_TOKEN, BY_SAMPLE)  # type: ignore[arg-type]
     return spec.model.mesh.mapped(
         functools.partial(function, spec), routing.placement, shared or routing, specs, results
     )
@@ -246,7 +247,7 @@ def _run_block(
 ) -> tuple[Tokens, LayerReport]:
     if spec.model.lora.rank:  # so that the kernels sum no gradient that would be dropped
         weights, embeddings = with_frozen_base(weights), jax.lax.stop_gradient(embeddings)
-    context = _context(spec, shard, routing)
+    context = _context(spec, shard, routing, positions)
     y, inputs = _bind_block(spec, weights)(x, embeddings, positions, context)
     gradients = None
     if spec.predictor and context.predictor and routing.phase is not None:
@@ -260,7 +261,7 @@ def _bind_block(spec: LayerSpec, weights: Tree) -> Block:
     return bind(Block, spec.model.config, weights, spec.attention, spec.model.lora)
 
 
-def _context(spec: LayerSpec, shard: Shard, routing: Routing) -> LayerContext:
+def _context(spec: LayerSpec, shard: Shard, routing: Routing, positions: Positions) -> LayerContext:
     predictor = exchange = None
     if spec.predictor is not None and routing.predictor is not None:
         granule = spec.predictor.granule
@@ -280,6 +281,7 @@ def _context(spec: LayerSpec, shard: Shard, routing: Routing) -> LayerContext:
         grid=spec.grid,  # type: ignore[arg-type]
         kernel_options={"backend": spec.backend, "deterministic": spec.deterministic},
         shard=shard,
+        words=positions.words,
         predictor=predictor,
         sparse=spec.sparse,
         exchange=exchange,

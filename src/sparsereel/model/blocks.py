@@ -56,10 +56,11 @@ class Embeddings(NamedTuple):
 
 
 class Positions(NamedTuple):
-    """Says where each token lies in the video, and in the table of timesteps."""
+    """Says where each token lies in the video, and in the table of timesteps. It takes no gradient."""
 
     rotary: Rotary
     timestep_index: TimestepIndex = None
+    words: Int[Array, "B L"] | None = None  # the captions, if an attention kind reads them
 
 
 class AttentionBuilder(Protocol):

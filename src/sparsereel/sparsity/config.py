@@ -18,6 +18,7 @@ class AttentionConfig:
     deformable_window: tuple[int, int, int] = (3, 7, 7)
     deformable_form: str = "tiled"
     freeze_offsets: bool = False
+    match_reach: int = setting(8, ON_SAMPLING)
     convolution: str = "auto"
 
     def __post_init__(self) -> None:
@@ -25,6 +26,7 @@ class AttentionConfig:
         require_between(0, 1, "attention", self, "window_share", ends="(]")
         require_one_of(("tiled", "published"), "attention", self, "deformable_form")
         require_one_of(("auto", "on", "off"), "attention", self, "convolution")
+        require_at_least(1, "attention", self, "match_reach")
         for name in ("swin_window", "deformable_window"):
             if len(sides := getattr(self, name)) != 3 or min(sides) < 1:
                 raise InputError(f"attention.{name} must be three positive sizes (frames, rows, columns), not {sides}")
