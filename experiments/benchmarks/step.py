@@ -7,6 +7,7 @@ run. Training includes the optimizer, and sampling both branches of guidance. Th
   wa_m, wa_l  DSV's window baselines, over 1/3 and 2/3 of each axis
   swin        shifted windows
   deformable  with its offset network and convolution
+  matched     deformable, with block matching in place of the offset network
   dense       with no predictor
   dsv_fp8     dsv with model.fp8, which runs only if it is named
 
@@ -59,6 +60,7 @@ _ARMS: dict[str, dict[str, Any]] = {
     "wa_l": {"attention.kind": "window", "attention.window_share": 2 / 3},
     "swin": {"attention.kind": "swin"},
     "deformable": {"attention.kind": "deformable"},
+    "matched": {"attention.kind": "matched"},
     "dense": {"attention.kind": "dense"},
     "dsv_fp8": {"attention.kind": "dsv", "model.fp8": True},
 }
