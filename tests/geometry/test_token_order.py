@@ -1,7 +1,8 @@
+import jax
 import numpy as np
 import pytest
 
-from sparsereel.geometry.token_order import from_tokens, to_tokens, token_positions
+from sparsereel.geometry.token_order import from_grid, from_tokens, to_grid, to_tokens, token_positions
 
 
 @pytest.mark.parametrize("grid", [(1, 1, 1), (3, 5, 7), (1, 40, 9), (21, 30, 52)])
@@ -24,3 +25,11 @@ def test_a_token_holds_the_patch_at_its_position():
     t, y, x = token_positions(grid)[150] * patch
     np.testing.assert_array_equal(tokens[1, 150], video[1, t : t + 2, y : y + 2, x : x + 3].ravel())
     np.testing.assert_array_equal(from_tokens(tokens, grid, patch), video)
+
+
+def test_the_gradient_of_laying_tokens_out_puts_them_back():
+    grid, (x, d_out) = (3, 9, 7), np.random.default_rng(0).standard_normal((2, 1, 189, 2), np.float32)
+    d_out = d_out.reshape(1, *grid, 2)
+    laid_out, pullback = jax.vjp(lambda x: to_grid(x, grid), x)
+    assert np.vdot(laid_out, d_out) == pytest.approx(np.vdot(x, *pullback(d_out)), rel=1e-5)
+    np.testing.assert_array_equal(*jax.vjp(from_grid, laid_out)[1](x), laid_out)

@@ -29,7 +29,8 @@ from sparsereel.sparsity.shard import Shard
 type Offsets = Float[Array, "B T rows columns H points axes"]  # of the tiles, or of the tokens
 
 _OFFSET_SIDES = (3, 3, 3)
-_WORKING_ARRAYS = 10  # that the backward pass holds at once, each as large as a device's queries
+_WORKING_ARRAYS = 6  # that it adds to the backward pass's peak, each as large as a device's queries
+_RECOMPUTED_ARRAYS = 8  # more, where the backward pass runs the attention again
 _CHUNK_BYTES = 16  # for each gathered value
 # The measured time of each form on an H200, over that of its points' products at the sparse kernels' speed.
 _SLOWDOWN = {"tiled": 23, "published": 3300}
@@ -105,7 +106,8 @@ class Deformable(AttentionKind):
         share = costs.head_share(work)
         own = share * costs.video_bytes(work)
         offsets = 0 if self.is_tiled else 4 * work.samples * work.tokens * work.heads * math.prod(self.offsets_shape)
-        working = _WORKING_ARRAYS * own + 2 * share * offsets + _CHUNK_BYTES * min(CHUNK_VALUES, 1000 * own)
+        chunk = 0 if self.is_tiled else _CHUNK_BYTES * min(CHUNK_VALUES, 1000 * own)
+        working = (_WORKING_ARRAYS + _RECOMPUTED_ARRAYS * (not work.keeps_output)) * own + 2 * share * offsets + chunk
         like_density = share * self.density(work.grid) * _SLOWDOWN[self.deformable_form]
         attending = costs.attending_cost(work, cluster, like_density, own, working)
         return costs.total(costs.spreading_cost(work, cluster, 5), attending)

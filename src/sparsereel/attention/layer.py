@@ -35,7 +35,7 @@ KINDS: dict[str, type] = {
     "matched": Matched,
 }
 _CONVOLUTION_SIDES = (3, 7, 7)
-_CONVOLUTION_ARRAYS = 3  # that its backward pass holds at once, each as large as a device's queries
+_CONVOLUTION_ARRAYS = 1  # that it adds to the backward pass's peak, each as large as a device's queries
 
 
 @dataclasses.dataclass(frozen=True)

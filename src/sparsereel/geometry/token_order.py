@@ -3,6 +3,7 @@
 import functools
 import math
 
+import jax
 import numpy as np
 
 from pallas_kernels import TILE
@@ -59,13 +60,13 @@ def from_tokens(tokens: Float[Array, "B N P"], grid: Grid, patch: Grid) -> Float
 
 def to_grid(x: Float[Array, "B N *rest"], grid: Grid) -> Float[Array, "B T Y X *rest"]:
     """Lays tokens that are in the model's order out on the (frame, row, column) grid."""
-    return x.at[:, np.argsort(_raster_indices(grid))].get(unique_indices=True).reshape(len(x), *grid, *x.shape[2:])
+    return _reorder(x, grid, True).reshape(len(x), *grid, *x.shape[2:])
 
 
 def from_grid(x: Float[Array, "B T Y X *rest"]) -> Float[Array, "B N *rest"]:
     """Flattens a (frame, row, column) grid of tokens into the model's order, which undoes `to_grid`."""
     batch, frames, rows, columns, *rest = x.shape
-    return x.reshape(batch, -1, *rest).at[:, _raster_indices((frames, rows, columns))].get(unique_indices=True)
+    return _reorder(x.reshape(batch, -1, *rest), (frames, rows, columns), False)
 
 
 def patch_grid(size: tuple[int, ...], patch: Grid) -> Grid:
@@ -73,6 +74,18 @@ def patch_grid(size: tuple[int, ...], patch: Grid) -> Grid:
     if any(length % side for length, side in zip(size, patch, strict=True)):
         raise ValueError(f"the patch {patch} does not divide the video's (frames, height, width) = {size}")
     return size[0] // patch[0], size[1] // patch[1], size[2] // patch[2]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _reorder(x: Float[Array, "B N *rest"], grid: Grid, to_raster: bool) -> Float[Array, "B N *rest"]:
+    """Permutes the tokens. Its gradient is the opposite gather, where JAX's own would add them into zeros."""
+    return x[:, np.argsort(_raster_indices(grid)) if to_raster else _raster_indices(grid)]
+
+
+_reorder.defvjp(
+    lambda x, grid, to_raster: (_reorder(x, grid, to_raster), None),
+    lambda grid, to_raster, _, d_out: (_reorder(d_out, grid, not to_raster),),
+)
 
 
 def _raster_indices(grid: Grid) -> Int[np.ndarray, " N"]:
