@@ -1,6 +1,6 @@
 import numpy as np
 
-from sparsereel.data import read_clip
+from sparsereel.data import read_clip, write_video
 from sparsereel.data.motion import FPS, FRAMES, SIDE, TOKEN, VELOCITIES, motion_clip, write_motion_set
 
 
@@ -13,9 +13,13 @@ def test_every_clip_moves_more_than_three_tokens_a_frame_as_its_caption_says():
         assert [word in caption for word in ("north", "south", "west", "east")] == [y < 0, y > 0, x < 0, x > 0]
 
 
-def test_the_files_hold_the_clips_and_are_written_once(tmp_path):
+def test_the_files_hold_the_clips_and_are_written_once(tmp_path, tmp_path_factory):
     written = (path := write_motion_set(tmp_path, 2) / "00001.mp4").stat().st_mtime_ns
     frames, caption = motion_clip(1)
-    assert abs(read_clip(path, frames=FRAMES, height=SIDE, width=SIDE, fps=FPS) - frames.astype(int)).mean() < 4
+    # The format halves the resolution of colour, so colours are compared with a lossless file's.
+    write_video(lossless := tmp_path_factory.mktemp("lossless") / "clip.mp4", frames, fps=FPS, crf=0)
+    found, best = (read_clip(file, frames=FRAMES, height=SIDE, width=SIDE, fps=FPS) for file in (path, lossless))
+    assert abs(found - best.astype(int)).mean() < 4
+    assert abs((found - frames.astype(int)) @ [0.2126, 0.7152, 0.0722]).mean() < 4  # BT.709's brightness
     assert path.with_suffix(".txt").read_text() == caption
     assert len(list(write_motion_set(tmp_path, 3).iterdir())) == 6 and path.stat().st_mtime_ns == written
