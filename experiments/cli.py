@@ -4,11 +4,13 @@ import gc
 import importlib
 import io
 import logging
+import os
 import sys
 import traceback
 
 from absl import flags
 
+from sparsereel.encoders.process import start_early
 from sparsereel.errors import DivergedError, InputError, Stopped, unknown_name
 from sparsereel.experiments.abandoned_writes import hide_abandoned_writes
 from sparsereel.launch import joining
@@ -44,6 +46,8 @@ def main(arguments: list[str] | None = None) -> None:
         return
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the terminal's encoding
+    if command == "sample" and arguments is None and joining.RANK not in os.environ:
+        start_early()
     configure_xla()  # commands are imported after this, since they import JAX
     from pallas_kernels import BackendError
 

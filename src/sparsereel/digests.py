@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ def files_digest(files: Iterable[Path]) -> str:
 
     A large file's hash is cached, so that it is read again only once it has been touched.
     """
-    return digest(*map(_file_digest, files))
+    with ThreadPoolExecutor() as pool:  # a large model's shards take a minute one after another
+        return digest(*pool.map(_file_digest, files))
 
 
 def _file_digest(file: Path) -> str:

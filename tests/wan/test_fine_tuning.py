@@ -282,13 +282,12 @@ def test_a_diffusers_export_keeps_the_pipelines_own_settings(root, run, tmp_path
 def test_on_a_gpu_validation_videos_are_decoded_there_before_training_goes_on(root, run, tmp_path, monkeypatch):
     config, seen = wan_config(root, validation__sample_every=4), []
     monkeypatch.setattr(validation, "_trains_on_gpu", lambda: True)
-    monkeypatch.setattr(Worker, "has_gpu", lambda worker: seen.append(worker._environment) or True)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(Worker, "has_gpu", lambda worker: seen.append(worker._use_gpu) or True)
     network, folder, dataset = Network(config), Workdir(tmp_path), open_dataset(config)
     with validation.Samples(config, dataset, folder) as samples:
         samples.write(BucketNetworks(network, dataset), starting_state(Workdir(run), network, dataset.fingerprint()))
         assert len(folder.sample_files(4)) == 2
-    assert len(seen) == 1 and "CUDA_VISIBLE_DEVICES" not in seen[0]
+    assert seen == [True]
 
 
 @pytest.mark.slow

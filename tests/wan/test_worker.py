@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from sparsereel.encoders import interpreter, worker
+from sparsereel.encoders import interpreter, process, worker
 from sparsereel.encoders.folders import Vae
 from sparsereel.errors import InputError
 from tests.wan.setups import write_pipeline
@@ -30,9 +30,35 @@ def test_a_missing_package_or_interpreter_is_named(monkeypatch):
     ],
 )
 def test_a_failing_process_gives_an_error_and_no_hang(tmp_path, monkeypatch, program, message):
-    monkeypatch.setattr(worker, "script_command", lambda name: [sys.executable, "-c", program])
+    monkeypatch.setattr(process, "script_command", lambda name: [sys.executable, "-c", program])
     with worker.Worker() as failing, pytest.raises(InputError, match=message):
         failing.encode_video(Vae(str(write_pipeline(tmp_path))), np.zeros((9, 256, 256, 3), np.uint8))
+
+
+def test_a_process_that_was_started_early_serves_only_a_worker_of_its_kind(monkeypatch):
+    monkeypatch.setattr(process, "script_command", lambda name: [sys.executable, "-c", "input()"])
+    process.start_early()
+    (early,) = process._started_early
+    with worker.Worker(use_gpu=False) as on_cpu, worker.Worker(keeps_models=True) as keeping, worker.Worker() as plain:
+        assert [own._running() is early for own in (on_cpu, keeping, plain)] == [False, False, True]
+        process.end_unused()
+        assert early.poll() is None
+    process.start_early()
+    (unused,) = process._started_early
+    process.end_unused()
+    assert early.poll() is not None and unused.poll() is not None
+
+
+STARTS_BEFORE_JAX = """
+import sys
+from sparsereel.experiments import cli
+cli.start_early = lambda: sys.exit(3 + ("jax" in sys.modules))
+cli.main()
+"""
+
+
+def test_sample_starts_torch_before_it_imports_jax():
+    assert subprocess.run([sys.executable, "-c", STARTS_BEFORE_JAX, "sample"], check=False).returncode == 3
 
 
 SHORT_OF_MEMORY = """

@@ -123,4 +123,4 @@ def _outline(cells: np.ndarray) -> np.ndarray:
     padded, gap = np.pad(cells, 1), (np.nan, np.nan)
     upright = [[(x, y), (x, y + 1), gap] for y, x in np.argwhere(np.diff(padded[1:-1], axis=1))]
     level = [[(x, y), (x + 1, y), gap] for y, x in np.argwhere(np.diff(padded[:, 1:-1], axis=0))]
-    return np.reshape(upright + level, (-1, 2)).T
+    return np.array(upright + level).reshape(-1, 2).T

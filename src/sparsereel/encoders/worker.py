@@ -3,15 +3,13 @@
 import contextlib
 import json
 import logging
-import os
-import subprocess
 from typing import Any, Self
 
 import numpy as np
 
 from pallas_kernels.shapes import Float, Int
+from sparsereel.encoders import process as encoder_process
 from sparsereel.encoders.folders import FeatureModel, ImageEncoder, TextEncoder, Vae
-from sparsereel.encoders.interpreter import script_command
 from sparsereel.errors import InputError
 
 _logger = logging.getLogger(__name__)
@@ -25,9 +23,8 @@ class Worker:
 
         With `keeps_models`, a model that makes way for another waits in host memory, and is not read again.
         """
-        self._arguments = ["--keep"] if keeps_models else []
-        self._environment = os.environ | ({} if use_gpu else {"CUDA_VISIBLE_DEVICES": ""})
-        self._process: subprocess.Popen[bytes] | None = None
+        self._use_gpu, self._keeps_models = use_gpu, keeps_models
+        self._process: encoder_process.Process | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -39,8 +36,7 @@ class Worker:
         """Ends the process. A later call starts another."""
         if process := self._process:
             self._process = None
-            process.kill()
-            process.communicate()
+            encoder_process.end(process)
 
     def start(self) -> None:
         """Starts the process without waiting for it, so that torch is imported while the caller does other work."""
@@ -84,11 +80,9 @@ class Worker:
         model = {"folder": folder, "tokenizer": tokenizer, "class_name": encoder.class_name}
         return self._call({"task": "encode_text", "model": model, "text": text}, np.zeros(0, np.uint8))
 
-    def _running(self) -> subprocess.Popen[bytes]:
+    def _running(self) -> encoder_process.Process:
         if self._process is None:
-            command, pipe = [*script_command("serve"), *self._arguments], subprocess.PIPE
-            # A group of its own keeps Ctrl-C from it. It ends with its input.
-            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=self._environment, process_group=0)
+            self._process = encoder_process.start(use_gpu=self._use_gpu, keeps_models=self._keeps_models)
         return self._process
 
     def _call(self, request: dict[str, Any], array: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from sparsereel.data.config import GIVEN_FRAMES_BY_COUNT
 from sparsereel.diffusion.sampler import denoise
 from sparsereel.encoders.folders import TextEncoder, Vae
 from sparsereel.encoders.interpreter import torch_python
+from sparsereel.encoders.process import end_unused
 from sparsereel.encoders.worker import Worker
 from sparsereel.engine.network import Network
 from sparsereel.errors import InputError
@@ -53,6 +54,7 @@ def sample_videos(
         leaving.callback(thread.shutdown, wait=False, cancel_futures=True)  # so that nothing starts torch again
         if decodes and config.model.takes_latents:
             worker.start()
+        end_unused()
         model = SampledModel(workdir, config, given, step, loras, is_reused=len(requests) > 1)
         network, *_ = (model.first_network(request.config) for request in requests)
         check_encoders(config)

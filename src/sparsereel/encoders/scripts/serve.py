@@ -13,6 +13,7 @@ from typing import Any
 REPLIES = os.fdopen(os.dup(1), "wb")
 os.dup2(2, 1)
 signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that it ends quietly if the parent is killed
 
 import diffusers  # noqa: E402
 import numpy as np  # noqa: E402

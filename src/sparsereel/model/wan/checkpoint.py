@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx, traverse_util
 from jax.typing import DTypeLike
 
@@ -114,11 +116,13 @@ class WanCheckpoint:
         return with_loras(parts, self.model, self._loras)
 
     def _read_part(self, part: str, shapes: Tree) -> Tree:
-        def read(keys: tuple[Any, ...], _: Any) -> Any:
+        def read(keys: tuple[Any, ...]) -> np.ndarray:
             path = ".".join((part, *keys))
             return names.to_our_layout(path, self._tensors[names.rename(path, self._naming)].read())
 
-        return traverse_util.path_aware_map(read, shapes)
+        paths = traverse_util.flatten_dict(shapes)
+        with ThreadPoolExecutor() as pool:  # widening to float32 is slower than most disks
+            return traverse_util.unflatten_dict(dict(zip(paths, pool.map(read, paths), strict=True)))
 
     @functools.cached_property
     def _loras(self) -> list[LoraFile]:
