@@ -18,7 +18,7 @@ from sparsereel.experiments import cli
 from sparsereel.experiments.benchmarks.parallel.traffic import Traffic
 from sparsereel.experiments.command_line import load_config
 from sparsereel.parallel.tile_exchange import TileExchange
-from sparsereel.planning.resources import count_all_weights
+from sparsereel.planning.resources import attention_at, count_all_weights
 from sparsereel.planning.storage import count_weights
 from tests.gpu_compiler import needs_linux, run_python
 from tests.training.setups import flags, needs_eight_devices
@@ -55,6 +55,16 @@ def test_local_weights_are_counted_exactly(settings, capsys):
     cli.main(["plan", "--config=smoke", *arguments])
     kinds = re.findall(r"^ +\d +([a-z]+)", capsys.readouterr().out, re.MULTILINE)
     assert kinds == ["deformable", "swin", "dense", "deformable", "deformable", "swin", "sparse", "deformable"]
+
+
+def test_the_time_of_the_convolution_and_of_the_offset_network_is_counted():
+    def seconds(**settings):
+        return attention_at(load_config("wan_1_3b", flags(model__layers=1, **settings)), 1)[0].seconds
+
+    convolution = seconds(attention__kind="swin", attention__convolution="on") - seconds(attention__kind="swin")
+    # Its four passes cannot beat the 67 TFLOP/s that an H100 has without its tensor cores.
+    assert convolution > 4 * 2 * 147 * 32760 * 1536 / 67e12
+    assert seconds(attention__kind="deformable") > seconds(attention__kind="matched", attention__match_reach=1)
 
 
 def test_a_matchers_weights_are_counted_exactly():

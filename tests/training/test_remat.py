@@ -32,10 +32,15 @@ def test_a_model_too_large_for_any_policy_takes_the_leanest():
 
 
 @pytest.mark.parametrize(
-    ("changes", "is_shared"), [({}, True), ({"attention.kind": "deformable"}, False)], ids=["shared", "guessed"]
+    ("changes", "is_shared"), [({}, True), ({"predictor.kind": "oracle"}, False)], ids=["shared", "guessed"]
 )
 def test_it_keeps_only_attentions_results_where_the_estimate_cannot_be_relied_on(changes, is_shared):
     assert set(with_remat(WAN.changed(changes), 1e12, is_shared=is_shared).remat) == {"attention"}
+
+
+@pytest.mark.parametrize("kind", ["deformable", "matched"])
+def test_a_kind_with_weights_and_a_known_cost_keeps_its_products_too(kind):
+    assert set(with_remat(WAN.changed({"attention.kind": kind}), 1e12).remat) == {"products"}
 
 
 def test_a_named_policy_stands_and_streaming_keeps_only_inputs():

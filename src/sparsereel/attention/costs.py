@@ -2,12 +2,16 @@
 
 import math
 
+from sparsereel.geometry.token_order import Grid
 from sparsereel.parallel import ClusterConfig
 from sparsereel.parallel.costs import Cost, Workload
 
 # What the backward pass of listed attention holds at once, in arrays as large as its queries.
 LISTED_ARRAYS = 8
 _TRIPS = 3  # forward, recomputed, and as gradients
+# A depthwise convolution cannot use the tensor cores, so its FLOPs take this many times as long as a matrix product's.
+_CONVOLUTION_SLOWDOWN = 16
+_REORDERING_TAPS = 100  # Putting its input and output in the grid's order and back takes as long as so many more taps.
 
 
 def video_bytes(work: Workload) -> int:
@@ -37,6 +41,14 @@ def attending_cost(work: Workload, cluster: ClusterConfig, density: float, saved
     """Returns the cost of the kernels, forward and backward, for this share of the whole video's scores."""
     flops = 12 * work.samples * work.tokens**2 * work.heads * work.head_dim * density
     return Cost(flops / (1e12 * cluster.attention_tflops), 1, 0, work.keeps_output * saved, working)
+
+
+def convolving_cost(work: Workload, cluster: ClusterConfig, sides: Grid) -> Cost:
+    """Returns the time of a depthwise convolution whose kernel has these sides, with the channels shared out."""
+    values = work.samples * work.tokens * work.heads * work.head_dim / work.devices
+    # Each tap is a multiplication and an addition: forward, recomputed, and for both gradients.
+    flops = 8 * values * (math.prod(sides) + _REORDERING_TAPS)
+    return Cost(_CONVOLUTION_SLOWDOWN * flops / (1e12 * cluster.matmul_tflops), 0, 0, 0, 0)
 
 
 def estimated_cost(work: Workload, cluster: ClusterConfig, density: float, *, is_shared: bool) -> Cost:

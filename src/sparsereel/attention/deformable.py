@@ -110,7 +110,11 @@ class Deformable(AttentionKind):
         working = (_WORKING_ARRAYS + _RECOMPUTED_ARRAYS * (not work.keeps_output)) * own + 2 * share * offsets + chunk
         like_density = share * self.density(work.grid) * _SLOWDOWN[self.deformable_form]
         attending = costs.attending_cost(work, cluster, like_density, own, working)
-        return costs.total(costs.spreading_cost(work, cluster, 5), attending)
+        return costs.total(costs.spreading_cost(work, cluster, 5), attending, self.offsets_cost(work, cluster))
+
+    def offsets_cost(self, work: Workload, cluster: ClusterConfig) -> Cost:
+        """Returns the cost of finding the offsets, nearly all of which is in the offset network's convolution."""
+        return costs.convolving_cost(work, cluster, _OFFSET_SIDES)
 
     def backend(self, config: AttentionConfig, q: jax.ShapeDtypeStruct, grid: Grid) -> str:
         if not self.is_tiled:

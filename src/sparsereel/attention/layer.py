@@ -58,12 +58,13 @@ class LayerKind:
         return _count_weights(self, model) if self.weight_names else 0
 
     def cost(self, work: Workload, cluster: ClusterConfig, planned: Cost) -> Cost:
-        """Adds the convolution's traffic and memory to the kind's cost. The convolution's own time is left out."""
+        """Adds the convolution's time, traffic and memory to the kind's cost."""
         cost = self.kind.cost(work, cluster, planned)
         if not self.convolves:
             return cost
         working = _CONVOLUTION_ARRAYS * costs.video_bytes(work) / work.devices
-        return costs.total(cost, costs.spreading_cost(work, cluster, 2, working))
+        convolving = costs.convolving_cost(work, cluster, _CONVOLUTION_SIDES)
+        return costs.total(cost, convolving, costs.spreading_cost(work, cluster, 2, working))
 
 
 class LayerAttention(nnx.Module):

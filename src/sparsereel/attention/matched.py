@@ -15,7 +15,6 @@ from flax import nnx
 from pallas_kernels.deformable.points import TILE_SIDE
 from pallas_kernels.shapes import Array, Float
 from pallas_kernels.tiles import count_runs, run_lengths, split_runs
-from sparsereel.attention import costs
 from sparsereel.attention.deformable import Deformable, Offsets
 from sparsereel.errors import InputError
 from sparsereel.geometry.token_order import Grid, to_grid
@@ -74,15 +73,15 @@ class Matched(Deformable):
     def module(self, model: ModelConfig, rngs: nnx.Rngs) -> OffsetMatcher:
         return OffsetMatcher(model, self.deformable_window[0], self.match_reach, rngs)
 
-    def cost(self, work: Workload, cluster: ClusterConfig, planned: Cost) -> Cost:
-        """Adds the matching's products and its shifted copies of the features, which outweigh its other arrays."""
+    def offsets_cost(self, work: Workload, cluster: ClusterConfig) -> Cost:
+        """Counts the matching's products and its shifted copies of the features, which outweigh its other arrays."""
         frames = count_runs(work.grid[0], work.devices) * (self.deformable_window[0] - 1)
         pairs = work.samples * frames * math.prod(work.grid[1:]) * (TILE_SIDE + 2 * self.match_reach)
         products = pairs * (2 * self.match_reach + 1) * RANK
         # Each product is a multiplication and an addition: forward, recomputed, and for both gradients.
         seconds = 8 * products / (1e12 * cluster.matmul_tflops)
         copies = products / TILE_SIDE * (work.value_bytes + 4)  # with their gradients, which are in float32
-        return costs.total(super().cost(work, cluster, planned), Cost(seconds, 0, 0, 0, copies))
+        return Cost(seconds, 0, 0, 0, copies)
 
 
 def match_scores(features: _Features, other: _Features, reach: int) -> _Scores:

@@ -34,7 +34,7 @@ def with_remat(config: RunConfig, device_bytes: float, *, is_shared: bool = Fals
     lean, lean_peak = usual, peak(usual)
     if lean_peak > device_bytes:
         return using([leanest])
-    if is_shared or unknown_costs(config) or any(config.local_parts):
+    if is_shared or unknown_costs(config):
         return using([usual])
     if config.mesh.context > 1:  # the planner needs room too, for its faster splits
         device_bytes = (device_bytes + lean_peak) / 2
