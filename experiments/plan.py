@@ -1,7 +1,8 @@
 """sparsereel plan --config=C [--config.mesh.context=N] [--config.cluster.KEY=VALUE]
 
 Prints how a config would train on a cluster, without that cluster: each layer's split and load balance, the bytes
-sent, the memory on a device and on its host, and a step's time. Every figure comes from a model, and none is measured.
+sent, the memory on a device and on its host, and a step's time. It also gives a sampling step's time and memory.
+Every figure comes from a model, and none is measured.
 """
 
 import itertools
@@ -25,6 +26,7 @@ from sparsereel.planning.resources import (
     layer_costs,
     make_planner,
     needs,
+    sampling_step,
     schedule,
     unknown_costs,
     usable_bytes,
@@ -136,11 +138,16 @@ def _show(config: RunConfig, layers: tuple[LayerAssignment, ...], costs: list[Co
     print(f"Memory peaks at {memory.peak / 1e9:.3g} GB ({parts}).")
     wanted, step = needs(config, costs), schedule(config, costs)
     print(
-        f"Its host's peaks at {wanted.host() / 1e9:,.1f} GB, with {wanted.devices * wanted.pool / 1e9:,.1f} pinned and "
+        f"Host memory peaks at {wanted.host() / 1e9:,.1f} GB, with {wanted.devices * wanted.pool / 1e9:,.1f} pinned and "
         f"{wanted.buffers / 1e9:,.1f} for checkpoints and CPU updates."
     )
     moved = f", and moves {step.uploaded / 1e9:,.1f} GB from the host and {step.downloaded / 1e9:,.1f} GB to it"
     print(f"A step takes {step.seconds:.3g} s{moved if config.offload.active else ''}.")
+    unguided, guided = (sampling_step(config, costs, branches) for branches in (1, 2))
+    print(
+        f"Sampling takes {guided[0]:.3g} s a step and {guided[1] / 1e9:.3g} GB, "
+        f"or {unguided[0]:.3g} s and {unguided[1] / 1e9:.3g} GB with no guidance."
+    )
 
 
 def _show_verdict(config: RunConfig) -> None:

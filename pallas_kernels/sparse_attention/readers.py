@@ -73,8 +73,8 @@ def make_schedule(counts: Int[Array, "B H key_tiles"]) -> Schedule:
     joins = is_even & ~is_long
     longest = lengths.max()
     order = jnp.argsort((group * (longest + 1) + jnp.where(joins, 0, longest - lengths)).ravel(), stable=True)
-    laps = jnp.arange(counts.shape[-1]) / count_multiprocessors()
-    first_slots = jnp.where(joins, laps % 1 * lengths, 0).astype(jnp.int32)
+    lap = count_multiprocessors()  # in whole numbers, since a GPU's division can fall just short of a whole lap
+    first_slots = jnp.where(joins, jnp.arange(counts.shape[-1]) % lap * lengths // lap, 0).astype(jnp.int32)
     return Schedule(order.astype(jnp.int32), first_slots.reshape(counts.shape))
 
 

@@ -67,6 +67,22 @@ def test_the_time_of_the_convolution_and_of_the_offset_network_is_counted():
     assert seconds(attention__kind="deformable") > seconds(attention__kind="matched", attention__match_reach=1)
 
 
+def test_plan_gives_a_sampling_step_with_and_without_guidance(capsys):
+    def sampling(**settings):
+        cli.main(["plan", "--config=wan_14b", *flags(attention__kind="dense", **settings)])
+        line = re.search(r"Sampling takes (.+) s a step and (.+) GB, or (.+) s and (.+) GB", capsys.readouterr().out)
+        return [float(figure) for figure in line.groups()]
+
+    guided_seconds, guided_gb, seconds, gb = plain = sampling()
+    weights_gb = 2 * count_weights(load_config("wan_14b", []).model) / 1e9
+    assert guided_seconds == pytest.approx(2 * seconds, rel=0.01)
+    assert guided_gb - weights_gb == pytest.approx(2 * (gb - weights_gb), rel=0.02)
+    assert sampling(data__batch_size=4) == plain
+    assert sampling(model__fp8=True)[3] == pytest.approx(gb - weights_gb / 2, rel=0.01)
+    assert sampling(offload__mode="stream")[3] < gb - 0.9 * weights_gb
+    assert sampling(mesh__data=2, data__batch_size=2)[0] == seconds
+
+
 def test_a_matchers_weights_are_counted_exactly():
     weights = abstract_state(Network(config := load_config("smoke", flags(attention__kind="matched")))).parameters()
     assert count_all_weights(config) == sum(leaf.size for leaf in jax.tree.leaves(weights.weights))

@@ -11,6 +11,7 @@ from sparsereel.planning.storage import Storage
 # feed-forward's width. The first is the block's input, and the second cross-attention's output.
 _SAVED = {"inputs": (1, 0), "attention": (2, 0), "projections": (8, 0), "products": (8, 1)}
 _RECOMPUTED = (12, 2)  # the same, for what a block's backward pass holds at once, besides attention's arrays
+_FORWARD = (8, 1)  # the same, for a forward pass that keeps nothing, with attention's arrays
 _DECODER_BYTES = 3.0e9  # torch's CUDA context, the VAE's weights, and one tile's activations
 _DECODED_COPIES = 5  # in float32: the overlapping tiles, their rows, the joined video, and its conversion to bytes
 
@@ -80,6 +81,11 @@ def saved_activations(storage: Storage, work: Workload, attention: Sequence[Cost
     if storage.keeps_last_product(work.samples):
         blocks += _arrays(storage, work, sum(policy in ("projections", "products") for policy in storage.remat), 0)
     return blocks + sum(cost.saved_bytes for cost in attention)
+
+
+def forward_bytes(storage: Storage, work: Workload) -> float:
+    """Estimates the most bytes of activations that one device holds in a forward pass that keeps none."""
+    return _arrays(storage, work, *_FORWARD)
 
 
 def decoder_bytes(frames: int, height: int, width: int) -> float:

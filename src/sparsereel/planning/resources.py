@@ -14,8 +14,8 @@ from sparsereel.optimizers import count_moments
 from sparsereel.parallel.costs import Cost, Workload
 from sparsereel.parallel.planner import Planner
 from sparsereel.planning import host
-from sparsereel.planning.memory import Memory, decoder_bytes, pinned_memory, training_memory
-from sparsereel.planning.schedule import Schedule, step_schedule
+from sparsereel.planning.memory import Memory, decoder_bytes, forward_bytes, pinned_memory, training_memory
+from sparsereel.planning.schedule import Schedule, forward_seconds, step_schedule
 from sparsereel.planning.storage import Storage, count_largest_array, count_weights
 
 _USABLE_MEMORY = 0.9  # the rest goes to the driver, to the collectives' buffers and to fragmentation
@@ -137,6 +137,21 @@ def schedule(config: RunConfig, attention: Sequence[Cost]) -> Schedule:
     """Estimates a training step's time and its transfers, given the cost of each layer's attention."""
     teacher = attention_at(config.for_teacher, 1) if config.distils else []
     return step_schedule(_storage(config), _workload(config), attention, config.cluster, teacher)
+
+
+def sampling_step(config: RunConfig, attention: Sequence[Cost], branches: int) -> tuple[float, float]:
+    """Estimates the seconds of a sampling step with so many branches of guidance, and its bytes on one device.
+
+    `attention` is each layer's cost in training. The weights are taken to be held as a pretrained model's are.
+    """
+    training, storage, model = _workload(config), _storage(config, training=False), config.model
+    work = dataclasses.replace(training, samples=math.ceil(branches / config.mesh.data))
+    seconds = forward_seconds(model, training, attention, config.cluster) * work.samples / training.samples
+    weights = count_all_weights(config) * (1 if model.fp8 else work.value_bytes) / config.mesh.size
+    if config.offload.streams:
+        seconds = max(seconds, weights / (1e9 * config.cluster.host_gb_per_second))
+        weights *= min((1 + config.offload.prefetch) / model.layers, 1)
+    return seconds, weights + forward_bytes(storage, work)
 
 
 def attention_at(config: RunConfig, density: float) -> list[Cost]:

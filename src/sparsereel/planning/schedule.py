@@ -44,16 +44,14 @@ def step_schedule(
     It leaves out Python's own time, which dominates at small sizes, and FSDP's gathering of the weights.
     """
     model, offload = storage.model, storage.offload
-    products = work.samples * training_flops(model, work.tokens, 0) / (3e12 * work.devices * cluster.matmul_tflops)
-    products *= _FP8_TIME if model.fp8 else 1
-    attending = sum(cost.seconds for cost in attention) / 4  # forward; the backward pass takes three times as long
+    products, attending = _products_seconds(model, work, cluster), _attending_seconds(attention)
     forward = products + attending
     gradient_products = 1 if storage.lora_rank else 2  # the inputs', and the weights' unless those are frozen
     repeated = statistics.mean(_repeated_share(storage, policy, work.samples) for policy in storage.remat)
     backward = (gradient_products + repeated) * products + (
         3 + storage.remat.count("inputs") / model.layers
     ) * attending
-    teaching = products + sum(cost.seconds for cost in teacher) / 4 if teacher else 0
+    teaching = products + _attending_seconds(teacher) if teacher else 0
     if not offload.active:
         return Schedule(storage.micro_batches * (teaching + forward + backward), 0, 0)
 
@@ -81,6 +79,22 @@ def step_schedule(
 
     _, uploaded, downloaded = map(sum, zip(*loops, strict=True))
     return Schedule(sum(map(seconds, loops)), uploaded, downloaded)
+
+
+def forward_seconds(model: ModelConfig, work: Workload, attention: Sequence[Cost], cluster: ClusterConfig) -> float:
+    """Estimates the time of a forward pass over one micro-batch."""
+    return _products_seconds(model, work, cluster) + _attending_seconds(attention)
+
+
+def _products_seconds(model: ModelConfig, work: Workload, cluster: ClusterConfig) -> float:
+    """Returns the time of a forward pass outside self-attention."""
+    seconds = work.samples * training_flops(model, work.tokens, 0) / (3e12 * work.devices * cluster.matmul_tflops)
+    return seconds * (_FP8_TIME if model.fp8 else 1)
+
+
+def _attending_seconds(attention: Sequence[Cost]) -> float:
+    """Returns the time of a forward pass in self-attention. The backward pass takes three times as long."""
+    return sum(cost.seconds for cost in attention) / 4
 
 
 def _repeated_share(storage: Storage, policy: str, samples: int) -> float:
