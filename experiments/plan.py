@@ -138,8 +138,8 @@ def _show(config: RunConfig, layers: tuple[LayerAssignment, ...], costs: list[Co
     print(f"Memory peaks at {memory.peak / 1e9:.3g} GB ({parts}).")
     wanted, step = needs(config, costs), schedule(config, costs)
     print(
-        f"Host memory peaks at {wanted.host() / 1e9:,.1f} GB, with {wanted.devices * wanted.pool / 1e9:,.1f} pinned and "
-        f"{wanted.buffers / 1e9:,.1f} for checkpoints and CPU updates."
+        f"Host memory peaks at {wanted.host() / 1e9:,.1f} GB, with {wanted.devices * wanted.pool / 1e9:,.1f} pinned "
+        f"and {wanted.buffers / 1e9:,.1f} for checkpoints and CPU updates."
     )
     moved = f", and moves {step.uploaded / 1e9:,.1f} GB from the host and {step.downloaded / 1e9:,.1f} GB to it"
     print(f"A step takes {step.seconds:.3g} s{moved if config.offload.active else ''}.")
