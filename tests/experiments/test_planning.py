@@ -115,12 +115,12 @@ def test_plan_takes_a_recording_of_the_same_shape_only(recording, capsys):
 def test_bench_parallel_counts_what_can_be_counted_by_hand(recording, tmp_path):
     cli.main(["bench", "parallel", f"--selections={recording}", "--devices=4", f"--out={tmp_path / 'out.json'}"])
     (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
-    sent, low_rank = row["bytes"], row["low_rank_bytes"]
-    assert sent["dense ring"] == 3 * 48 * TILE_BYTES == 2 * low_rank
+    sent, low_rank, pooled = row["bytes"], row["low_rank_bytes"], row["pooled_bytes"]
+    assert sent["dense ring"] == 3 * 48 * TILE_BYTES == 2 * low_rank == 128 * pooled
     assert sent["Ulysses"] == 3 * 16 * 2 * TILE_BYTES
     # A neighbour wants 12 items, which round up to 16, and an idle round carries 8. The ring's first hop has 24.
-    assert sent["routed and placed"] == low_rank + (16 + 8 + 16) * TILE_BYTES + 3 * 48
-    assert sent["sparse ring, over frames"] == low_rank + (32 + 16 + 16) * TILE_BYTES + 3 * 4 * 48
+    assert sent["routed and placed"] == low_rank + pooled + (16 + 8 + 16) * TILE_BYTES + 3 * 48
+    assert sent["sparse ring, over frames"] == low_rank + pooled + (32 + 16 + 16) * TILE_BYTES + 3 * 4 * 48
     assert row["busiest_over_best"]["as planned"] == [pytest.approx(1)]
 
 

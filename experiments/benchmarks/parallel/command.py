@@ -2,7 +2,8 @@
 
 Compares the schemes of context parallelism on recorded selections, by default those that come with sparsereel.
 It counts the bytes in each scheme's compiled collectives, and the balance of the heads. It times nothing.
-The tiles are placed from one sample, as in training, and the bytes are counted on the others.
+The tiles are placed from one sample, as in training, and the bytes are counted on the others. The sparse schemes
+also send low-rank and pooled keys, which are counted at the default rank and granule.
 """
 
 import math
@@ -24,7 +25,7 @@ from sparsereel.parallel import ClusterConfig, ParallelConfig
 from sparsereel.parallel.costs import Workload
 from sparsereel.parallel.placement import default_placement, frame_placement, place_tiles
 from sparsereel.parallel.planner import Planner
-from sparsereel.sparsity import PredictorConfig
+from sparsereel.sparsity import PredictorConfig, SparsityConfig
 
 BUNDLED_SELECTIONS = Path(__file__).with_name("selections.npz")
 _BASELINE, _OURS = "sparse ring, over frames", "routed and placed"
@@ -77,6 +78,7 @@ def _count_bytes(recording: Recording, devices: int) -> dict[str, Any]:
     others = np.delete(recording.selections, samples // 2, axis=1)
     traffic = Traffic(devices, head_count, len(default) // devices, recording.head_dim)
     low_rank = layers * traffic.low_rank_keys(PredictorConfig().rank)
+    pooled = layers * traffic.pooled_keys(SparsityConfig().granule)
     sparse = {
         _BASELINE: (traffic.sparse_ring, frames),
         "routed, over frames": (traffic.routed, frames),
@@ -84,8 +86,10 @@ def _count_bytes(recording: Recording, devices: int) -> dict[str, Any]:
         _OURS: (traffic.routed, placed),
     }
     sent = {"dense ring": layers * traffic.dense_ring(), "Ulysses": layers * traffic.ulysses()}
-    sent |= {name: low_rank + sum(count(layer, order) for layer in others) for name, (count, order) in sparse.items()}
-    return {"bytes": sent, "low_rank_bytes": low_rank, "saving": 1 - sent[_OURS] / sent[_BASELINE]}
+    for name, (count, order) in sparse.items():
+        sent[name] = low_rank + pooled + sum(count(layer, order) for layer in others)
+    saving = 1 - sent[_OURS] / sent[_BASELINE]
+    return {"bytes": sent, "low_rank_bytes": low_rank, "pooled_bytes": pooled, "saving": saving}
 
 
 def _balance_heads(recording: Recording, devices: int) -> dict[str, Any]:
@@ -106,7 +110,8 @@ def _show(row: dict[str, Any]) -> dict[str, Any]:
     print(f"\n{row['devices']} devices. MB that one sends in a forward pass, in bfloat16:")
     for name, sent in row["bytes"].items():
         print(f"  {name:30}{sent / 1e6:9.1f}{sent / row['bytes'][_BASELINE] - 1:+8.1%}")
-    print(f"  The last four include {row['low_rank_bytes'] / 1e6:.1f} MB of low-rank keys.")
+    low_rank, pooled = row["low_rank_bytes"] / 1e6, row["pooled_bytes"] / 1e6
+    print(f"  The last four include {low_rank:.1f} MB of low-rank keys, and {pooled:.1f} MB of pooled keys.")
     print("The busiest device's attention, over the best possible assignment of heads:")
     for name, ratios in row["busiest_over_best"].items():
         print(f"  {name:30}mean {np.mean(ratios):.3f}, worst layer {max(ratios):.3f}", flush=True)

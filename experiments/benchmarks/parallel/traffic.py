@@ -42,6 +42,11 @@ class Traffic:
         """Returns the bytes of the low-rank keys that either sparse scheme gathers before it can select."""
         return self._count(lambda x: lax.all_gather(x, CONTEXT), self._keys(rank))
 
+    def pooled_keys(self, granule: int) -> int:
+        """Returns the bytes of the granules' mean keys and values, which either sparse scheme gathers too."""
+        means = self._keys(self.head_dim)[:, :, ::granule]
+        return self._count(lambda *means: lax.all_gather(means, CONTEXT), means, means)
+
     def ulysses(self) -> int:
         def exchange(*qkv: Array) -> list[Array]:
             heads = HeadExchange(self._group, math.ceil(self.heads / self.devices), jnp.arange(self.heads))
