@@ -23,6 +23,7 @@ from sparsereel.planning.remat import describe_remat, with_remat
 from sparsereel.planning.resources import (
     count_all_weights,
     device_memory,
+    given_up_to_decoder,
     layer_costs,
     make_planner,
     needs,
@@ -152,7 +153,8 @@ def _show(config: RunConfig, layers: tuple[LayerAssignment, ...], costs: list[Co
 
 def _show_verdict(config: RunConfig) -> None:
     """Prints whether the run fits the cluster's memory."""
-    machine = Machine(usable_bytes(config), 1e9 * config.cluster.host_memory_gb or host_memory())
+    usable, host_bytes = usable_bytes(config), 1e9 * config.cluster.host_memory_gb or host_memory()
+    machine = Machine(usable, host_bytes, left_for_decoder=given_up_to_decoder(config, usable))
     host = "cluster.host_memory_gb" if config.cluster.host_memory_gb else "this machine's host memory"
     reason = refusal(config, machine)
     print(f"\nAgainst cluster.memory_gb and {host}, it {f'does not fit: {reason}' if reason else 'fits'}.")

@@ -171,6 +171,24 @@ def test_the_plan_counts_the_vae():
     assert usable_bytes(wan_14b(**small)) < 19e9 < usable_bytes(wan_14b(validation__sample_every=0, **small))
 
 
+LONG_VIDEO = flags(data__frames=321, data__height=960, data__width=1664, cluster__host_memory_gb=128)
+LONG_VIDEO += flags(attention__kind="deformable", offload__mode="stream")
+
+
+def test_plan_says_when_only_the_validation_videos_are_in_the_way(capsys):
+    cli.main(["plan", "--config=wan_1_3b", *LONG_VIDEO])
+    assert capsys.readouterr().out.endswith("It would fit with --config.validation.sample_every=0.\n")
+    cli.main(["plan", "--config=wan_1_3b", *LONG_VIDEO, *flags(validation__sample_every=0)])
+    assert capsys.readouterr().out.endswith("it fits.\n")
+
+
+def test_a_run_says_when_only_the_validation_videos_are_in_the_way():
+    config = load_config("wan_1_3b", LONG_VIDEO)
+    gpu = types.SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": usable_bytes(config)})
+    machine = fit.this_machine(config, types.SimpleNamespace(devices=types.SimpleNamespace(local_devices=[gpu])))
+    assert refusal(config, machine).endswith("It would fit with --config.validation.sample_every=0")
+
+
 @pytest.mark.gpu
 def test_a_resident_save_needs_no_pinned_pool(tmp_path, monkeypatch):
     monkeypatch.setenv(POOL_LIMIT, "2")

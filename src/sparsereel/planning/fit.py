@@ -15,9 +15,13 @@ from sparsereel.offload.cpu import cpu_device
 from sparsereel.offload.host import reserve_pool
 from sparsereel.parallel.mesh import DeviceMesh
 from sparsereel.planning import host
-from sparsereel.planning.resources import Needs, needs, unknown_costs
+from sparsereel.planning.resources import Needs, given_up_to_decoder, needs, unknown_costs
 
 _logger = logging.getLogger(__name__)
+
+type _Changes = tuple[tuple[str, Any], ...]  # config keys, each with its new value
+
+_NO_VIDEOS = ("validation.sample_every", 0)
 
 
 class Machine(NamedTuple):
@@ -27,6 +31,7 @@ class Machine(NamedTuple):
     host_bytes: float
     pool_limit_gib: int | None = None  # None if the launcher has yet to choose it
     devices_per_process: int = 1
+    left_for_decoder: float = 0  # what `device_bytes` would gain if no validation videos were decoded
 
     def host_peak(self, wanted: Needs) -> float:
         """Returns the most bytes of host memory that the run is estimated to take on this machine."""
@@ -44,10 +49,10 @@ class Machine(NamedTuple):
         pinned = max(counted.pool, host.pool_size(min(wanted.pool, limit * host.GIB), limit))
         return counted.device > self.device_bytes or wanted.devices * pinned + counted.buffers > self.host_bytes
 
-    def shortfalls(self, wanted: Needs) -> list[str]:
-        """Returns a phrase for each kind of memory of which the estimate exceeds what there is."""
+    def shortfalls(self, wanted: Needs, freed: float = 0) -> list[str]:
+        """Returns a phrase for each kind of memory that is short, if each GPU has `freed` bytes more."""
         sizes = [
-            ("on each GPU", wanted.device, self.device_bytes or math.inf),
+            ("on each GPU", wanted.device, (self.device_bytes or math.inf) + freed),
             ("of host memory", self.host_peak(wanted), self.host_bytes),
         ]
         return [
@@ -67,13 +72,13 @@ def refusal(config: RunConfig, machine: Machine, *, training: bool = True) -> st
 
 def advice(config: RunConfig, machine: Machine, *, training: bool, outcome: str = "fit") -> str:
     """Returns a sentence that names the settings under which the run would fit this machine."""
-    unlaunched = machine._replace(pool_limit_gib=None)
-    fitting = (
-        changes
-        for changes in _remedies(config)
-        if not unlaunched.shortfalls(needs(config.changed(dict(changes)), training=training))
-    )
-    changes = next(fitting, None)
+    unlaunched, freed = machine._replace(pool_limit_gib=None), machine.left_for_decoder * training
+
+    def fits(changes: _Changes) -> bool:
+        wanted = needs(config.changed(dict(changes)), training=training)
+        return not unlaunched.shortfalls(wanted, freed=freed * (_NO_VIDEOS in changes))
+
+    changes = next(filter(fits, _remedies(config, videos_take_room=freed > 0)), None)
     if changes is None:
         otherwise = "use more machines, or a smaller model or video"
         return f"No setting of offload or the optimizer makes it {outcome}: {otherwise}"
@@ -85,10 +90,11 @@ def this_machine(config: RunConfig, mesh: DeviceMesh) -> Machine:
     """Returns the memory that this process has, on the host and on each of its devices."""
     devices = mesh.devices.local_devices
     host_bytes = 1e9 * config.cluster.host_memory_gb or host.host_memory(shared=jax.process_count() > 1)
-    device_bytes = None
-    if devices[0].platform != "cpu":
-        device_bytes = (devices[0].memory_stats() or {}).get("bytes_limit") or math.inf
-    return Machine(device_bytes, host_bytes, host.current_limit(), len(devices))
+    machine = Machine(None, host_bytes, host.current_limit(), len(devices))
+    if devices[0].platform == "cpu":
+        return machine
+    limit = (devices[0].memory_stats() or {}).get("bytes_limit") or 0
+    return machine._replace(device_bytes=limit or math.inf, left_for_decoder=given_up_to_decoder(config, limit))
 
 
 def claim_memory(config: RunConfig, mesh: DeviceMesh, *, training: bool = True) -> None:
@@ -123,7 +129,7 @@ def _tight_limit(wanted: Needs) -> str:
     return f"{host.POOL_LIMIT}={host.limit_for(wanted.pool)} in the environment, set before JAX starts"
 
 
-def _remedies(config: RunConfig) -> Iterator[tuple[tuple[str, Any], ...]]:
+def _remedies(config: RunConfig, *, videos_take_room: bool) -> Iterator[_Changes]:
     """Yields sets of changed settings: first those that leave the results alone, and among those the smallest."""
     samples = config.data.batch_size // config.mesh.data
     harmless: list[tuple[str, Any]] = [
@@ -140,11 +146,12 @@ def _remedies(config: RunConfig) -> Iterator[tuple[tuple[str, Any], ...]]:
     ]
     lossy = [("optimizer.state", "compact"), ("optimizer.clip_rule", "early"), ("optimizer.ema", 0.0)]
     for losses in _subsets(config, lossy):
-        for changes in _subsets(config, harmless):
-            yield changes + losses
+        for videos in _subsets(config, [_NO_VIDEOS] if videos_take_room else []):
+            for changes in _subsets(config, harmless):
+                yield changes + videos + losses
 
 
-def _subsets(config: RunConfig, settings: list[tuple[str, Any]]) -> Iterator[tuple[tuple[str, Any], ...]]:
+def _subsets(config: RunConfig, settings: list[tuple[str, Any]]) -> Iterator[_Changes]:
     """Yields each combination of the settings that would change the config, smallest first."""
     new = [(key, value) for key, value in settings if functools.reduce(getattr, key.split("."), config) != value]
     for size in range(len(new) + 1):

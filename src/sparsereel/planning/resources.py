@@ -121,6 +121,12 @@ def usable_bytes(config: RunConfig) -> float:
     return min(_USABLE_MEMORY * total, max(total - validation_decoder_bytes(config), total / 2))
 
 
+def given_up_to_decoder(config: RunConfig, usable: float) -> float:
+    """Returns how many more bytes than `usable` training would have of a GPU, if it made no validation videos."""
+    decoder = min(validation_decoder_bytes(config), usable)  # it never gets over half of the GPU
+    return max(_USABLE_MEMORY * (usable + decoder) - usable, 0)
+
+
 def validation_decoder_bytes(config: RunConfig) -> float:
     """Returns the GPU memory that must stay outside JAX's pool, for decoding validation videos."""
     if not (config.model.takes_latents and config.validation.sample_every):
