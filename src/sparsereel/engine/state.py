@@ -159,7 +159,7 @@ def working_copy(config: RunConfig, part: int, weights: Tree) -> Tree:
 def _freeze(network: Network, part: int, weights: Tree, *, is_saved: bool) -> Tree:
     """Places one part's frozen weights. Under `model.fp8` a block's are quantised now, unless checkpoints need them."""
     config = network.config
-    weights = working_copy(config, part, jax.device_put(weights))
+    weights = working_copy(config, part, host.from_numpy(weights))
     if config.model.fp8 and not is_saved and 0 < part <= config.model.layers:
         weights = _quantise_matrices(weights)
     weights = network.mesh.shard_weights(weights)

@@ -33,8 +33,12 @@ def to_device[T](tree: T) -> T:
 
     NumPy arrays go too, since as a program's arguments they would queue behind the next upload.
     """
-    tree = jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray | np.generic) else x, tree)
-    return _move(tree, is_on_host, _DEVICE)
+    return _move(from_numpy(tree), is_on_host, _DEVICE)
+
+
+def from_numpy[T](tree: T) -> T:
+    """Uploads the NumPy arrays alone. `jax.device_put` would refuse an array that spans several processes."""
+    return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray | np.generic) else x, tree)
 
 
 def overwrite[T](old: T, new: T) -> T:
