@@ -49,10 +49,10 @@ class Machine(NamedTuple):
         pinned = max(counted.pool, host.pool_size(min(wanted.pool, limit * host.GIB), limit))
         return counted.device > self.device_bytes or wanted.devices * pinned + counted.buffers > self.host_bytes
 
-    def shortfalls(self, wanted: Needs, freed: float = 0) -> list[str]:
-        """Returns a phrase for each kind of memory that is short, if each GPU has `freed` bytes more."""
+    def shortfalls(self, wanted: Needs) -> list[str]:
+        """Returns a phrase for each kind of memory of which the estimate exceeds what there is."""
         sizes = [
-            ("on each GPU", wanted.device, (self.device_bytes or math.inf) + freed),
+            ("on each GPU", wanted.device, self.device_bytes or math.inf),
             ("of host memory", self.host_peak(wanted), self.host_bytes),
         ]
         return [
@@ -72,13 +72,14 @@ def refusal(config: RunConfig, machine: Machine, *, training: bool = True) -> st
 
 def advice(config: RunConfig, machine: Machine, *, training: bool, outcome: str = "fit") -> str:
     """Returns a sentence that names the settings under which the run would fit this machine."""
-    unlaunched, freed = machine._replace(pool_limit_gib=None), machine.left_for_decoder * training
 
     def fits(changes: _Changes) -> bool:
-        wanted = needs(config.changed(dict(changes)), training=training)
-        return not unlaunched.shortfalls(wanted, freed=freed * (_NO_VIDEOS in changes))
+        unlaunched = machine._replace(pool_limit_gib=None)
+        if _NO_VIDEOS in changes and machine.device_bytes:
+            unlaunched = unlaunched._replace(device_bytes=machine.device_bytes + machine.left_for_decoder)
+        return not unlaunched.shortfalls(needs(config.changed(dict(changes)), training=training))
 
-    changes = next(filter(fits, _remedies(config, videos_take_room=freed > 0)), None)
+    changes = next(filter(fits, _remedies(config, videos_take_room=training and machine.left_for_decoder > 0)), None)
     if changes is None:
         otherwise = "use more machines, or a smaller model or video"
         return f"No setting of offload or the optimizer makes it {outcome}: {otherwise}"
