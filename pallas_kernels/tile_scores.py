@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import mosaic
 from pallas_kernels.mosaic import LOG2E, LOWEST_SCORE, WARPGROUP_ROWS, Ref
 from pallas_kernels.shapes import Array, Float, Int
-from pallas_kernels.sparse_attention.hopper_pipeline import align_tokens
+from pallas_kernels.sparse_attention.hopper.pipeline import align_tokens
 from pallas_kernels.tiles import TILE, count_runs, pad_to_multiple, split_runs
 
 _TILES_A_PROGRAM = 16

@@ -1,1 +1,1 @@
-"""Implements attention over listed blocks of keys, with one file for each backend and direction."""
+"""Implements attention over listed blocks of keys, with a file or a folder for each backend."""

@@ -13,8 +13,10 @@ from jax.ad_checkpoint import checkpoint_name
 from pallas_kernels.backends import choose_for_call
 from pallas_kernels.batching import with_merged_vmap
 from pallas_kernels.shapes import Array, Float, Int, from_list
-from pallas_kernels.sparse_attention import checks, hopper_backward, hopper_forward, reference, xla
+from pallas_kernels.sparse_attention import checks, reference, xla
 from pallas_kernels.sparse_attention.backward_inputs import BackwardInputs, Gradients
+from pallas_kernels.sparse_attention.hopper import backward as hopper_backward
+from pallas_kernels.sparse_attention.hopper import forward as hopper_forward
 from pallas_kernels.sparse_attention.limits import unsupported_reasons
 from pallas_kernels.sparse_attention.pooled_keys import PooledKeys, granule_means
 from pallas_kernels.sparse_attention.selection import Selection

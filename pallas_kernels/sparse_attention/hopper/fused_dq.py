@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import mosaic
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.shapes import Array, Float, Int
-from pallas_kernels.sparse_attention.hopper_pipeline import HALF
+from pallas_kernels.sparse_attention.hopper.pipeline import HALF
 from pallas_kernels.tiles import TILE
 
 FUSED_HEAD_SIZE = 2 * HALF

@@ -12,9 +12,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import hopper_ops, mosaic
 from pallas_kernels.mosaic import LOG2E, Ref, along_rows
 from pallas_kernels.shapes import Array, Float
-from pallas_kernels.sparse_attention import hopper_pipeline as pipeline
-from pallas_kernels.sparse_attention.hopper_keys import KeyList, KeyLists, Walk, plan_walk
-from pallas_kernels.sparse_attention.hopper_pipeline import HALF, Ring
+from pallas_kernels.sparse_attention.hopper import pipeline
+from pallas_kernels.sparse_attention.hopper.keys import KeyList, KeyLists, Walk, plan_walk
+from pallas_kernels.sparse_attention.hopper.pipeline import HALF, Ring
 from pallas_kernels.sparse_attention.pooled_keys import PooledKeys
 from pallas_kernels.sparse_attention.selection import Selection
 from pallas_kernels.tiles import TILE, count_runs

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 
 from pallas_kernels import hopper_ops
 from pallas_kernels.sparse_attention.backward_inputs import BackwardInputs, Gradients
-from pallas_kernels.sparse_attention.hopper_dkv import key_gradients
-from pallas_kernels.sparse_attention.hopper_dq import query_gradients
-from pallas_kernels.sparse_attention.hopper_fused_dq import FUSED_HEAD_SIZE
-from pallas_kernels.sparse_attention.hopper_pipeline import align_tokens
+from pallas_kernels.sparse_attention.hopper.dkv import key_gradients
+from pallas_kernels.sparse_attention.hopper.dq import query_gradients
+from pallas_kernels.sparse_attention.hopper.fused_dq import FUSED_HEAD_SIZE
+from pallas_kernels.sparse_attention.hopper.pipeline import align_tokens
 from pallas_kernels.sparse_attention.pooled_keys import PooledCopies, PooledKeys
 from pallas_kernels.sparse_attention.readers import find_readers
 from pallas_kernels.sparse_attention.selection import Selection

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import mosaic
 from pallas_kernels.mosaic import Ref
 from pallas_kernels.shapes import Array, Float, Int
-from pallas_kernels.sparse_attention.hopper_pipeline import Ring
+from pallas_kernels.sparse_attention.hopper.pipeline import Ring
 from pallas_kernels.sparse_attention.pooled_keys import PooledKeys
 from pallas_kernels.sparse_attention.selection import Selection, count_full_slots, split_granules
 from pallas_kernels.tiles import TILE

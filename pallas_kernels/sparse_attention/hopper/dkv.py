@@ -18,10 +18,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import hopper_ops, mosaic
 from pallas_kernels.mosaic import LOG2E, Ref, along_columns, along_rows
 from pallas_kernels.shapes import Array, Float, Int
-from pallas_kernels.sparse_attention import hopper_pipeline as pipeline
 from pallas_kernels.sparse_attention.backward_inputs import BackwardInputs
-from pallas_kernels.sparse_attention.hopper_fused_dq import FusedDq
-from pallas_kernels.sparse_attention.hopper_pipeline import HALF, Ring
+from pallas_kernels.sparse_attention.hopper import pipeline
+from pallas_kernels.sparse_attention.hopper.fused_dq import FusedDq
+from pallas_kernels.sparse_attention.hopper.pipeline import HALF, Ring
 from pallas_kernels.sparse_attention.readers import Readers, Schedule, make_schedule, plain_schedule
 from pallas_kernels.tiles import TILE
 

@@ -1,0 +1,1 @@
+"""Implements the backend for Hopper GPUs: `forward` and `backward` run the kernels, and the rest are their parts."""
