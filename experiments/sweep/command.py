@@ -102,7 +102,7 @@ def _command(folder: SweepFolder, job: Job, *, overwrite: bool) -> list[str]:
 
 def _train(folder: SweepFolder, name: str, *, overwrite: bool) -> None:
     """Trains one run in this process, unless its clips or weights have changed since the others began."""
-    runs = {run.path: run for run in (folder.trunk, *folder.runs().values()) if run.config_file.is_file()}
+    runs = {run.path: run for run in (*folder.planned_trunk(), *folder.runs().values()) if run.config_file.is_file()}
     run = runs.get(folder.path / name)
     if run is None:
         raise unknown_name("run", name, [str(path.relative_to(folder.path)) for path in runs])
@@ -159,7 +159,7 @@ def _failure(job: Job, cause: str) -> str:
 
 
 def _scripts(jobs: Jobs, commands: Commands, folder: SweepFolder) -> list[list[str]]:
-    """Returns the Slurm scripts in stages: any trunk, then the arms, then the report.
+    """Returns the Slurm scripts in stages: each phase of any trunk, then the arms, then the report.
 
     Jobs that need equally many devices share an array.
     """
@@ -176,4 +176,5 @@ def _scripts(jobs: Jobs, commands: Commands, folder: SweepFolder) -> list[list[s
         return [array([job for job in group if devices(job) == count]) for count in sorted(set(map(devices, group)))]
 
     report = slurm.plain_script(["sweep", f"--workdir={folder.path.absolute()}"])
-    return [*(arrays(group) for group in jobs if group), [report]]
+    groups = [*([phase] for phase in jobs.trunk), jobs.arms]
+    return [*(arrays(group) for group in groups if group), [report]]

@@ -5,6 +5,7 @@ import functools
 import json
 import re
 from collections.abc import Sized
+from pathlib import Path
 from typing import NamedTuple
 
 from sparsereel.analysis.comparison import warn_of_other_scoring
@@ -40,7 +41,7 @@ class Job(NamedTuple):
 class Jobs(NamedTuple):
     """Holds a sweep's jobs: the trunk, which trains first, and the arms, which are the variants to compare."""
 
-    trunk: list[Job]  # one, or none
+    trunk: list[Job]  # its phases in turn, or none
     arms: list[Job]  # seed by seed, so that an unfinished sweep has every arm as early as it can
 
     @property
@@ -49,7 +50,7 @@ class Jobs(NamedTuple):
 
 
 def plan_jobs(sweep: Sweep, folder: SweepFolder, overrides: list[str]) -> Jobs:
-    """Returns a job for any trunk, and one for each arm and seed, after checking their configs."""
+    """Returns a job for each phase of any trunk, and one for each arm and seed, after checking their configs."""
     overridden = command_line.overridden_keys(overrides)
     _check_sweep(sweep, overridden)
     shared = {key: value for key, value in flatten(sweep.shared).items() if key not in overridden}
@@ -72,8 +73,12 @@ def plan_jobs(sweep: Sweep, folder: SweepFolder, overrides: list[str]) -> Jobs:
             raise InputError(f"{run.name}: {error}") from error
 
     # Weights named on the command line take the trunk's place.
-    trunk = [] if sweep.trunk is None or "model.init_from" in overridden else [job(folder.trunk, sweep.trunk)]
-    start = {"model.init_from": str(folder.trunk.path.absolute())} if trunk else {}
+    phases = [] if "model.init_from" in overridden else sweep.trunk_phases
+    trunk: list[Job] = []
+    start: Changes = {}
+    for run, changes in zip(folder.trunk_phases(len(phases)), phases, strict=True):
+        trunk.append(job(run, {**start, **changes}))
+        start = {"model.init_from": str(run.path.absolute())}
     arms = [
         job(folder.run(arm, seed), {**start, **changes, "seed": seed})
         for seed in sweep.seeds
@@ -87,9 +92,9 @@ def plan_jobs(sweep: Sweep, folder: SweepFolder, overrides: list[str]) -> Jobs:
         raise InputError(
             "a sweep's runs share their clips: name one run's sampled_clips in data.videos, not data.prompts"
         )
-    if trunk and trunk[0].config.epochs:
+    if any(config.epochs for _, config in trunk):
         raise InputError("the arms start from a known step of the trunk, so give it steps, and not epochs")
-    if trunk and not trunk[0].config.checkpoint.every:
+    if not all(config.checkpoint.every for _, config in trunk):
         raise InputError("the arms start from the trunk's checkpoint, so it needs checkpoint.every above 0")
     jobs = Jobs(trunk, arms)
     _check_effects(sweep, jobs, overridden)
@@ -102,7 +107,7 @@ def _first_release_runs(sweep: Sweep, folder: SweepFolder) -> list[tuple[Changes
     """Returns the runs that sparsereel 0.1 saved or finished here: what the sweep changes in each, and its config."""
     runs = [(changes, folder.run(arm, seed)) for seed in sweep.seeds for arm, changes in sweep.arms.items()]
     found: list[tuple[Changes, RunConfig]] = []
-    for changes, run in [*runs, (sweep.trunk or {}, folder.trunk)]:
+    for changes, run in [*runs, ((sweep.trunk_phases or [{}])[-1], folder.trunk)]:
         workdir = run.workdir
         if workdir.metrics_file.is_file() and workdir.config_file.is_file() and not workdir.origin_file.exists():
             config = workdir.read_config()
@@ -161,10 +166,12 @@ def _check_earlier_runs(jobs: Jobs) -> None:
         check_same_run(run.workdir, config)
         writers_of(config)
         check_same_sources(run.workdir, source_digests(config, objective_of(config), config.update_rule.optimizer))
-    for run, config in (job for job in jobs.arms if job.run.workdir.logged_steps()):
-        if jobs.trunk and not jobs.trunk[0].has_finished:
+    for number, (run, config) in enumerate(jobs.every):
+        if not run.workdir.logged_steps():
+            continue
+        if not all(phase.has_finished for phase in jobs.trunk[:number]):
             raise InputError(f"{run.path} has begun, so the trunk cannot be trained further: use a new work directory")
-        if not jobs.trunk:
-            start = run.workdir.read_config().model.init_from
-            if start != config.model.init_from:
-                raise InputError(f"{run.path} began with model.init_from={start!r}: use a new work directory")
+        start, wanted = run.workdir.read_config().model.init_from, config.model.init_from
+        has_moved_with_sweep = jobs.trunk and Path(start).name == Path(wanted).name
+        if start != wanted and not has_moved_with_sweep:
+            raise InputError(f"{run.path} began with model.init_from={start!r}: use a new work directory")

@@ -24,7 +24,8 @@ def check_before_starting(jobs: Sequence[Job], waiting: Sequence[Job], folder: S
     """Checks the `waiting` ones of a sweep's jobs. Without `encode`, clips that need an encoder are checked later."""
     # A run that has neither finished nor saved will start over, so what it had does not bind the others.
     lasting = [job for job in jobs if job not in waiting or _has_saved(job)]
-    _check_weights(waiting, lasting, [job for job in jobs if job.run == folder.trunk and job not in waiting])
+    trunk = folder.planned_trunk()
+    _check_weights(waiting, lasting, [job for job in jobs if job.run in trunk and job not in waiting])
     _check_clips([job for job in waiting if encode or not _needs_encoders(job.config)], lasting)
 
 
@@ -33,11 +34,13 @@ def check_run(job: Job, folder: SweepFolder) -> None:
     jobs = [Job(run, run.config) for run in folder.runs().values()]
     trunk_path = folder.trunk.path.resolve()
     has_trunk = any(Path(weights_named(other.config)).resolve() == trunk_path for other in jobs)
-    trunk = [Job(folder.trunk, folder.trunk.config)] if has_trunk and folder.trunk.config_file.is_file() else []
+    trunk = [Job(run, run.config) for run in folder.planned_trunk()] if has_trunk else []
     others = [other for other in (*trunk, *jobs) if other.run != job.run]
     begun = [other for other in others if _has_saved(other) or _began_since_submitted(other) or other.has_finished]
     _check_weights([job], begun, trunk)
     _check_clips([job], begun)
+    if job in trunk:
+        _check_held_out(job, jobs[0])
 
 
 def _check_weights(waiting: Sequence[Job], begun: Sequence[Job], trunks: Sequence[Job]) -> None:
@@ -81,6 +84,18 @@ def _check_clips(waiting: Sequence[Job], begun: Sequence[Job]) -> None:
                     f"the clips, captions or encoders of {clips.videos} are not those that {run.path} trained on, "
                     f"{_ADVICE}"
                 )
+
+
+def _check_held_out(trunk: Job, arm: Job) -> None:
+    """Raises if the trunk would train on a clip that the arm holds out, as when only one of them skips short clips."""
+    if trunk.config.data.folders != arm.config.data.folders or clips_named(trunk.config) == clips_named(arm.config):
+        return
+    trained = {clip.path for clip in open_dataset(trunk.config).training_clips}
+    if seen := sorted(trained & {clip.path for clip in open_dataset(arm.config).held_out_clips}):
+        raise InputError(
+            f"the {trunk.run.name} would train on {', '.join(seen)}, which the arms hold out. Give both the same "
+            "data.validation_share, and remove the clips that are too short for either"
+        )
 
 
 def _needs_encoders(config: RunConfig) -> bool:

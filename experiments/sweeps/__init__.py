@@ -17,4 +17,11 @@ class Sweep:
     # These changes apply to every run, unless the command line overrides them.
     shared: Changes = dataclasses.field(default_factory=dict)
     # These are the changes for one run that is trained first, and from whose weights all the others start.
-    trunk: Changes | None = None
+    # With a list of them, it is trained in phases, each from the weights of the last.
+    trunk: Changes | Sequence[Changes] | None = None
+
+    @property
+    def trunk_phases(self) -> Sequence[Changes]:
+        if self.trunk is None:
+            return []
+        return [self.trunk] if isinstance(self.trunk, Mapping) else self.trunk

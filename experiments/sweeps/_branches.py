@@ -1,6 +1,6 @@
 """Builds what the packaged ablations share: one dense run, the trunk, from whose weights short arms go on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from sparsereel.errors import unknown_name
@@ -20,8 +20,7 @@ class Size(NamedTuple):
 
     config: str
     changes: Changes
-    trunk_changes: Changes
-    trunk_steps: int
+    trunk_phases: Sequence[Changes]
     arm_steps: int
     window_shares: Mapping[float, float]  # For each density, this is the window_share that gives it on this grid.
 
@@ -42,12 +41,17 @@ class Size(NamedTuple):
         return {"attention.kind": "window", "attention.window_share": self.window_shares[density]}
 
 
-# A model learns to use attention far sooner on many small crops. The zoom keeps things about their size in pixels.
-_SMALL_CROPS = {"data.height": 64, "data.width": 64, "data.zoom": 4.0, "data.batch_size": 8, "validation.batches": 6}
-_FROM_SCRATCH = {"optimizer.learning_rate": 1.5e-3, "optimizer.ema": 0.995}
+def _phase(steps: int, frames: int, learning_rate: float) -> Changes:
+    """Returns a phase of the GPU size's trunk, whose batches have as many frames in all as one of an arm's clips."""
+    data = {"data.frames": frames, "data.batch_size": 32 // frames, "validation.batches": max(frames // 2, 3)}
+    return {"steps": steps, **data, "optimizer.learning_rate": learning_rate, "optimizer.ema": 1 - 20 / steps}
+
+
+# A model learns its scenes far sooner from many short clips, and then their motion from longer ones.
+_SHORT_TO_LONG = (_phase(4000, 2, 1e-3), _phase(1000, 8, 5e-4), _phase(500, 32, 2.5e-4))
 _SIZES = {
-    "cpu": Size("demo", {"data.width": 64}, {}, 400, 100, {0.125: 0.5, 0.25: 0.58}),  # 8 tiles
-    "gpu": Size("study", {}, _SMALL_CROPS | _FROM_SCRATCH, 2500, 300, {0.125: 0.5, 0.25: 0.635}),  # 256 tiles
+    "cpu": Size("demo", {"data.width": 64}, ({"steps": 400},), 100, {0.125: 0.5, 0.25: 0.58}),  # 8 tiles
+    "gpu": Size("study", {}, _SHORT_TO_LONG, 300, {0.125: 0.5, 0.25: 0.63}),  # 264 tiles
 }
 
 
@@ -64,16 +68,18 @@ def branches(size: Size, arms: Mapping[str, Changes]) -> Sweep:
         "sparsity.density": 0.0,
         "sparsity.dropped_keys": "pooled",
         "sparsity.switch_step": steps // 10 + 1,
-        "validation.every": steps // 5,
+        "validation.every": steps // 3,
         "validation.sample_every": steps,
         **size.changes,
     }
-    trunk = {
-        "steps": size.trunk_steps,
-        "optimizer.warmup_steps": size.trunk_steps // 20,
-        "validation.every": size.trunk_steps // 10,
-        "validation.sample_every": 0,
-        **DENSE,
-        **size.trunk_changes,
-    }
+    trunk = [
+        {
+            "optimizer.warmup_steps": phase["steps"] // 20,
+            "validation.every": phase["steps"] // 4,
+            "validation.sample_every": phase["steps"],
+            **DENSE,
+            **phase,
+        }
+        for phase in size.trunk_phases
+    ]
     return Sweep(config=size.config, arms=arms, seeds=(1, 2), shared=shared, trunk=trunk)

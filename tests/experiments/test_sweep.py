@@ -16,6 +16,7 @@ from sparsereel.experiments.sweep import command as sweep_command
 from sparsereel.experiments.sweep.jobs import plan_jobs
 from sparsereel.experiments.sweeps import Sweep
 from sparsereel.launch import local
+from sparsereel.runs.starting_weights import weights_digest
 from sparsereel.runs.workdir import Workdir
 from tests.launch.test_processes import executable
 
@@ -90,6 +91,33 @@ def test_arms_branch_from_the_trunk_and_only_what_is_unfinished_runs_again(tmp_p
     ]:
         with pytest.raises(SystemExit, match=message):
             cli.main(arguments(tmp_path, arms, **fields | changes))
+
+
+def test_each_phase_of_a_trunk_starts_from_the_last_and_waits_for_it_under_slurm(tmp_path):
+    sweep, folder = Sweep(config="smoke", arms=ARMS, trunk=[{"steps": 2}, {"steps": 3}]), SweepFolder(tmp_path)
+    jobs = plan_jobs(sweep, folder, [])
+    starts = [job.config.model.init_from for job in jobs.every]
+    assert starts == ["", str(tmp_path / "trunk_phase_1"), *[str(tmp_path / "trunk")] * 2]
+    stages = sweep_command._scripts(jobs, {job.run: ["train"] for job in jobs.every}, folder)
+    assert [len(stage) for stage in stages] == [1, 1, 1, 1] and "trunk_phase_1.log" in stages[0][0]
+
+
+@pytest.mark.slow
+def test_a_trunk_trains_in_phases_which_cannot_change_afterwards(tmp_path, started):
+    first, frozen = {"steps": 2, "data.frames": 4}, {"steps": 1, "optimizer.learning_rate": 1e-30}
+    cli.main(arguments(tmp_path, {"plain": {}}, trunk=[first, frozen], seeds=(1,)))
+    assert started == ["out/trunk_phase_1", "out/trunk", "plain/seed_1"]
+    out = tmp_path / "out"
+    assert Workdir(out / "trunk").origin().start == weights_digest(str(out / "trunk_phase_1"))
+    for trunk, message in [([first | {"steps": 3}, frozen], "trained further"), (frozen, "began with model.init_from")]:
+        with pytest.raises(SystemExit, match=message):
+            cli.main(arguments(tmp_path, {"plain": {}}, trunk=trunk, seeds=(1,)))
+
+
+def test_a_trunk_may_not_train_on_what_the_arms_hold_out(tmp_path, started):
+    shared = SHORT | {"data.validation_share": 0.5}
+    with pytest.raises(SystemExit, match=r"the trunk would train on .*mp4, which the arms hold out"):
+        cli.main(arguments(tmp_path, shared=shared, trunk={"data.validation_share": 0.1}))
 
 
 def test_no_arm_starts_if_the_trunk_fails(tmp_path, started):
@@ -198,8 +226,7 @@ def test_a_packaged_sweeps_arms_differ_and_its_windows_have_their_density(tmp_pa
     configs = [job.config for job in plan_jobs(sweep, SweepFolder(tmp_path), []).arms]
     assert len(set(configs)) == len(configs) >= 6
     windows = {config.layers[0].kind.density(config.grid) for config in configs if config.attention.kind == "window"}
-    quarter = {"cpu": 0.25, "gpu": 65 / 256}[size]  # no window on the larger grid fills exactly 64 tiles
-    assert windows == {"controls": {0.125}, "attention": {quarter}, "study": {0.125, quarter}}.get(name, set())
+    assert windows == {"controls": {0.125}, "attention": {0.25}, "study": {0.125, 0.25}}.get(name, set())
 
 
 @pytest.mark.slow

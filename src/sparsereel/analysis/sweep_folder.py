@@ -63,6 +63,16 @@ class SweepFolder:
     def run(self, arm: str, seed: int) -> SweepRun:
         return SweepRun(f"{arm}, seed {seed}", self.path / "runs" / arm / f"seed_{seed}")
 
+    def trunk_phases(self, count: int) -> list[SweepRun]:
+        """Returns the runs of a trunk that is trained in so many phases. The last is the trunk itself."""
+        earlier = [SweepRun(f"trunk's phase {n}", self.path / f"trunk_phase_{n}") for n in range(1, count)]
+        return [*earlier, self.trunk] if count else []
+
+    def planned_trunk(self) -> list[SweepRun]:
+        """Returns those of the trunk's phases whose configs have been written."""
+        phases = self.trunk_phases(len(list(self.path.glob("trunk_phase_*.json"))) + 1)
+        return [run for run in phases if run.config_file.is_file()]
+
     def runs(self) -> dict[tuple[str, int], SweepRun]:
         """Returns the runs by arm and seed, in the sweep's order."""
         arms, seeds = self.index.arms_and_seeds()
