@@ -35,7 +35,8 @@ def _forward(backend: str, x: _Video, kernel: _Kernel) -> tuple[_Video, tuple[_V
 
 def _backward(backend: str, inputs: tuple[_Video, _Kernel], d_out: _Video) -> tuple[_Video, _Kernel]:
     x, kernel = inputs
-    d_kernel = _BACKENDS[backend].correlate(x, d_out, kernel).astype(kernel.dtype)
+    # With the two swapped and the result flipped, both gradients read one copy of `d_out` with a border of zeros.
+    d_kernel = _BACKENDS[backend].correlate(d_out, x, kernel)[::-1, ::-1, ::-1].astype(kernel.dtype)
     return _convolve(backend, d_out, kernel[::-1, ::-1, ::-1]), vary_like(d_kernel, x)
 
 

@@ -1,17 +1,37 @@
 """A residual is added inside the product where the gate can go into the matrix, and by a pass of its own elsewhere."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from pallas_kernels import dense
+from sparsereel.attention.dense import Dense
+from sparsereel.attention.layer import LayerKind
 from sparsereel.geometry.rotary import rotary_tables
 from sparsereel.model import LoraConfig, ModelConfig
 from sparsereel.model.blocks import Block, Embeddings, Positions
 from sparsereel.model.parts import bind
+from sparsereel.sparsity.shard import WHOLE
 from tests.model.test_fp8 import block_weights
 from tests.training.setups import assert_close
+
+
+def test_a_shared_gate_goes_into_the_local_convolutions_kernel():
+    rng, context = np.random.default_rng(0), types.SimpleNamespace(grid=(2, 2, 3), shard=WHOLE)
+    attention = LayerKind(Dense(), convolves=True).build(ModelConfig(heads=1, head_dim=8), nnx.Rngs(0))
+    attention.convolution.kernel[...] = rng.normal(size=(3, 7, 7, 8))
+
+    def loss(inputs, samples):
+        source, gate = inputs
+        return jnp.sin(attention.beside(source, gate.repeat(samples, axis=0), context)).sum()
+
+    inputs = [rng.normal(size=shape).astype(np.float32) for shape in ((2, 12, 8), (1, 1, 8))]
+    both = jax.jit(jax.value_and_grad(loss), static_argnums=1)
+    assert_close(both(inputs, 1), both(inputs, 2), 1e-4)
 
 
 @pytest.mark.parametrize("rank", [0, 4])

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
-from pallas_kernels import deformable_attention, tiled_deformable_attention
+from pallas_kernels import ATTENTION_RESIDUALS, deformable_attention, tiled_deformable_attention
 from pallas_kernels.backends import choose_backend
 from pallas_kernels.deformable.chunks import CHUNK_VALUES
 from pallas_kernels.deformable.hopper import unsupported_reasons
@@ -47,9 +48,9 @@ class OffsetNetwork(nnx.Module):
 
     def __call__(self, x: Float[Array, "B N W"], grid: Grid, shard: Shard) -> Offsets:
         """Returns the whole video's offsets for this device's share of the heads, from its tokens of the input."""
-        hidden, width = gelu(self.depthwise(x, grid, shard)), x.shape[2]
+        hidden, width = gelu(_kept(self.depthwise(x, grid, shard))), x.shape[2]
         if self.tiled:  # the tiles' means are few, so every device takes all their channels
-            offsets = self.pointwise(shard.all_heads(_tile_means(hidden), width, axis=4))
+            offsets = self.pointwise(shard.all_heads(_kept(_tile_means(hidden)), width, axis=4))
             return shard.own_heads(offsets.reshape(*offsets.shape[:-1], *self.shape), axis=4)
         offsets = self.pointwise(shard.collect(from_grid(hidden), width))
         return to_grid(shard.spread(offsets.reshape(*offsets.shape[:-1], *self.shape)), grid)
@@ -114,13 +115,19 @@ class Deformable(AttentionKind):
 
     def offsets_cost(self, work: Workload, cluster: ClusterConfig) -> Cost:
         """Returns the cost of finding the offsets, nearly all of which is in the offset network's convolution."""
-        return costs.convolving_cost(work, cluster, _OFFSET_SIDES)
+        saved = work.keeps_output * costs.video_bytes(work) / work.devices
+        return costs.convolving_cost(work, cluster, _OFFSET_SIDES)._replace(saved_bytes=saved)
 
     def backend(self, config: AttentionConfig, q: jax.ShapeDtypeStruct, grid: Grid) -> str:
         if not self.is_tiled:
             return choose_backend("deformable_attention", config.backend, {})
         reasons = unsupported_reasons((q.shape[0], *grid, *q.shape[2:]), q.dtype, config.deterministic)
         return choose_backend("tiled_deformable_attention", config.backend, reasons)
+
+
+def _kept(x: Array) -> Array:
+    """Has the backward pass keep this array wherever it keeps the attention's output."""
+    return checkpoint_name(x, ATTENTION_RESIDUALS)
 
 
 def _tile_means(x: Float[Array, "B T Y X W"]) -> Float[Array, "B T tiles_y tiles_x W"]:

@@ -77,11 +77,17 @@ class LayerAttention(nnx.Module):
         if layer.convolves:  # at zero, so that adding it to trained weights changes nothing at first
             self.convolution = nnx.data(DepthwiseConvolution(_CONVOLUTION_SIDES, model.width, rngs, zero=True))
 
-    def beside(self, source: Float[Array, "B N W"], context: LayerContext) -> Float[Array, "B N W"] | None:
-        """Returns the local convolution of the layer's input, which is added after the output projection."""
+    def beside(
+        self, source: Float[Array, "B N W"], gate: Float[Array, "B N_or_1 W"], context: LayerContext
+    ) -> Float[Array, "B N W"] | None:
+        """Returns the gated local convolution of the layer's input, which is added after the output projection."""
         if self.convolution is None:
             return None
-        return context.shard.collect(from_grid(self.convolution(source, context.grid, context.shard)), source.shape[2])
+        # One gate for all tokens goes into the kernel, and then its gradient does not need the convolution's output.
+        width = source.shape[2]
+        inside, outside = (gate.ravel(), 1) if gate.size == width else (1, gate)
+        convolved = self.convolution(source, context.grid, context.shard, gain=inside)
+        return outside * context.shard.collect(from_grid(convolved), width)
 
     def __call__(self, inputs: AttentionInputs, context: LayerContext) -> Float[Array, "B N H D"]:
         """Returns the attention's output for this device's tokens, before the projection."""

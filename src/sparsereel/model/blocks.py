@@ -160,9 +160,9 @@ class Block(nnx.Module):
         with jax.named_scope("self_attention"):
             inputs, x = self.attention_inputs(x, embeddings, positions)
             attended = own.joined(self.local(inputs, context))
-            beside = self.local.beside(inputs.source, context)
+            beside = self.local.beside(inputs.source, attention_gate, context)
             if beside is not None:
-                x = (x + attention_gate * beside).astype(x.dtype)
+                x = (x + beside).astype(x.dtype)
             cross_norm = self.cross_norm.bias[...], self.cross_norm.scale[...]  # type: ignore[index]
             normalised, x = own.out.residual_and_norm(x, attended, attention_gate, *cross_norm)
         with jax.named_scope("cross_attention"):
@@ -199,8 +199,10 @@ class DenseAttention(nnx.Module):
     def __call__(self, inputs: AttentionInputs, context: Any) -> Float[Array, "B N H D"]:
         return dense_attention(inputs.q, inputs.k, inputs.v)
 
-    def beside(self, source: Float[Array, "B N W"], context: Any) -> Float[Array, "B N W"] | None:
-        """Returns anything to add to the attention's projected output."""
+    def beside(
+        self, source: Float[Array, "B N W"], gate: Float[Array, "B N_or_1 W"], context: Any
+    ) -> Float[Array, "B N W"] | None:
+        """Returns anything to add to the attention's projected output, times the gate that they share."""
         return None
 
 
