@@ -125,6 +125,7 @@ SMALL_WINDOWS = {"attention__deformable_window": (3, 3, 3), "attention__window_s
     ("strategy", "devices", "settings"),
     [
         ("hybrid", 4, {}),  # it makes both exchanges
+        pytest.param("hybrid", 4, {"sparsity__dropped_keys": "pooled"}, marks=slow),
         pytest.param("heads", 4, {}, marks=slow),
         pytest.param("sequence", 8, {}, marks=slow),
         pytest.param("hybrid", 4, {"sparsity__granule": 32, "model__remat": "inputs"}, marks=slow),
@@ -133,7 +134,7 @@ SMALL_WINDOWS = {"attention__deformable_window": (3, 3, 3), "attention__window_s
     ids=str,
 )
 def test_pooled_keys(strategy, devices, settings):
-    check(strategy, devices, sparsity__dropped_keys="pooled", **settings)
+    check(strategy, devices, **{"sparsity__dropped_keys": "first_order"} | settings)
 
 
 @slow

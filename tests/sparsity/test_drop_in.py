@@ -69,6 +69,17 @@ def test_each_tile_reads_the_global_tokens_and_its_best_tiles(dropped_keys):
     np.testing.assert_allclose(got, want, atol=1e-5)
 
 
+def test_the_first_order_term_brings_it_nearer_to_dense_attention_with_global_tokens_and_a_scale():
+    q, k, _ = inputs(5)
+    v, options = jnp.roll(k, 1, axis=-1), {"grid": GRID, "density": 0.25, "global_tokens": 5, "scale": 0.1}
+    dense = jax.nn.dot_product_attention(q, k, v, scale=0.1)
+    corrected, pooled = (
+        np.linalg.norm(sparse_attention(q, k, v, dropped_keys=own, **options) - dense)
+        for own in ("first_order", "pooled")
+    )
+    assert corrected < 0.6 * pooled
+
+
 HALF = functools.partial(sparse_attention, grid=GRID, density=0.5, global_tokens=5)
 
 
@@ -138,7 +149,7 @@ def test_the_modules_predictor_learns_which_keys_matter_and_touches_no_other_gra
         ({"grid": (33, 13)}, "three positive, static sizes"),
         ({"density": 0}, r"density must lie in \(0, 1\]"),
         ({"global_tokens": -1}, "whole number of 0 or more"),
-        ({"dropped_keys": "mean"}, "pooled or ignored"),
+        ({"dropped_keys": "mean"}, "one of first_order, pooled, ignored"),
         ({"scale": -1.0}, "scale must be positive"),
         ({"q": np.zeros((2, VIDEO, 3, 16), "f")}, "3 heads must be a multiple of the 2"),
         ({"v": np.zeros((2, VIDEO, 2, 16), "e")}, "one floating type"),

@@ -179,8 +179,8 @@ class RunConfig:
         return patch_grid(self.latent_size, self.model.patch)
 
     def sparse_options(self, slots: int) -> SparseOptions:
-        attention, pooled_keys = self.attention, self.sparsity.pools_dropped_keys
-        return SparseOptions(attention.backend, self.sparsity.granule, slots, attention.deterministic, pooled_keys)
+        attention, sparsity = self.attention, self.sparsity
+        return SparseOptions(attention.backend, sparsity.granule, slots, attention.deterministic, sparsity.dropped_keys)
 
     @property
     def pooled_keys_cost(self) -> float:

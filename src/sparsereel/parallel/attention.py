@@ -22,6 +22,7 @@ from sparsereel.parallel.mesh_shards import TileShard
 from sparsereel.parallel.plan import Split
 from sparsereel.parallel.tile_exchange import TileExchange
 from sparsereel.parallel.two_part_attention import Part, attend_to_part, two_part_attention
+from sparsereel.sparsity import first_order
 from sparsereel.sparsity.attention import SparseOptions
 from sparsereel.sparsity.lists import ListCheck, listed_mask
 from sparsereel.sparsity.predictor import Predictor, kept_for_backward
@@ -58,10 +59,16 @@ class ParallelAttention(NamedTuple):
         """
         (indices, counts), check = self._select(inputs, predictor)
         q, k, v = map(self.heads.spread, (inputs.q, inputs.k, inputs.v))
-        lists = indices, counts * (real_tokens(self.tiles[self.sequence.member], self.shard.tokens) > 0)
-        pooled = self._pooled_keys(inputs, lists, options.granule) if options.pooled_keys else None
-        (out, _), demand = self._listed(q, k, v, lists, pooled, options)
-        return self.heads.collect(out), check, demand
+        lengths = real_tokens(self.tiles[self.sequence.member], self.shard.tokens)
+        lists = indices, counts * (lengths > 0)
+        pooled = self._pooled_keys(inputs, lists, options.granule) if options.dropped_keys != "ignored" else None
+        (out, lse), demand = self._listed(q, k, v, lists, pooled, options)
+        out = self.heads.collect(out)
+        if pooled is not None and options.dropped_keys == "first_order":
+            shares = self.heads.collect(first_order.pooled_shares(q, lse, pooled, lengths)[..., None])[..., 0]
+            covariance = first_order.covariance(inputs.k, inputs.v, options.granule, self.shard)
+            out = first_order.with_correction(out, inputs.q, shares, covariance)
+        return out, check, demand
 
     def _pooled_keys(self, inputs: AttentionInputs, lists: Lists, granule: int) -> PooledKeys:
         """Gathers the means of the whole video's granules, for the heads that this device holds."""

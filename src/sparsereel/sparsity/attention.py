@@ -12,6 +12,7 @@ from pallas_kernels.lowrank_topk import hopper as hopper_selection
 from pallas_kernels.shapes import Array, Float
 from pallas_kernels.sparse_attention.limits import unsupported_reasons
 from pallas_kernels.tiles import count_runs
+from sparsereel.sparsity import first_order
 from sparsereel.sparsity.lists import ListCheck
 from sparsereel.sparsity.predictor import SELECTION, Predictor
 from sparsereel.sparsity.rules import AttentionInputs, selection_backend
@@ -33,7 +34,7 @@ class SparseOptions(NamedTuple):
     granule: int
     slots: int
     deterministic: bool = False
-    pooled_keys: bool = False
+    dropped_keys: str = "ignored"  # as in `sparsity.dropped_keys`
 
     @property
     def kernel_options(self) -> dict[str, Any]:
@@ -56,8 +57,16 @@ def predicted_attention(
     """Selects each query tile's keys, and attends to those and to any pooled keys. It needs the whole video."""
     q, k, v, _ = inputs
     lists, check = predictor.select(inputs)
-    dropped_keys = "pooled" if options.pooled_keys else "ignored"
-    return block_sparse_attention(q, k, v, *lists, dropped_keys=dropped_keys, **options.kernel_options), check
+    settings = {"dropped_keys": in_kernel(options.dropped_keys), **options.kernel_options}
+    out, lse = block_sparse_attention(q, k, v, *lists, return_lse=True, **settings)
+    if options.dropped_keys == "first_order":
+        out = first_order.corrected(out, lse, q, k, v, lists, options.granule)
+    return out, check
+
+
+def in_kernel(dropped_keys: str) -> str:
+    """Returns what the attention kernel itself does with dropped keys. The first-order term is added after it."""
+    return "ignored" if dropped_keys == "ignored" else "pooled"
 
 
 def pooled_keys_cost(granule: int) -> float:

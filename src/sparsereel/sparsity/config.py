@@ -6,6 +6,8 @@ from pallas_kernels.tiles import GRANULES, TILE
 from sparsereel.errors import InputError, require_at_least, require_between, require_one_of, require_positive
 from sparsereel.settings import ON_RESUMING, ON_SAMPLING, Options, options, setting
 
+DROPPED_KEYS = ("first_order", "pooled", "ignored")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionConfig:
@@ -66,13 +68,13 @@ class SparsityConfig:
         require_between(0, 1, "sparsity", self, "smoothing", "dense_finish", "tolerance", ends="[)")
         require_one_of(GRANULES, "sparsity", self, "granule")
         require_one_of(("tiles", "keys"), "sparsity", self, "budget_rule")
-        require_one_of(("ignored", "pooled"), "sparsity", self, "dropped_keys")
+        require_one_of(DROPPED_KEYS, "sparsity", self, "dropped_keys")
         require_at_least(0, "sparsity", self, "cap_keys", "switch_step", "min_dense_steps")
         require_at_least(1, "sparsity", self, "profile_every_dense", "profile_every_sparse")
 
     @property
     def pools_dropped_keys(self) -> bool:
-        return self.dropped_keys == "pooled"
+        return self.dropped_keys != "ignored"
 
     @property
     def dispatches(self) -> bool:

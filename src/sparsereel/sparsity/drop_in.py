@@ -14,9 +14,10 @@ from pallas_kernels.shapes import Array, Float
 from pallas_kernels.tiles import count_runs, pad_to_multiple, run_lengths
 from sparsereel.errors import InputError
 from sparsereel.geometry.token_order import Grid, from_grid, to_grid
-from sparsereel.sparsity.attention import count_slots
+from sparsereel.sparsity import first_order
+from sparsereel.sparsity.attention import count_slots, in_kernel
 from sparsereel.sparsity.baselines import PooledRule
-from sparsereel.sparsity.config import PredictorConfig
+from sparsereel.sparsity.config import DROPPED_KEYS, PredictorConfig
 from sparsereel.sparsity.learned import RotaryRule
 from sparsereel.sparsity.predictor import Predictor, init_predictor
 from sparsereel.sparsity.rules import AttentionInputs, SelectionContext, SelectionRule, Weights
@@ -57,7 +58,8 @@ def sparse_attention(
       global_tokens: The leading tokens, such as text or a class token, which read everything and are read by all.
       scale: The factor on the scores, which is D ** -0.5 by default.
       dropped_keys: With "pooled", each tile that is not read joins the softmax as its mean key and value, weighted by
-        its number of keys. With "ignored", the softmax covers only the tiles that are read.
+        its number of keys. "first_order" also corrects for how the query would lean within those tiles. With
+        "ignored", the softmax covers only the tiles that are read.
     """
     options = _checked(PooledRule(), density, global_tokens, scale, dropped_keys)
     return _attend(options, _check_inputs(q, k, v, grid, global_tokens), {}, q, k, v)
@@ -114,8 +116,9 @@ def _attend(options: _Options, grid: Grid, weights: Weights, q: _Heads, k: _Head
     leading, scale = options.global_tokens, options.scale
     k, v = (_for_each_query_head(x, q) for x in (k, v))
     video_q, video_k, video_v = (_in_tile_order(x[:, leading:], grid) for x in (q, k, v))
-    (indices, counts), _ = _predictor(options, grid, weights, q).select(_rule_inputs(video_q, video_k, scale))
-    tiles, key_counts = count_runs(math.prod(grid)), None
+    inputs = _rule_inputs(video_q, video_k, scale)._replace(v=video_v)
+    lists, _ = _predictor(options, grid, weights, q).select(inputs)
+    (indices, counts), tiles, key_counts = lists, count_runs(math.prod(grid)), None
     if leading:
         # The global keys get tiles of their own, which every list names first.
         first = count_runs(leading)
@@ -127,9 +130,10 @@ def _attend(options: _Options, grid: Grid, weights: Weights, q: _Heads, k: _Head
             for x, video in ((k, video_k), (v, video_v))
         )
     dropped_keys = options.dropped_keys if budget_for(options.density, tiles) < tiles else "ignored"
-    out = block_sparse_attention(
-        video_q, video_k, video_v, indices, counts, key_counts=key_counts, scale=scale, dropped_keys=dropped_keys
-    )
+    settings = {"key_counts": key_counts, "scale": scale, "dropped_keys": in_kernel(dropped_keys)}
+    out, lse = block_sparse_attention(video_q, video_k, video_v, indices, counts, return_lse=True, **settings)
+    if dropped_keys == "first_order":
+        out = first_order.corrected(out, lse, inputs.q, inputs.k, inputs.v, lists, TILE)
     out = to_grid(out, grid).reshape(out.shape)
     return jnp.concatenate([_read_everything(q[:, :leading], k, v, scale), out], axis=1) if leading else out
 
@@ -181,8 +185,8 @@ def _checked(
         raise InputError(f"global_tokens must be a whole number of 0 or more, not {global_tokens}")
     if scale is not None and not 0 < scale < math.inf:
         raise InputError(f"scale must be positive and finite, not {scale}")
-    if dropped_keys not in ("pooled", "ignored"):
-        raise InputError(f"dropped_keys must be pooled or ignored, not {dropped_keys!r}")
+    if dropped_keys not in DROPPED_KEYS:
+        raise InputError(f"dropped_keys must be one of {', '.join(DROPPED_KEYS)}, not {dropped_keys!r}")
     return _Options(rule, float(density), int(global_tokens), None if scale is None else float(scale), dropped_keys)
 
 

@@ -199,5 +199,10 @@ def selection_backend(attention_backend: str) -> str:
 def run_means(x: Float[Array, "B N *features"], run: int, shard: Shard) -> Float[Array, "B runs *features"]:
     """Averages the real tokens of each run, which is a tile or a granule."""
     sums = split_runs(shard.mask(x, 0, axis=1), run, axis=1).sum(axis=2, dtype=jnp.float32)
-    lengths = jnp.clip(shard.tile_lengths(x)[:, None] - jnp.arange(0, TILE, run), 1, run).ravel()
-    return sums / lengths[: sums.shape[1]].reshape(-1, *[1] * (x.ndim - 2))
+    return sums / jnp.maximum(granule_lengths(x, run, shard), 1).reshape(-1, *[1] * (x.ndim - 2))
+
+
+def granule_lengths(x: Float[Array, "B N *features"], granule: int, shard: Shard) -> Int[Array, " granules"]:
+    """Counts the real tokens in each of this device's granules."""
+    lengths = jnp.clip(shard.tile_lengths(x)[:, None] - jnp.arange(0, TILE, granule), 0, granule)
+    return lengths.ravel()[: count_runs(x.shape[1], granule)]
