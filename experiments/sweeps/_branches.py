@@ -9,6 +9,7 @@ from sparsereel.experiments.sweeps import Changes, Sweep
 DENSE = {"attention.kind": "dense"}
 NO_ATTENTION = {"attention.kind": "swin", "attention.swin_window": (1, 1, 1)}  # a token reads itself alone
 UNCAPPED = {"sparsity.cap_density": 1.0}
+POOLED = {"sparsity.dropped_keys": "pooled"}  # with no first-order term
 IGNORING = {"sparsity.dropped_keys": "ignored"}
 LORA = {"lora.rank": 32}
 UNTUNED_DENSE = {**DENSE, **LORA, "steps": 1, "optimizer.learning_rate": 1e-12}  # its one step changes nothing
@@ -66,7 +67,7 @@ def branches(size: Size, arms: Mapping[str, Changes]) -> Sweep:
         "optimizer.warmup_steps": steps // 20,
         "optimizer.decay_steps": 0,  # so that any point of a curve can be compared with any other
         "sparsity.density": 0.0,
-        "sparsity.dropped_keys": "pooled",
+        "sparsity.dropped_keys": "first_order",
         "sparsity.switch_step": steps // 10 + 1,
         "validation.every": steps // 3,
         "validation.sample_every": steps,

@@ -226,7 +226,7 @@ def test_a_packaged_sweeps_arms_differ_and_its_windows_have_their_density(tmp_pa
     configs = [job.config for job in plan_jobs(sweep, SweepFolder(tmp_path), []).arms]
     assert len(set(configs)) == len(configs) >= 6
     windows = {config.layers[0].kind.density(config.grid) for config in configs if config.attention.kind == "window"}
-    assert windows == {"controls": {0.125}, "attention": {0.25}, "study": {0.125, 0.25}}.get(name, set())
+    assert windows == {"controls": {0.125}, "attention": {0.25}, "study": {0.125}}.get(name, set())
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ from sparsereel.training.error_report import dense_pass, output_error, typical_i
 _logger = logging.getLogger(__name__)
 DENSITIES = np.array([0.03, 0.05, 0.1, 0.15, 0.25, 0.4, 0.6, 1.0], np.float32)
 _TINY = float(np.finfo(np.float32).tiny)
+_MOST_BATCHES = 4  # The worst sample decides, so a tolerance would be stricter with every further batch.
 _PROBE = 2  # the place of the density at which a layer's effect on the output is measured
 
 type Densities = Float[np.ndarray, "layers H"]
@@ -50,9 +51,10 @@ def calibrated(networks: BucketNetworks, state: TrainState, dataset: Dataset) ->
     assert state.sparsity is not None
     config = networks.base.config
     _logger.info("measuring the output's error, to find the least budgets within %g", config.sparsity.tolerance)
+    batches = min(config.validation.batches, _MOST_BATCHES)
     samples = [
         _measured(network, networks.parameters(state, network), inputs)
-        for network, inputs in typical_inputs(networks, config.warmup_steps, dataset)
+        for network, inputs in typical_inputs(networks, config.warmup_steps, dataset, batches)
     ]
     effects = _effects(samples[len(samples) // 2])
     harm = np.max([own.head_errors for own in samples], axis=0) * effects[:, None]

@@ -29,10 +29,10 @@ _logger = logging.getLogger(__name__)
 
 def error_report(networks: BucketNetworks, state: TrainState, dataset: Dataset) -> dict[str, Any]:
     """Returns the contents of warmup.json: the errors against dense attention, on the next few batches."""
-    layers, densities = [], []
+    config, layers, densities = networks.base.config, [], []
     output: list[np.ndarray] = []
     levels: list[float] = []
-    for network, inputs in typical_inputs(networks, state.step, dataset):
+    for network, inputs in typical_inputs(networks, state.step, dataset, config.validation.batches):
         parameters = networks.parameters(state, network)
         (errors,), dense = dense_pass(network, [parameters], inputs)
         layers.append(errors.sum(axis=1))
@@ -40,7 +40,6 @@ def error_report(networks: BucketNetworks, state: TrainState, dataset: Dataset) 
         levels.extend(np.asarray(network.mesh.replicate(inputs.timesteps)) / TIMESTEPS)
         densities.append(network.layer_density(parameters.sparsity))
     errors, density = _relative(layers), np.mean(densities, axis=0)
-    config = networks.base.config
     return {
         "output_error": float(_relative(output)),
         "output_error_by_noise_level": sorted(
@@ -69,11 +68,11 @@ def log_report(report: dict[str, Any]) -> None:
 
 
 def typical_inputs(
-    networks: BucketNetworks, steps_done: int, dataset: Dataset
+    networks: BucketNetworks, steps_done: int, dataset: Dataset, batches: int
 ) -> Iterator[tuple[Network, ModelInputs]]:
-    """Yields the inputs of the next few steps, at noise levels that span those of training."""
+    """Yields the inputs of so many next steps, at noise levels that span those of training."""
     config = networks.base.config
-    batches, batch_size, size = config.validation.batches, config.data.batch_size, config.micro_batch_size
+    batch_size, size = config.data.batch_size, config.micro_batch_size
     steps = itertools.islice(filter(networks.is_typical, itertools.count(steps_done + 1)), batches)
     noise = fixed_noise(batches * batch_size, config.flow.shift, config.model.level_range)
     for number, (step, first) in enumerate(itertools.product(steps, range(0, batch_size, size))):
