@@ -14,6 +14,6 @@ def get_config() -> ConfigDict:
     config = wan_lora.get_config()
     config.steps = config.predictor.warmup_steps + 500
     config.data.caption_dropout = 0.0
-    config.sparsity.update(density=0.1, dropped_keys="pooled", dense_finish=0.0)
+    config.sparsity.update(density=0.1, dense_finish=0.0)
     config.objective.update(kind="distill", logit_mean=0.4, logit_std=1.6)  # After a shift of 3, the median is 0.82.
     return config

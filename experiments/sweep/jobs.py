@@ -120,7 +120,9 @@ def _with_first_defaults(config: RunConfig, given: set[str], earlier: list[tuple
     """Returns the config with the defaults that the `earlier` runs had, so that a new arm is comparable with them."""
     if not earlier:
         return config
-    keys = {"data.windows", "data.deinterlace", "sparsity.dense_finish"}
+    keys = {"data.windows", "data.deinterlace", "sparsity.dense_finish", "sparsity.tolerance"}
+    if config.sparsity.dropped_keys == "first_order":
+        keys.add("sparsity.dropped_keys")
     if config.flow.shift == default_shift(config):
         keys.add("flow.shift")
     if config.lora.rank and not config.data.validation_share:

@@ -9,7 +9,7 @@ from sparsereel.experiments.sweeps import Changes, Sweep
 DENSE = {"attention.kind": "dense"}
 NO_ATTENTION = {"attention.kind": "swin", "attention.swin_window": (1, 1, 1)}  # a token reads itself alone
 UNCAPPED = {"sparsity.cap_density": 1.0}
-POOLED = {"sparsity.dropped_keys": "pooled"}  # with no first-order term
+FIRST_ORDER = {"sparsity.dropped_keys": "first_order"}
 IGNORING = {"sparsity.dropped_keys": "ignored"}
 LORA = {"lora.rank": 32}
 UNTUNED_DENSE = {**DENSE, **LORA, "steps": 1, "optimizer.learning_rate": 1e-12}  # its one step changes nothing
@@ -33,9 +33,12 @@ class Size(NamedTuple):
         return _SIZES[name]
 
     def after_warm_up(self, steps: int) -> Changes:
-        """Returns the changes for an arm that trains its predictors on the frozen trunk, and then so many steps."""
+        """Returns the changes for an arm that trains its predictors on the frozen trunk, and then so many steps.
+
+        It treats the trunk as the Wan configs treat a pretrained model, with the first-order term.
+        """
         warm_up = self.arm_steps // 5
-        return {"predictor.warmup_steps": warm_up, "steps": warm_up + steps}
+        return {"predictor.warmup_steps": warm_up, "steps": warm_up + steps, **FIRST_ORDER}
 
     def window(self, density: float) -> Changes:
         """Returns the changes for window attention that reads this share of the keys."""
@@ -67,7 +70,7 @@ def branches(size: Size, arms: Mapping[str, Changes]) -> Sweep:
         "optimizer.warmup_steps": steps // 20,
         "optimizer.decay_steps": 0,  # so that any point of a curve can be compared with any other
         "sparsity.density": 0.0,
-        "sparsity.dropped_keys": "first_order",
+        "sparsity.dropped_keys": "pooled",
         "sparsity.switch_step": steps // 10 + 1,
         "validation.every": steps // 3,
         "validation.sample_every": steps,

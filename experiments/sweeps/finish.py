@@ -10,6 +10,7 @@ from sparsereel.experiments.sweeps._branches import DENSE, LORA, Size, branches
 
 def get_sweep(size: str = "cpu") -> Sweep:
     sized = Size.named(size)
-    sparse = {**LORA, **sized.after_warm_up(sized.arm_steps)}
+    lora = {**LORA, "optimizer.learning_rate": 1e-3}
+    sparse = {**lora, "sparsity.tolerance": 0.05, **sized.after_warm_up(sized.arm_steps)}
     arms: dict[str, Changes] = {f"finish={share}": {**sparse, "sparsity.dense_finish": share} for share in (0.0, 0.1)}
-    return branches(sized, {"dense": {**DENSE, **LORA}, **arms})
+    return branches(sized, {"dense": {**DENSE, **lora}, **arms})

@@ -5,14 +5,14 @@ The last two arms are the controls, which must do clearly worse for the others t
 """
 
 from sparsereel.experiments.sweeps import Changes, Sweep
-from sparsereel.experiments.sweeps._branches import DENSE, NO_ATTENTION, POOLED, Size, branches
+from sparsereel.experiments.sweeps._branches import DENSE, FIRST_ORDER, NO_ATTENTION, Size, branches
 
 
 def get_sweep(size: str = "cpu") -> Sweep:
     sized = Size.named(size)
     tenth, twentieth = ({"sparsity.density": density} for density in (0.1, 0.05))
     arms: dict[str, Changes] = {"dense": DENSE, "dsv": {}, "tenth": tenth, "twentieth": twentieth}
-    arms |= {"tenth_pooled": {**tenth, **POOLED}, "twentieth_pooled": {**twentieth, **POOLED}}
+    arms |= {f"{name}_first_order": {**arms[name], **FIRST_ORDER} for name in ("tenth", "twentieth")}
     if size == "gpu":  # a CPU is refused FP8
-        arms["tenth_pooled_fp8"] = {**tenth, **POOLED, "model.fp8": True}
+        arms["tenth_fp8"] = {**tenth, "model.fp8": True}
     return branches(sized, arms | {"window": sized.window(0.125), "no_attention": NO_ATTENTION})

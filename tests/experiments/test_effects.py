@@ -160,6 +160,10 @@ def test_some_command_reads_each_key():
         (["train", *flags(attention__kind="deformable", attention__match_reach=4)], "has no matched layer"),
         (["train", *flags(lora__alpha=8)], "lora.rank is 0"),
         (["train", *flags(sparsity__cap_density=0.1)], "sparsity.density fixes every budget"),
+        (
+            ["train", *flags(sparsity__mass=0.5, sparsity__density=0.0, sparsity__tolerance=0.1)],
+            "sparsity.tolerance sets the budgets",
+        ),
         (["train", *flags(offload__mode="stream", model__remat="products")], "keeps only each block's inputs"),
         (["train", *flags(data__validation_share=0, validation__every=2)], "no clip is held out"),
         (["train", *flags(cluster__matmul_tflops=2)], "train does not read it. It is for plan"),

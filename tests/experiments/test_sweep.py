@@ -242,6 +242,13 @@ def test_a_packaged_sweep_runs_on_a_cpu(tmp_path, started, name):
     assert pd.read_csv(tmp_path / "out" / "results.csv").validation_loss.notna().all()
 
 
+@pytest.mark.slow
+def test_an_arm_that_ends_with_its_warm_up_shows_the_density_at_which_it_was_scored(tmp_path, started):
+    arms = {"untuned": {"steps": 2, "predictor.warmup_steps": 2, "sparsity.density": 0.25}}
+    cli.main(arguments(tmp_path, arms, seeds=(1,), trunk={"steps": 1}))
+    assert pd.read_csv(tmp_path / "out" / "results.csv").density.tolist() == [0.25]
+
+
 @pytest.mark.parametrize(
     ("arms", "flags", "message"),
     [

@@ -118,7 +118,8 @@ def test_a_run_of_the_first_release_keeps_the_defaults_that_it_began_with(copy):
         assert Workdir(copy).read_config() == config(steps=steps, data__windows="first", data__deinterlace=False)
     with pytest.raises(SystemExit, match=r"with a changed data.deinterlace"):
         cli.main(arguments(copy, data__deinterlace=True))
-    assert continued(Workdir(copy), config(sparsity__dense_finish=0.1)).sparsity.dense_finish == 0
+    wans_today = config(sparsity__dense_finish=0.1, sparsity__tolerance=0.05, sparsity__dropped_keys="first_order")
+    assert continued(Workdir(copy), wans_today).sparsity == config().sparsity
 
 
 @pytest.mark.parametrize("name", ["figures.json", "figures.png"])

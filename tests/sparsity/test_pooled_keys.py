@@ -22,6 +22,7 @@ def test_the_dispatcher_and_the_plan_count_their_cost():
     )
     assert cost.seconds == pytest.approx(denser.seconds) and cost.working_bytes > without.working_bytes
     assert attention_at(pooled, 1) == attention_at(ignored, 1)
+    assert attention_at(smoke(sparsity__dropped_keys="first_order"), 0.5)[0].seconds > cost.seconds
 
 
 @slow

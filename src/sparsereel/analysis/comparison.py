@@ -21,6 +21,7 @@ from sparsereel.data.video.reader import survey
 from sparsereel.errors import InputError
 from sparsereel.evaluation.folders import Evaluator, find_videos
 from sparsereel.evaluation.pixel_measures import psnr, ssim
+from sparsereel.files import read_json
 
 type Videos = Int[np.ndarray, "videos T Y X 3"]
 
@@ -165,6 +166,9 @@ def _read_log(run: SweepRun) -> _Log:
     last, validated = rows.iloc[-1].copy(), rows.dropna(subset="validation_loss")
     if validated.empty:
         raise InputError(f"{run.path} has no held-out loss to compare: that takes two clips or more")
+    if last.step == run.config.warmup_steps:  # its steps were dense, and it was scored at the budgets that they set
+        last["density"] = read_json(run.workdir.warmup_report)["density"]
+        return _Log(last, validated, math.nan)
     return _Log(last, validated, rows.mass_kept[rows.step > 0.9 * last.step].mean())
 
 

@@ -106,7 +106,10 @@ _CONDITIONS = (
         "sparsity.density fixes every budget. Set it to 0 to leave them to the profiler",
     ),
     _Condition(
-        "sparsity.cap_* sparsity.budget_rule", lambda c: not c.sparsity.tolerance, "sparsity.tolerance sets the budgets"
+        "sparsity.cap_* sparsity.budget_rule sparsity.mass",
+        lambda c: not c.calibrates,
+        "sparsity.tolerance sets the budgets. Set it to 0 to leave them to the profiler",
+        but_not_in="sample parity profile",  # these take a checkpoint's or a predictor file's budgets as they are
     ),
     _Condition("sparsity.break_even", lambda c: c.sparsity.dispatch, "sparsity.dispatch is off"),
     _Condition(

@@ -27,7 +27,7 @@ from sparsereel.optimizers import OPTIMIZERS, Optimizer, OptimizerConfig, Update
 from sparsereel.parallel import ClusterConfig, MeshConfig, ParallelConfig
 from sparsereel.settings import AT_ANY_TIME, ON_RESUMING, ON_SAMPLING, Options, options, section, setting
 from sparsereel.sparsity import AttentionConfig, PredictorConfig, SelectionRule, SparsityConfig
-from sparsereel.sparsity.attention import SparseOptions, pooled_keys_cost
+from sparsereel.sparsity.attention import SparseOptions, first_order_cost, pooled_keys_cost
 from sparsereel.sparsity.predictor import RULES
 
 _AXES = ("frames", "height", "width")
@@ -185,6 +185,10 @@ class RunConfig:
     @property
     def pooled_keys_cost(self) -> float:
         return pooled_keys_cost(self.sparsity.granule) if self.sparsity.pools_dropped_keys else 0
+
+    @property
+    def first_order_cost(self) -> float:
+        return first_order_cost(math.prod(self.grid)) if self.sparsity.dropped_keys == "first_order" else 0
 
     @property
     def local_parts(self) -> list[set[str]]:

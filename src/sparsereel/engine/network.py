@@ -105,8 +105,10 @@ class Network:
         except BackendError as error:
             raise InputError(f"attention.backend: {error}") from error
         self.dense_backend = dense_backend(model.head_dim, q.dtype)
+        # Beside XLA's slow attention, the first-order term costs next to nothing.
+        pooling = config.pooled_keys_cost + config.first_order_cost * (self.sparse_backend != "xla")
         dispatcher = Dispatcher.create(
-            self.sparse_backend, self.dense_backend, self.tokens, config.sparsity.break_even, config.pooled_keys_cost
+            self.sparse_backend, self.dense_backend, self.tokens, config.sparsity.break_even, pooling
         )
         self.stages = Stages(config.sparsity, dispatcher, count_runs(self.tokens, granule))
         self._own_density = np.array([layer.kind.density(config.grid) for layer in config.layers], float)

@@ -211,6 +211,6 @@ def _workload(config: RunConfig) -> Workload:
         value_bytes=jnp.dtype(config.model.dtype).itemsize,
         rank=config.selection_rank,
         granule=config.sparsity.granule,
-        pooled_keys_cost=config.pooled_keys_cost,
+        pooled_keys_cost=config.pooled_keys_cost + config.first_order_cost,
         keeps_output=set(config.remat) != {"inputs"},
     )

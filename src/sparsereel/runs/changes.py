@@ -36,7 +36,9 @@ def continued(run: Workdir, config: RunConfig) -> RunConfig:
         kept.append("steps")  # until the clips have been counted
     if not run.origin_file.exists():
         kept += [key for key in FIRST_RELEASE if given[key] != FIRST_RELEASE[key]]
-        kept.append("sparsity.dense_finish")
+        kept += ["sparsity.dense_finish", "sparsity.tolerance"]
+        if config.sparsity.dropped_keys == "first_order":
+            kept.append("sparsity.dropped_keys")
         if config.lora.rank and not config.data.validation_share:
             kept.append("data.validation_share")
         if config.flow.shift != own["flow.shift"] and config.flow.shift == default_shift(config):

@@ -19,6 +19,7 @@ from sparsereel.sparsity.rules import AttentionInputs, selection_backend
 
 _FEWEST_SLOTS, _MOST_HALVINGS = 256, 4
 _KEYS_WORTH = 2  # the listed keys that the kernels read in the time of one pooled key, from docs/benchmarks.md
+_FIRST_ORDER_KEYS = 900  # the same, for the first-order term's passes over memory, at any length
 
 # Remat policies. Each keeps the selection.
 saves_selection = jax.checkpoint_policies.save_only_these_names(SELECTION)
@@ -72,6 +73,11 @@ def in_kernel(dropped_keys: str) -> str:
 def pooled_keys_cost(granule: int) -> float:
     """Returns the density whose attention would take as long as the pooled keys do."""
     return _KEYS_WORTH / granule
+
+
+def first_order_cost(tokens: int) -> float:
+    """Returns the density whose attention would take the GPU kernels as long as the first-order term takes."""
+    return _FIRST_ORDER_KEYS / tokens
 
 
 def sparse_backend(requested: str, q: jax.ShapeDtypeStruct, rank: int, granule: int, most_density: float = 1) -> str:

@@ -23,7 +23,8 @@ def check_can_start(config: RunConfig) -> None:
         )
     if config.calibrates and not (config.warmup_steps or config.predictor.init_from):
         raise InputError(
-            "sparsity.tolerance measures trained predictors: set predictor.warmup_steps or predictor.init_from"
+            "sparsity.tolerance measures trained predictors: set predictor.warmup_steps or predictor.init_from, "
+            "or set the tolerance to 0"
         )
     if config.steps < config.warmup_steps and not config.epochs:
         raise InputError(
