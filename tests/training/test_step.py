@@ -9,6 +9,7 @@ import optax
 import pytest
 from flax import nnx
 
+from pallas_kernels.depthwise import xla as depthwise_xla
 from sparsereel.config.run import RunConfig
 from sparsereel.diffusion.flow import fixed_noise
 from sparsereel.engine import optimizer, programs
@@ -142,6 +143,17 @@ def test_each_hopper_kernel_runs_once_a_step(remat, deterministic):
         ["lowrank_topk", "sparse_attention_forward"],
         ["sparse_attention_dkv", "sparse_attention_dq"] if deterministic else ["sparse_attention_fused_backward"],
     ]
+
+
+@pytest.mark.slow
+def test_the_backward_pass_convolves_only_for_its_gradients(monkeypatch):
+    # No other part of a block counts bits, so each count marks one convolution.
+    monkeypatch.setattr(depthwise_xla, "convolve", lambda x, kernel: jax.lax.population_count(x.astype(int)) * x)
+    settings = {"attention__kind": "deformable", "model__remat": "products", "data__batch_size": 1}
+    jax.clear_caches()
+    programs = block_programs(smoke(**settings), None)[:2]
+    jax.clear_caches()
+    assert [program.lower().as_text().count("stablehlo.popcnt") for program in programs] == [2, 2]
 
 
 @pytest.mark.gpu

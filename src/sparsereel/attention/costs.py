@@ -10,6 +10,7 @@ from sparsereel.parallel.costs import Cost, Workload
 LISTED_ARRAYS = 8
 _TRIPS = 3  # forward, recomputed, and as gradients
 # A depthwise convolution cannot use the tensor cores, so its FLOPs take this many times as long as a matrix product's.
+# With the next figure, it matches a profile of a deformable step on an H100.
 _CONVOLUTION_SLOWDOWN = 16
 _REORDERING_TAPS = 100  # Putting its input and output in the grid's order and back takes as long as so many more taps.
 

@@ -48,9 +48,11 @@ class OffsetNetwork(nnx.Module):
 
     def __call__(self, x: Float[Array, "B N W"], grid: Grid, shard: Shard) -> Offsets:
         """Returns the whole video's offsets for this device's share of the heads, from its tokens of the input."""
-        hidden, width = gelu(_kept(self.depthwise(x, grid, shard))), x.shape[2]
+        # The backward pass keeps these wherever it keeps the attention's output, and so does not convolve again.
+        hidden, width = gelu(checkpoint_name(self.depthwise(x, grid, shard), ATTENTION_RESIDUALS)), x.shape[2]
         if self.tiled:  # the tiles' means are few, so every device takes all their channels
-            offsets = self.pointwise(shard.all_heads(_kept(_tile_means(hidden)), width, axis=4))
+            means = checkpoint_name(_tile_means(hidden), ATTENTION_RESIDUALS)
+            offsets = self.pointwise(shard.all_heads(means, width, axis=4))
             return shard.own_heads(offsets.reshape(*offsets.shape[:-1], *self.shape), axis=4)
         offsets = self.pointwise(shard.collect(from_grid(hidden), width))
         return to_grid(shard.spread(offsets.reshape(*offsets.shape[:-1], *self.shape)), grid)
@@ -123,11 +125,6 @@ class Deformable(AttentionKind):
             return choose_backend("deformable_attention", config.backend, {})
         reasons = unsupported_reasons((q.shape[0], *grid, *q.shape[2:]), q.dtype, config.deterministic)
         return choose_backend("tiled_deformable_attention", config.backend, reasons)
-
-
-def _kept(x: Array) -> Array:
-    """Has the backward pass keep this array wherever it keeps the attention's output."""
-    return checkpoint_name(x, ATTENTION_RESIDUALS)
 
 
 def _tile_means(x: Float[Array, "B T Y X W"]) -> Float[Array, "B T tiles_y tiles_x W"]:

@@ -1,8 +1,9 @@
-"""Corrects pooled keys by the next term of attention's expansion around each granule's mean key, as PISA does.
+"""Corrects pooled keys by the next term of attention's expansion around each granule's mean key.
 
 A pooled key assumes that a query attends evenly within its granule. To first order, the query leans towards the keys
 that match it, which moves the granule's mean value by q @ C / sqrt(D). C is the covariance of the granule's keys and
-values. All of a head's granules share one C, so the correction is one small product for each query.
+values. All of a head's granules share one C, so the correction is one small product for each query. The idea is
+PISA's (arXiv 2602.01077).
 """
 
 import functools
@@ -29,8 +30,8 @@ def corrected(
     out: _Heads, lse: Float[Array, "B N H"], q: _Heads, k: _Heads, v: _Heads, lists: Lists, granule: int
 ) -> _Heads:
     """Adds the correction to a whole video's attention with pooled keys, given its output and log-sum-exp."""
-    means = (_kept(granule_means(x, granule, None)) for x in (k, v))
-    pooled = PooledKeys.of(*means, run_lengths(k.shape[1], granule), Selection(*lists, key_counts=None))  # type: ignore[call-arg]
+    mean_k, mean_v = (_kept(granule_means(x, granule, None)) for x in (k, v))
+    pooled = PooledKeys.of(mean_k, mean_v, run_lengths(k.shape[1], granule), Selection(*lists, key_counts=None))
     shares = pooled_shares(q, lse, pooled, run_lengths(q.shape[1]))
     return with_correction(out, q, shares, covariance(k, v, granule, WHOLE))
 
