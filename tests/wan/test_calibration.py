@@ -87,3 +87,21 @@ def test_a_mesh_and_streaming_find_the_same_budgets(root, run, tmp_path, changes
 def test_it_needs_trained_predictors(root, tmp_path):
     with pytest.raises(InputError, match="measures trained predictors"):
         train(calibrating(root, predictor__warmup_steps=0), tmp_path)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("image", {}),
+        ("5b", {"data__given_frames": "first", "data__height": 256, "data__width": 448}),
+        ("experts", {"model__expert": "high"}),
+    ],
+)
+def test_wan_loras_own_settings_calibrate_each_kind_of_model(root, tmp_path, name, changes):
+    settings = SPARSE | {"sparsity__density": 0, "sparsity__granule": 32, "sparsity__break_even": 1, "steps": 2}
+    config = variants.variant_config(root, name, **settings | changes)
+    assert (config.sparsity.tolerance, config.sparsity.dropped_keys) == (0.05, "first_order")
+    train(config, tmp_path)
+    assert json.loads((tmp_path / "warmup.json").read_text())["output_error"] <= 0.05
+    assert (calibration_of(tmp_path) > 0).all()
