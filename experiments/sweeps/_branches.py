@@ -55,7 +55,7 @@ def _phase(steps: int, frames: int, learning_rate: float) -> Changes:
 _SHORT_TO_LONG = (_phase(4000, 2, 1e-3), _phase(1000, 8, 5e-4), _phase(500, 32, 2.5e-4))
 _SIZES = {
     "cpu": Size("demo", {"data.width": 64}, ({"steps": 400},), 100, {0.125: 0.5, 0.25: 0.58}),  # 8 tiles
-    "gpu": Size("study", {}, _SHORT_TO_LONG, 300, {0.125: 0.5, 0.25: 0.63}),  # 264 tiles
+    "gpu": Size("study", {"validation.every": 100}, _SHORT_TO_LONG, 300, {0.125: 0.5, 0.25: 0.63}),  # 264 tiles
 }
 
 
@@ -72,15 +72,15 @@ def branches(size: Size, arms: Mapping[str, Changes]) -> Sweep:
         "sparsity.density": 0.0,
         "sparsity.dropped_keys": "pooled",
         "sparsity.switch_step": steps // 10 + 1,
-        "validation.every": steps // 3,
+        "validation.every": steps // 5,
         "validation.sample_every": steps,
         **size.changes,
     }
     trunk = [
         {
             "optimizer.warmup_steps": phase["steps"] // 20,
-            "validation.every": phase["steps"] // 4,
-            "validation.sample_every": phase["steps"],
+            "validation.every": phase["steps"] // 10,
+            "validation.sample_every": 0,
             **DENSE,
             **phase,
         }
