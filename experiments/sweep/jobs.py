@@ -16,7 +16,7 @@ from sparsereel.config.pretrained import default_shift, with_pretrained
 from sparsereel.errors import InputError
 from sparsereel.experiments import command_line
 from sparsereel.experiments.sweeps import Changes, Sweep
-from sparsereel.runs.changes import check_same_run, check_same_sources, source_digests
+from sparsereel.runs.changes import check_same_run, check_same_sources, newer_wan_defaults, source_digests
 from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.writers import writers_of
 from sparsereel.training import RunConfig
@@ -120,13 +120,9 @@ def _with_first_defaults(config: RunConfig, given: set[str], earlier: list[tuple
     """Returns the config with the defaults that the `earlier` runs had, so that a new arm is comparable with them."""
     if not earlier:
         return config
-    keys = {"data.windows", "data.deinterlace", "sparsity.dense_finish", "sparsity.tolerance"}
-    if config.sparsity.dropped_keys == "first_order":
-        keys.add("sparsity.dropped_keys")
+    keys = {"data.windows", "data.deinterlace", *newer_wan_defaults(config)}
     if config.flow.shift == default_shift(config):
         keys.add("flow.shift")
-    if config.lora.rank and not config.data.validation_share:
-        keys.add("data.validation_share")
     kept: dict[str, object] = {}
     for changes, own in earlier:
         settings = own.settings

@@ -36,14 +36,20 @@ def continued(run: Workdir, config: RunConfig) -> RunConfig:
         kept.append("steps")  # until the clips have been counted
     if not run.origin_file.exists():
         kept += [key for key in FIRST_RELEASE if given[key] != FIRST_RELEASE[key]]
-        kept += ["sparsity.dense_finish", "sparsity.tolerance"]
-        if config.sparsity.dropped_keys == "first_order":
-            kept.append("sparsity.dropped_keys")
-        if config.lora.rank and not config.data.validation_share:
-            kept.append("data.validation_share")
+        kept += newer_wan_defaults(config)
         if config.flow.shift != own["flow.shift"] and config.flow.shift == default_shift(config):
             kept.append("flow.shift")
     return config.changed({key: own[key] for key in kept})
+
+
+def newer_wan_defaults(config: RunConfig) -> list[str]:
+    """Returns the keys whose values in this config may come from changes to the Wan configs since sparsereel 0.1."""
+    keys = ["sparsity.dense_finish", "sparsity.tolerance"]
+    if config.sparsity.dropped_keys == "first_order":
+        keys.append("sparsity.dropped_keys")
+    if config.lora.rank and not config.data.validation_share:
+        keys.append("data.validation_share")
+    return keys
 
 
 def refuse_overridden_defaults(run: Workdir, config: RunConfig, given: Collection[str]) -> None:
