@@ -84,10 +84,12 @@ def main(arguments: list[str]) -> None:
     _show(config, plan.layers, costs)
     if recording:
         print(f"\nStage 2: every layer sparse, as recorded, at a mean density of {recording.density.mean():.2f}")
-        plan, costs = planner.plan(~sparse, recording.density, dict(enumerate(recording.selections)))
+        plan, costs = planner.plan(
+            ~sparse, recording.density, dict(enumerate(recording.selections)), None, recording.stretch
+        )
         _show(config, plan.layers, costs)
     elif predicted.any():
-        share = options.density if options["density"].present else config.sparsity.density or options.density
+        share = options.density if options["density"].present else config.sparsity.fixed_density or options.density
         print(f"\nStage 2: every head at density {share}, and at worst, with each device reading every key tile")
         plan, costs = planner.plan(predicted, np.where(predicted[:, None], share, density))
         _show(config, plan.layers, costs)

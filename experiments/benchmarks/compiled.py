@@ -22,7 +22,7 @@ from pallas_kernels.tokenwise.operands import Rotary
 from sparsereel.data.batches import Batch
 from sparsereel.engine.gradients import OptimizerStep
 from sparsereel.engine.layout import Layout
-from sparsereel.engine.network import Network
+from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.programs import LayerReport
 from sparsereel.engine.state import TrainState, abstract_state
 from sparsereel.errors import InputError
@@ -81,7 +81,8 @@ class _AbstractNetwork(Network):
         # A new parallel plan is made from real selections, so none may fall due on the step that is traced.
         super().__init__(config.changed({"parallel.replan_every": 2}), mesh)
 
-    def layout(self, plan: ParallelPlan | None) -> Layout:
+    def layout(self, parameters: Parameters) -> Layout:
+        plan = parameters.plan
         return Layout(None if plan is None else np.array(plan.placement, np.int32), self.rotary)  # type: ignore[arg-type]
 
     def _checked(self, plan: ParallelPlan | None, reports: list[LayerReport]) -> ParallelPlan | None:

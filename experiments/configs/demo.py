@@ -15,7 +15,7 @@ def get_config() -> ConfigDict:
     config.data.update(videos=BUNDLED_CLIPS, frames=8, height=32, width=32, batch_size=2)
     config.model.update(layers=3, heads=2, head_dim=32, ffn_dim=192, patch=(1, 4, 4), dtype="float32")
     config.model.update(text_dim=32, text_length=16, vocabulary=512, freq_dim=64)
-    config.sparsity.update(density=0.5, min_dense_steps=300, dropped_keys="ignored")
+    config.sparsity.update(density=0.5, min_dense_steps=300, dropped_keys="ignored", tile_stretches=(1,))
     config.predictor.update(tiles=2, queries=16)
     config.optimizer.update(learning_rate=4e-3, warmup_steps=20, decay_steps=800, ema=0.98)
     config.sampler.steps = 20

@@ -15,8 +15,9 @@ def get_config() -> ConfigDict:
     config.log_every = 10
     config.data.update(videos=BUNDLED_CLIPS, frames=16, height=96, width=160, batch_size=8)
     config.model.remat = "products"
-    # Budgets follow the DSV paper's own rule. The default cap on density, and pooled keys, are for longer videos.
+    # Budgets follow the DSV paper's own rule. The default cap, pooled keys and stretched tiles are for longer videos.
     config.sparsity.update(budget_rule="keys", min_dense_steps=2000, cap_density=1.0, dropped_keys="ignored")
+    config.sparsity.tile_stretches = (1,)
     config.optimizer.update(learning_rate=8e-4, decay_steps=6000, ema=0.995)
     config.flow.shift = 6.0  # Pixels are so redundant that a scene's layout is decided at very high noise.
     config.sampler.steps = 50

@@ -15,7 +15,7 @@ def get_config() -> ConfigDict:
     config.data.update(videos=BUNDLED_CLIPS, frames=8, height=32, width=32, batch_size=2)
     config.model.update(layers=4, heads=3, head_dim=16, ffn_dim=96, patch=(1, 4, 4), dtype="float32")
     config.model.update(text_dim=32, text_length=16, vocabulary=512, freq_dim=32)
-    config.sparsity.update(density=0.5, switch_step=3, dropped_keys="ignored")
+    config.sparsity.update(density=0.5, switch_step=3, dropped_keys="ignored", tile_stretches=(1,))
     config.predictor.update(rank=8, tiles=2, queries=16)
     config.optimizer.update(learning_rate=1e-3, warmup_steps=2)
     config.sampler.steps = 4

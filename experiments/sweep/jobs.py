@@ -18,6 +18,7 @@ from sparsereel.experiments import command_line
 from sparsereel.experiments.sweeps import Changes, Sweep
 from sparsereel.runs.changes import check_same_run, check_same_sources, newer_wan_defaults, source_digests
 from sparsereel.runs.checkpoints.folder import saved_steps
+from sparsereel.runs.workdir import FIRST_RELEASE
 from sparsereel.runs.writers import writers_of
 from sparsereel.training import RunConfig
 from sparsereel.training.objectives import objective_of
@@ -120,7 +121,7 @@ def _with_first_defaults(config: RunConfig, given: set[str], earlier: list[tuple
     """Returns the config with the defaults that the `earlier` runs had, so that a new arm is comparable with them."""
     if not earlier:
         return config
-    keys = {"data.windows", "data.deinterlace", *newer_wan_defaults(config)}
+    keys = {*FIRST_RELEASE, *newer_wan_defaults(config)}
     if config.flow.shift == default_shift(config):
         keys.add("flow.shift")
     kept: dict[str, object] = {}

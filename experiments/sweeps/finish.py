@@ -11,6 +11,7 @@ from sparsereel.experiments.sweeps._branches import DENSE, LORA, Size, branches
 def get_sweep(size: str = "cpu") -> Sweep:
     sized = Size.named(size)
     lora = {**LORA, "optimizer.learning_rate": 1e-3}
-    sparse = {**lora, "sparsity.tolerance": 0.05, **sized.after_warm_up(sized.arm_steps)}
-    arms: dict[str, Changes] = {f"finish={share}": {**sparse, "sparsity.dense_finish": share} for share in (0.0, 0.1)}
+    sparse = {**lora, "sparsity.dense_finish": 0.1, **sized.after_warm_up(sized.arm_steps)}
+    arms: dict[str, Changes] = {f"error={most}": {**sparse, "sparsity.tolerance": most} for most in (0.03, 0.05)}
+    arms["no_finish"] = {**arms["error=0.05"], "sparsity.dense_finish": 0.0}
     return branches(sized, {"dense": {**DENSE, **lora}, **arms})

@@ -30,7 +30,7 @@ def mean_of_tiles(by_query):
 
 @pytest.mark.parametrize("head", [0, 1])
 def test_each_figure_follows_its_definition(head):
-    queries, read = Queries.draw(GRID, 9, np.random.default_rng(0)), np.array([3, 12])
+    queries, read = Queries.draw(PROBE, 9, np.random.default_rng(0)), np.array([3, 12])
     oracle = Predictor(OracleRule(), {}, SelectionContext(budgets=read, slots=12, granule=PROBE.granule))
     figures, curves = jax.jit(lambda inputs: measure(PROBE, inputs, oracle, True, read, queries))(INPUTS)
 
@@ -71,7 +71,7 @@ def test_each_figure_follows_its_definition(head):
 
 @pytest.mark.parametrize(("grid", "size"), [(GRID, 8), ((1, 9, 20), 4)])
 def test_a_cube_is_neighbouring_tokens(grid, size):
-    places = token_positions(grid)[Queries.draw(grid, 2, np.random.default_rng(0)).cubes]
+    places = token_positions(grid)[Queries.draw(PROBE._replace(grid=grid), 2, np.random.default_rng(0)).cubes]
     assert all(len(np.unique(cube, axis=0)) == size and np.ptp(cube, axis=0).max() == 1 for cube in places)
 
 

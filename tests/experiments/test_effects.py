@@ -26,6 +26,8 @@ OTHER_VALUES = {
     "data.prompts": "/other.txt",
     "sparsity.dense_finish": 0.5,
     "sparsity.tolerance": 0.1,
+    "sparsity.mean_density": 0.1,
+    "sparsity.tile_stretches": (1, 2),
     "data.image_encoder": "/other",
     "data.given_frames": "first",
     "model.expert": "high",
@@ -162,7 +164,7 @@ def test_some_command_reads_each_key():
         (["train", *flags(sparsity__cap_density=0.1)], "sparsity.density fixes every budget"),
         (
             ["train", *flags(sparsity__mass=0.5, sparsity__density=0.0, sparsity__tolerance=0.1)],
-            "sparsity.tolerance sets the budgets",
+            "sparsity.tolerance or mean_density sets the budgets",
         ),
         (["train", *flags(offload__mode="stream", model__remat="products")], "keeps only each block's inputs"),
         (["train", *flags(data__validation_share=0, validation__every=2)], "no clip is held out"),

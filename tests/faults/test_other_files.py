@@ -110,7 +110,7 @@ def test_resuming_refuses_other_first_weights_and_remembers_its_own(unbroken, co
 def test_a_run_of_the_first_release_keeps_the_defaults_that_it_began_with(copy):
     (copy / "run.json").unlink()
     stored = dataclasses.asdict(config())
-    del stored["data"]["windows"], stored["data"]["deinterlace"]
+    del stored["data"]["windows"], stored["data"]["deinterlace"], stored["sparsity"]["tile_stretches"]
     (copy / "config.json").write_text(json.dumps(stored))
     Figure().savefig(copy / "curves.png")
     for steps in (9, 10):
@@ -119,6 +119,7 @@ def test_a_run_of_the_first_release_keeps_the_defaults_that_it_began_with(copy):
     with pytest.raises(SystemExit, match=r"with a changed data.deinterlace"):
         cli.main(arguments(copy, data__deinterlace=True))
     wans_today = config(sparsity__dense_finish=0.1, sparsity__tolerance=0.05, sparsity__dropped_keys="first_order")
+    wans_today = wans_today.changed({"sparsity.tile_stretches": (1, 4, 16)})
     assert continued(Workdir(copy), wans_today).sparsity == config().sparsity
 
 

@@ -47,6 +47,7 @@ def learned(run):
 
 def _pixels():
     small = {"model__heads": 2, "model__head_dim": 8, "model__ffn_dim": 16, "model__vocabulary": 32, "steps": 4}
+    small["sparsity__tile_stretches"] = (16,)
     return config(
         **small, mesh__context=2, parallel__strategy="sequence", data__zoom=1, sparsity__dropped_keys="pooled"
     )

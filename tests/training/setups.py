@@ -98,7 +98,7 @@ def step_gradients(network, state):
 def block_inputs(network, parameters, batch):
     """The first block's spec, inputs and routing, as shapes."""
     inputs, _ = noisy_inputs.eval_shape(network.model.config, batch, fixed_noise(len(batch.video), 3))
-    layout = network.layout(parameters.plan)
+    layout = network.layout(parameters)
     x, embeddings = programs.stem.eval_shape(network.model, parameters.weights.stem, inputs, layout.placement)
     spec, routing = network.layer(parameters, 0, phase=np.float32(0))
     return spec, BlockInputs(parameters.weights.blocks[0], x, embeddings, Positions(layout.rotary)), routing

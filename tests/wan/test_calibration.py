@@ -71,9 +71,10 @@ def test_the_budgets_last_through_profiles_resuming_and_an_exported_predictor(ro
     export(run, file := tmp_path / "a.safetensors", format="predictor")
     taken = {"predictor__init_from": file, "predictor__warmup_steps": 0}
     assert apart(sample(None, "a kite", config=calibrating(root, 0, **taken)), sample(run, "a kite")) <= 1
-    for tolerance, wanted in ((TOLERANCE, calibration_of(run)), (0, None)):
+    for tolerance in (0.9, 0):  # a run that takes the predictors finds budgets by its own settings
         train(calibrating(root, tolerance, **taken), tmp_path / str(tolerance))
-        np.testing.assert_equal(calibration_of(tmp_path / str(tolerance)), wanted)
+    assert 0 < calibration_of(tmp_path / "0.9").mean() < calibration_of(run).mean()
+    assert calibration_of(tmp_path / "0") is None
 
 
 @slow
@@ -84,9 +85,17 @@ def test_a_mesh_and_streaming_find_the_same_budgets(root, run, tmp_path, changes
     np.testing.assert_array_equal(calibration_of(tmp_path), calibration_of(run))
 
 
-def test_it_needs_trained_predictors(root, tmp_path):
-    with pytest.raises(InputError, match="measures trained predictors"):
-        train(calibrating(root, predictor__warmup_steps=0), tmp_path)
+@slow
+@pytest.mark.parametrize("changes", [{}, {"predictor__warmup_steps": 0, "sparsity__switch_step": 2}], ids=str)
+def test_a_mean_density_is_shared_out_unevenly_after_a_warm_up_or_at_a_switch(root, tmp_path, changes):
+    train(calibrating(root, 0, sparsity__mean_density=0.25, steps=2, **changes), tmp_path)
+    assert 0.2 < read_metrics(tmp_path)[-1]["density"] <= 0.25 and np.ptp(calibration_of(tmp_path))
+
+
+@pytest.mark.parametrize("key", ["tolerance", "mean_density"])
+def test_it_needs_trained_predictors(root, tmp_path, key):
+    with pytest.raises(InputError, match=f"sparsity.{key} measures trained predictors"):
+        train(calibrating(root, predictor__warmup_steps=0, **{f"sparsity__{key}": 0.1}), tmp_path)
 
 
 @slow
@@ -105,3 +114,19 @@ def test_wan_loras_own_settings_calibrate_each_kind_of_model(root, tmp_path, nam
     train(config, tmp_path)
     assert json.loads((tmp_path / "warmup.json").read_text())["output_error"] <= 0.05
     assert (calibration_of(tmp_path) > 0).all()
+
+
+@slow
+@pytest.mark.parametrize("name", ["image", "5b"])
+def test_given_frames_follow_their_tokens_into_stretched_tiles(root, tmp_path, name):
+    settings = SPARSE | {
+        "data__given_frames": "first",
+        "sparsity__density": 1.0,
+        "data__height": 256,
+        "data__width": 448,
+    }
+    for stretch in (1, 16):
+        config = variants.variant_config(root, name, **settings, sparsity__tile_stretches=(stretch,), steps=3)
+        train(config, tmp_path / str(stretch))
+    cubes, long = ([(row["loss"], row["grad_norm"]) for row in read_metrics(tmp_path / n)] for n in ("1", "16"))
+    np.testing.assert_allclose(long, cubes, rtol=1e-3)

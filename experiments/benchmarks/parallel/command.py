@@ -73,8 +73,9 @@ def _make_cpu_devices(count: int) -> None:
 
 def _count_bytes(recording: Recording, devices: int) -> dict[str, Any]:
     layers, samples, head_count = recording.selections.shape[:3]
-    default, frames = default_placement(math.prod(recording.grid), devices), frame_placement(recording.grid, devices)
-    placed = place_tiles(list(recording.selections[:, [samples // 2]]), recording.grid, devices, default)
+    grid, stretch = recording.grid, recording.stretch
+    default, frames = default_placement(math.prod(grid), devices), frame_placement(grid, devices, stretch)
+    placed = place_tiles(list(recording.selections[:, [samples // 2]]), grid, devices, default, stretch)
     others = np.delete(recording.selections, samples // 2, axis=1)
     traffic = Traffic(devices, head_count, len(default) // devices, recording.head_dim)
     low_rank = layers * traffic.low_rank_keys(PredictorConfig().rank)

@@ -36,6 +36,12 @@ class Probe(NamedTuple):
     grid: Grid
     granule: int  # keys in a key block
     mass: float  # the share of a query's attention that its critical keys hold
+    stretch: int = 1  # of the tiles
+
+    @property
+    def positions(self) -> Int[np.ndarray, "N 3"]:
+        """Returns the (frame, row, column) of each token, in the order in which the layers hold them."""
+        return token_positions(self.grid, self.stretch)
 
     @property
     def granules(self) -> int:
@@ -54,8 +60,8 @@ class Queries(NamedTuple):
     cubes: Int[Array, "cubes 8"]  # tokens; fewer where the grid has a side of 1
 
     @classmethod
-    def draw(cls, grid: Grid, tiles: int, rng: np.random.Generator) -> "Queries":
-        positions = token_positions(grid)
+    def draw(cls, probe: Probe, tiles: int, rng: np.random.Generator) -> "Queries":
+        grid, positions = probe.grid, probe.positions
         sides = np.minimum(grid, 2)
         available = count_runs(len(positions))
         token_at = np.empty(grid, np.int32)
@@ -125,7 +131,7 @@ def follow_query(
 def _measure_head(
     probe: Probe, q: Float[Array, "N D"], k: Float[Array, "N D"], queries: Queries
 ) -> tuple[dict[str, Float[Array, ""]], Float[Array, " points"]]:
-    tokens, positions = len(k), jnp.asarray(token_positions(probe.grid))
+    tokens, positions = len(k), jnp.asarray(probe.positions)
     key_budgets = np.ceil(probe.budgets / probe.granules * tokens).astype(int)
 
     def measure_tile(tile: Array) -> tuple[dict[str, Array], Array]:
@@ -174,6 +180,6 @@ def _critical_keys(weights: Float[Array, "Q N"], mass: float) -> tuple[Bool[Arra
 
 def _nearness(probe: Probe, tiles: Int[Array, " S"]) -> Float[Array, "S granules"]:
     """Scores each key block by how near it lies to each query tile on the token grid."""
-    positions = jnp.asarray(token_positions(probe.grid), jnp.float32)[None]
+    positions = jnp.asarray(probe.positions, jnp.float32)[None]
     centres, granule_centres = (run_means(positions, run, WHOLE)[0] for run in (TILE, probe.granule))
     return -jnp.square(centres[tiles, None] - granule_centres).sum(-1)

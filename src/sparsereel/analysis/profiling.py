@@ -26,7 +26,7 @@ from sparsereel.engine.inspection import visit
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.programs import BlockInputs, LayerSpec, Routing
 from sparsereel.errors import InputError
-from sparsereel.geometry.token_order import Grid, to_grid, token_positions
+from sparsereel.geometry.token_order import Grid
 from sparsereel.model.blocks import Block
 from sparsereel.parallel.mesh import BY_SAMPLE
 from sparsereel.parallel.processes import all_devices
@@ -131,7 +131,6 @@ class _Profiler:
 
     def __post_init__(self) -> None:
         config = self.network.config
-        self._probe = Probe(config.grid, config.sparsity.granule, config.sparsity.mass)
         self._layers = [layer for layer, own in enumerate(config.layers) if own.kind.follows_planner]
         if not self._layers:
             raise InputError(f"attention.kind={config.attention.kind} has no dense or DSV layer to profile")
@@ -143,8 +142,8 @@ class _Profiler:
         self, parameters: Parameters, clip: int, level: float, tiles: int, step: int
     ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
         """Yields each layer's rows of `Trace.heads` and of `Trace.curves`, for one clip at one noise level."""
-        probe, heads = self._probe, np.arange(self.network.config.model.heads)
-        queries = Queries.draw(probe.grid, tiles, np.random.default_rng(clip))
+        probe, heads = self._probe(parameters), np.arange(self.network.config.model.heads)
+        queries = Queries.draw(probe, tiles, np.random.default_rng(clip))
         budgets = np.rint(self.network.densities(parameters.sparsity)[1] * probe.granules).astype(np.int32)
         found: dict[int, Statistics] = self._apply_to_layers(
             parameters, clip, level, measure, lambda layer: (budgets[layer], queries)
@@ -158,10 +157,10 @@ class _Profiler:
 
     def example(self, parameters: Parameters, level: float, candidates: pd.DataFrame) -> Example:
         """Returns the followed query's attention in each layer's sparsest head among these rows of `Trace.heads`."""
-        network, probe = self.network, self._probe
+        network, probe = self.network, self._probe(parameters)
         query_frame = self.query[0]
         chosen = candidates.sort_values("key_sparsity").groupby("layer").last()
-        token = np.int32(np.flatnonzero((token_positions(probe.grid) == self.query).all(-1))[0])
+        token = np.int32(np.flatnonzero((probe.positions == self.query).all(-1))[0])
         heads = chosen["head"]
         found = self._apply_to_layers(parameters, 0, level, follow_query, lambda layer: (np.int32(heads[layer]), token))
         stride = math.ceil(probe.grid[0] / _EXAMPLE_FRAMES)
@@ -171,7 +170,9 @@ class _Profiler:
             if parameters.sparsity is not None and layer in network.predicted_layers:
                 budget = parameters.sparsity.budgets[network.predicted_layers.index(layer), heads[layer]]
             selected = np.isin(np.arange(len(weights)) // probe.granule, np.argsort(-ranking, kind="stable")[:budget])
-            maps.append(to_grid(jax.numpy.stack([weights * len(weights), selected]), probe.grid)[:, frames])
+            on_grid = np.empty((2, *probe.grid), np.float32)
+            on_grid[:, *probe.positions.T] = weights * len(weights), selected
+            maps.append(on_grid[:, frames])
         attention, selected = np.swapaxes(maps, 0, 1)
         video = self.dataset.validation_batch(range(1)).video[0]
         pictures = grid_pictures(network.config, self.dataset.validation_clip(0), video)[frames]
@@ -188,6 +189,10 @@ class _Profiler:
             selected > 0,
         )
 
+    def _probe(self, parameters: Parameters) -> Probe:
+        config = self.network.config
+        return Probe(config.grid, config.sparsity.granule, config.sparsity.mass, self.network.tile_stretch(parameters))
+
     def _apply_to_layers(
         self, parameters: Parameters, clip: int, level: float, function: Callable[..., Any], more: Callable[[int], Any]
     ) -> dict[int, Any]:
@@ -201,7 +206,7 @@ class _Profiler:
         layers = iter(self._layers)
 
         def apply(spec: LayerSpec, *block: Any) -> Any:
-            return _on_whole_video(spec, self._probe, function, *block, more(next(layers)))
+            return _on_whole_video(spec, self._probe(parameters), function, *block, more(next(layers)))
 
         return visit(self.network, parameters, inputs, self._layers, apply)
 

@@ -30,6 +30,7 @@ class Recording:
     head_dim: int
     density: Float[np.ndarray, "layers H"]
     selections: Int[np.ndarray, "layers samples H tiles bytes"]  # each layer's `Selections`
+    stretch: int = 1  # of the tiles
 
     def save(self, path: Path) -> None:
         with replacing(path) as partial, partial.open("wb") as file:
@@ -48,13 +49,16 @@ class Recording:
     def load(cls, path: Path) -> "Recording":
         try:
             with np.load(path) as saved:
-                grid, head_dim, density, selections = (saved[field.name] for field in dataclasses.fields(cls))
+                grid, head_dim, density, selections = (
+                    saved[key] for key in ("grid", "head_dim", "density", "selections")
+                )
+                stretch = int(saved.get("stretch", 1))
             tiles = count_runs(int(grid.prod()), TILE)
             if selections.shape != (len(density), selections.shape[1], density.shape[1], tiles, count_runs(tiles, 8)):
                 raise ValueError("its arrays' shapes do not agree")
         except (ValueError, KeyError, IndexError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise InputError(f"{path} is not a recording of selections: {error}") from error
-        return cls(tuple(grid.tolist()), int(head_dim), density, selections)
+        return cls(tuple(grid.tolist()), int(head_dim), density, selections, stretch)
 
 
 def record_selections(workdir: str | Path, samples: int) -> Recording:
@@ -75,6 +79,5 @@ def record_selections(workdir: str | Path, samples: int) -> Recording:
         own_noise: Noise = jax.tree.map(lambda x, sample=sample: x[sample : sample + 1], noise)
         inputs, _ = noisy_inputs(network.model.config, clip, own_noise)
         recorded.append(list(layer_selections(network, parameters._replace(sparsity=sparsity), inputs).values()))
-    return Recording(
-        config.grid, config.model.head_dim, network.densities(sparsity)[1], np.concatenate(recorded, axis=1)
-    )
+    density, selections = network.densities(sparsity)[1], np.concatenate(recorded, axis=1)
+    return Recording(config.grid, config.model.head_dim, density, selections, network.tile_stretch(parameters))

@@ -44,10 +44,6 @@ class LayerContext:
     exchange: ParallelAttention | None = None  # how the planner shares this layer out, under context parallelism
     report: AttentionReport = dataclasses.field(default_factory=AttentionReport)
 
-    def attending_densely(self) -> "LayerContext":
-        """Returns the context in which a DSV layer reads every key."""
-        return dataclasses.replace(self, sparse=None)
-
     def on_whole_video(self) -> "LayerContext":
         """Returns the context for inputs that have been gathered."""
         predictor = None if self.predictor is None else self.predictor.on_whole_video()

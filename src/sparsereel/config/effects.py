@@ -87,7 +87,7 @@ NO_SPARSE_LAYER = (
 )
 _DSV_ALONE = "sparsity.density sparsity.budget_rule sparsity.cap_* sparsity.dropped_keys sparsity.dispatch "
 _DSV_ALONE += "sparsity.break_even sparsity.switch_* sparsity.min_dense_steps sparsity.profile_* sparsity.smoothing"
-_DSV_ALONE += " sparsity.dense_finish sparsity.tolerance"
+_DSV_ALONE += " sparsity.dense_finish sparsity.tolerance sparsity.mean_density sparsity.tile_stretches"
 _CONDITIONS = (
     _Condition("sparsity.mass sparsity.granule", _predicts, NO_SPARSE_LAYER, but_not_in="profile"),
     _Condition(f"{_DSV_ALONE} predictor.* sampler.dense_steps", _predicts, NO_SPARSE_LAYER),
@@ -101,14 +101,25 @@ _CONDITIONS = (
     _Condition("attention.match_reach", _kind_takes("match_reach"), "attention.kind has no matched layer"),
     _Condition("attention.backend", lambda c: c.attention_kinds != [Dense()], "every layer attends densely"),
     _Condition(
-        "sparsity.cap_* sparsity.budget_rule sparsity.dispatch sparsity.break_even sparsity.tolerance",
+        "sparsity.cap_* sparsity.budget_rule sparsity.dispatch sparsity.break_even sparsity.tolerance "
+        "sparsity.mean_density",
         lambda c: not c.sparsity.density,
         "sparsity.density fixes every budget. Set it to 0 to leave them to the profiler",
     ),
     _Condition(
+        "sparsity.tolerance sparsity.dispatch sparsity.break_even",
+        lambda c: not c.sparsity.mean_density,
+        "sparsity.mean_density says how much is read. Set it to 0 first",
+    ),
+    _Condition(
+        "sparsity.tile_stretches",
+        lambda c: c.can_stretch_tiles or c.sparsity.tile_stretches == (1,),
+        "tiles are stretched only if every layer is dense or dsv, with a built-in predictor and no convolution",
+    ),
+    _Condition(
         "sparsity.cap_* sparsity.budget_rule sparsity.mass",
         lambda c: not c.calibrates,
-        "sparsity.tolerance sets the budgets. Set it to 0 to leave them to the profiler",
+        "sparsity.tolerance or mean_density sets the budgets. Set both to 0 to leave them to the profiler",
         but_not_in="sample parity profile",  # these take a checkpoint's or a predictor file's budgets as they are
     ),
     _Condition("sparsity.break_even", lambda c: c.sparsity.dispatch, "sparsity.dispatch is off"),
@@ -168,7 +179,9 @@ _CONDITIONS = (
     ),
     _Condition(
         "validation.batches",
-        lambda c: (c.data.validation_share and c.validation.every) or c.warmup_steps,
+        lambda c: (
+            (c.data.validation_share and c.validation.every) or c.warmup_steps or c.calibrates or c.chooses_stretch
+        ),
         "data.validation_share or validation.every is 0",
     ),
     _Condition("validation.prompts", lambda c: c.validation.sample_every, "validation.sample_every is 0"),

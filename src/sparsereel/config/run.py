@@ -12,7 +12,7 @@ import numpy as np
 
 from pallas_kernels import TILE
 from sparsereel import extensions
-from sparsereel.attention import AttentionKind
+from sparsereel.attention import DSV, AttentionKind, Dense
 from sparsereel.attention.layer import LayerKind, layer_kinds
 from sparsereel.conditions import FIRST_FRAME, GIVEN_FRAMES, IMAGE_TOKENS, Conditions
 from sparsereel.config.conversion import convert, flatten
@@ -272,7 +272,28 @@ class RunConfig:
     @property
     def calibrates(self) -> bool:
         """Whether the budgets are set by measuring the output's error, and not by the profiler or a fixed density."""
-        return bool(self.sparsity.tolerance) and self.predicts and not self.sparsity.density
+        return self.sparsity.calibrates and self.predicts
+
+    @property
+    def calibration_step(self) -> int:
+        """The step after which any budgets are calibrated: the warm-up's last, the last before a set switch, or 0."""
+        return self.warmup_steps or max(self.sparsity.switch_step - 1, 0)
+
+    def reads_grid(self, layer: int) -> bool:
+        """Returns whether this layer's attention may depend on where the model's order puts each token."""
+        attention = self.layers[layer]
+        has_users_rule = attention.kind.predicts and type(self.selection_rule) not in RULES.values()
+        return attention.convolves or has_users_rule or type(attention.kind) not in (Dense, DSV)
+
+    @property
+    def can_stretch_tiles(self) -> bool:
+        """Whether the layers can take the tokens in any order."""
+        return not any(map(self.reads_grid, range(self.model.layers)))
+
+    @property
+    def chooses_stretch(self) -> bool:
+        """Whether training measures which of `sparsity.tile_stretches` suits the model."""
+        return self.predicts and self.can_stretch_tiles and len(self.sparsity.tile_stretches) > 1
 
     @property
     def distils(self) -> bool:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 from pallas_kernels.shapes import Array, Float
 from sparsereel.engine import programs
-from sparsereel.engine.programs import BlockInputs, Placement, ShardedModel
+from sparsereel.engine.layout import Layout
+from sparsereel.engine.programs import BlockInputs, ShardedModel
 from sparsereel.model.blocks import Embeddings, ModelInputs, Positions
 from sparsereel.model.parts import Parts, Tree
 from sparsereel.offload import OffloadConfig
@@ -29,7 +30,7 @@ class ForwardPass(NamedTuple):
     inputs: ModelInputs
     embeddings: Embeddings
     positions: Positions
-    placement: Placement
+    layout: Layout
     # Each block's input and activations, and last the output layer's input.
     kept: list[tuple[Float[Array, "B N W"], Any]]
 
@@ -44,6 +45,7 @@ def backward_pass(
     """Runs the output layer, the blocks and the stem backward, and empties `forward.kept`."""
     parts, embeddings, positions = forward.weights.flat(), forward.embeddings, forward.positions
     prefetcher, last = LayerPrefetcher(offload), len(parts) - 1
+    placement, d_prediction = forward.layout.placement, forward.layout.returning(d_prediction)
 
     def needs() -> Iterator[tuple[Tree, Tree, Tree]]:
         for part in range(last, -1, -1):
@@ -53,7 +55,7 @@ def backward_pass(
     arriving = prefetcher.prefetch(needs())
     weights, (x, _), needed = next(arriving)
     inputs = BlockInputs(weights, x, embeddings, positions)
-    gradients, d_x, d_embeddings = programs.head_backward(model, inputs, forward.placement, d_prediction)
+    gradients, d_x, d_embeddings = programs.head_backward(model, inputs, placement, d_prediction)
     prefetcher.track(into.consume(last, gradients, needed))
     for part in range(last - 1, 0, -1):
         weights, (x, activations), needed = next(arriving)
@@ -62,5 +64,5 @@ def backward_pass(
         gradients, d_x, d_embeddings = programs.block_backward(inputs, activations, d_x, d_embeddings)
         prefetcher.track(into.consume(part, gradients, needed))
     weights, _, needed = next(arriving)
-    gradients = programs.stem_backward(model, weights, forward.inputs, forward.placement, (d_x, d_embeddings))
+    gradients = programs.stem_backward(model, weights, forward.inputs, placement, (d_x, d_embeddings))
     prefetcher.track(into.consume(0, gradients, needed))

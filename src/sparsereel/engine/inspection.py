@@ -18,7 +18,7 @@ from sparsereel.engine.programs import BlockInputs, LayerReport, LayerSpec, Rout
 from sparsereel.errors import InputError
 from sparsereel.model.blocks import Block, ModelInputs
 from sparsereel.parallel.attention import tiles_read
-from sparsereel.parallel.mesh import BY_SAMPLE, SHARED
+from sparsereel.parallel.mesh import BY_SAMPLE, BY_SAMPLE_AND_TOKEN
 from sparsereel.parallel.selections import Selections
 from sparsereel.sparsity import AttentionInputs
 
@@ -68,17 +68,13 @@ def visit(
 
 
 @_program
-def attention_error(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> Float[Array, "H 2"]:
-    """Returns the squared norms of each head's difference from dense attention, and of the latter."""
+def attention_output(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> Float[Array, "B N H D"]:
+    """Returns each head's output. The tokens are where the devices hold them, and any padding is 0."""
 
-    def measure(block: Block, inputs: AttentionInputs, context: LayerContext) -> Array:
-        sparse, dense = (
-            context.shard.mask(block.local(inputs, own).astype(jnp.float32), 0, axis=1)
-            for own in (context, context.attending_densely())
-        )
-        return context.shard.mean(jnp.stack([jnp.square(x).sum((0, 1, 3)) for x in (sparse - dense, dense)], axis=1))
+    def attend(block: Block, inputs: AttentionInputs, context: LayerContext) -> Array:
+        return context.shard.mask(block.local(inputs, context), 0, axis=1)
 
-    return programs.inspect_block(spec, measure, inputs, routing, results=SHARED)
+    return programs.inspect_block(spec, attend, inputs, routing, results=BY_SAMPLE_AND_TOKEN)
 
 
 @_program

@@ -15,7 +15,6 @@ from pallas_kernels import BackendError, fp8
 from pallas_kernels.dense import dense_backend
 from pallas_kernels.shapes import Array, Bool, Float, Int
 from pallas_kernels.tiles import TILE, count_runs
-from sparsereel.attention import DSV, Dense
 from sparsereel.config.run import RunConfig
 from sparsereel.engine import programs
 from sparsereel.engine.backward import ForwardPass, GradientConsumer, backward_pass
@@ -33,7 +32,6 @@ from sparsereel.planning.remat import with_remat_here
 from sparsereel.planning.resources import make_planner, make_sampling_planner
 from sparsereel.sparsity.attention import count_slots, sparse_backend
 from sparsereel.sparsity.dispatcher import Dispatcher
-from sparsereel.sparsity.predictor import RULES
 from sparsereel.sparsity.rules import Weights
 from sparsereel.sparsity.stages import SparsityState, Stages
 
@@ -112,6 +110,7 @@ class Network:
         )
         self.stages = Stages(config.sparsity, dispatcher, count_runs(self.tokens, granule))
         self._own_density = np.array([layer.kind.density(config.grid) for layer in config.layers], float)
+        self._can_stretch = config.can_stretch_tiles
         self._lay_out = functools.lru_cache(1)(functools.partial(lay_out, self.mesh, config.grid, model.head_dim))
 
     @functools.cached_property
@@ -149,8 +148,9 @@ class Network:
         if self.config.mesh.context == 1 or self.needs_plan(parameters):
             parameters = self.with_worst_case_plan(parameters)
         weights, offload = parameters.weights, self.config.offload
-        inputs = with_first_frame_pinned(inputs, self.config.grid, self.model.config.patch)
-        placement, rotary = self.layout(parameters.plan)
+        layout = self.layout(parameters)
+        inputs = layout.entering(with_first_frame_pinned(inputs, self.config.grid, self.model.config.patch))
+        placement, rotary = layout.placement, layout.rotary
         index = None if inputs.timestep_index is None else programs.placed(self.model, inputs.timestep_index, placement)
         reads_words = self.model.config.vocabulary and any(kind.reads_words for kind in self.config.attention_kinds)
         positions = Positions(rotary, index, inputs.conditions.per_sample["text"] if reads_words else None)
@@ -173,7 +173,7 @@ class Network:
             plan = self._checked(parameters.plan, reports)
             if plan == parameters.plan:
                 kept.append((x, None))
-                return ForwardPass(weights, inputs, embeddings, positions, placement, kept), Reports(reports, plan)
+                return ForwardPass(weights, inputs, embeddings, positions, layout, kept), Reports(reports, plan)
             _logger.info("more key tiles were wanted than an exchange had room for: redoing the pass with more")
             parameters = parameters._replace(plan=plan)
 
@@ -181,7 +181,8 @@ class Network:
         """Returns the prediction, by running the output layer on what `forward` gave."""
         weights = to_device(forward.weights.head) if self.config.offload.active else forward.weights.head
         (x, _), index = forward.kept[-1], forward.positions.timestep_index
-        return programs.head(self.model, weights, x, forward.embeddings, index, forward.placement)
+        prediction = programs.head(self.model, weights, x, forward.embeddings, index, forward.layout.placement)
+        return forward.layout.leaving(prediction)
 
     def predicted_tokens(self, inputs: ModelInputs) -> Int[np.ndarray, " M"] | None:
         """Returns the tokens whose prediction counts, or None for all. Those of a pinned first frame do not."""
@@ -190,10 +191,10 @@ class Network:
     def layer(self, parameters: Parameters, layer: int, phase: Array | None = None) -> tuple[LayerSpec, Routing]:
         """Returns what is static about a block under these parameters, and the data that routes its attention."""
         config, attention, parallel = self.config, self.config.layers[layer], parameters.plan
-        grid = config.grid if self._reads_grid(layer) else None
+        grid = config.grid if config.reads_grid(layer) else None
         spec = LayerSpec(self.model, attention, grid, config.attention.backend, config.attention.deterministic)
         spec = spec._replace(remat=self._remat[layer])
-        routing = Routing(placement=self.layout(parallel).placement)
+        routing = Routing(placement=self.layout(parameters).placement)
         if parallel is not None and attention.kind.uses_exchange:
             spec = spec._replace(split=parallel.layers[layer].split)
             routing = routing._replace(head_places=np.array(parallel.layers[layer].head_places, np.int32))
@@ -210,8 +211,14 @@ class Network:
             spec = spec._replace(sparse=config.sparse_options(count_slots(self.stages.granules, int(budgets.max()))))
         return spec, routing._replace(predictor=parameters.predictors[own], budgets=budgets, phase=phase)
 
-    def layout(self, plan: ParallelPlan | None) -> Layout:
-        return self._lay_out(None if plan is None else plan.placement)
+    def layout(self, parameters: Parameters) -> Layout:
+        plan = parameters.plan
+        return self._lay_out(None if plan is None else plan.placement, self.tile_stretch(parameters))
+
+    def tile_stretch(self, parameters: Parameters) -> int:
+        """Returns how many times as long in frames as in rows or columns the layers' tiles are."""
+        stretch = None if parameters.sparsity is None else parameters.sparsity.tile_stretch
+        return int(stretch) if stretch and self._can_stretch else 1
 
     def densities(
         self, sparsity: SparsityState | None
@@ -250,11 +257,6 @@ class Network:
         """Repeats samples until the data axis divides them."""
         spare = -len(inputs.tokens) % self.config.mesh.data
         return jax.tree.map(lambda x: jnp.concatenate([x, *[x[:1]] * spare]), inputs) if spare else inputs
-
-    def _reads_grid(self, layer: int) -> bool:
-        attention = self.config.layers[layer]
-        has_users_rule = attention.kind.predicts and type(self.config.selection_rule) not in RULES.values()
-        return attention.convolves or has_users_rule or type(attention.kind) not in (Dense, DSV)
 
     def _profile(self, spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> Any:
         # One compiled profile serves every stage and split, unless it has to make the rule's own lists.

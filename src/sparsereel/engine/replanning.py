@@ -19,7 +19,7 @@ def replan(network: Network, parameters: Parameters, inputs: ModelInputs) -> Par
     recorded = layer_selections(network, parameters, inputs) if sparse.any() else {}
 
     def decide() -> dict[str, Any]:
-        plan, costs = network.planner.plan(sparse, density, recorded, parameters.plan)
+        plan, costs = network.planner.plan(sparse, density, recorded, parameters.plan, network.tile_stretch(parameters))
         if not network.planner.fits(costs):
             _logger.warning("by the memory model, no split fits cluster.memory_gb: `sparsereel plan` has the figures")
         return plan.to_json()

@@ -15,11 +15,13 @@ _SMALLEST_REGION = 8
 
 
 @functools.lru_cache(maxsize=32)
-def token_positions(grid: Grid) -> Int[np.ndarray, "N 3"]:
+def token_positions(grid: Grid, stretch: int = 1) -> Int[np.ndarray, "N 3"]:
     """Returns the (frame, row, column) of each token, in the model's order.
 
     The grid is cut across its longest side, again and again, always after a whole number of tiles. So no axis is padded
     and only the last tile is partial. The cuts go on inside tiles, which makes shorter runs compact too.
+
+    A `stretch` gives another order, whose tiles are about that many times as long in frames as in rows or columns.
     """
     positions = np.indices(grid).reshape(3, -1).T.copy()
     regions = [positions]
@@ -27,7 +29,7 @@ def token_positions(grid: Grid) -> Int[np.ndarray, "N 3"]:
         region = regions.pop()
         if len(region) <= _SMALLEST_REGION:
             continue
-        longest_first = np.argsort(-np.ptp(region, axis=0), kind="stable")
+        longest_first = np.argsort(-np.ptp(region, axis=0) / (stretch, 1, 1), kind="stable")
         region[:] = region[np.lexsort(region.T[longest_first[::-1]])]
         unit = TILE if len(region) > TILE else 1 << ((len(region) - 1).bit_length() - 1)
         regions += np.split(region, [unit * (math.ceil(len(region) / unit) // 2)])
@@ -40,6 +42,11 @@ def run_centres(grid: Grid, run: int = TILE) -> Float[np.ndarray, "runs 3"]:
     positions = token_positions(grid)
     starts = np.arange(0, len(positions), run)
     return np.add.reduceat(positions, starts) / np.diff(starts, append=len(positions))[:, None]
+
+
+def stretched_order(grid: Grid, stretch: int) -> Int[np.ndarray, " N"]:
+    """Returns the place, in the model's order, of each token of the order with this stretch."""
+    return np.argsort(_raster_indices(grid))[_raster_indices(grid, stretch)].astype(np.int32)
 
 
 def to_tokens(video: Float[Array, "B T Y X C"], patch: Grid) -> Float[Array, "B N P"]:
@@ -88,5 +95,5 @@ _reorder.defvjp(
 )
 
 
-def _raster_indices(grid: Grid) -> Int[np.ndarray, " N"]:
-    return np.ravel_multi_index(tuple(token_positions(grid).T), grid).astype(np.int32)
+def _raster_indices(grid: Grid, stretch: int = 1) -> Int[np.ndarray, " N"]:
+    return np.ravel_multi_index(tuple(token_positions(grid, stretch).T), grid).astype(np.int32)

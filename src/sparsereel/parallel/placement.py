@@ -33,15 +33,18 @@ def default_placement(tokens: int, devices: int) -> tuple[int, ...]:
     return tuple(range(devices * count_runs(count_runs(tokens), devices)))
 
 
-def frame_placement(grid: Grid, devices: int) -> tuple[int, ...]:
+def frame_placement(grid: Grid, devices: int, stretch: int = 1) -> tuple[int, ...]:
     """Returns the placement that gives each device consecutive frames, as nearly as whole tiles allow."""
-    return tuple(np.lexsort(_tile_centres(grid, devices).T[::-1]).tolist())
+    return tuple(np.lexsort(_tile_centres(grid, devices, stretch).T[::-1]).tolist())
 
 
-def place_tiles(layers: Sequence[Selections], grid: Grid, devices: int, current: Sequence[int]) -> tuple[int, ...]:
+def place_tiles(
+    layers: Sequence[Selections], grid: Grid, devices: int, current: Sequence[int], stretch: int = 1
+) -> tuple[int, ...]:
     """Returns the best of several placements, each improved by swaps. `current` stays unless one is clearly better."""
-    columns = _bisect(np.arange(len(current)), _tile_centres(grid, devices)[:, 1:], devices)
-    choices = [np.reshape(order, (devices, -1)) for order in (current, columns, frame_placement(grid, devices))]
+    columns = _bisect(np.arange(len(current)), _tile_centres(grid, devices, stretch)[:, 1:], devices)
+    frames = frame_placement(grid, devices, stretch)
+    choices = [np.reshape(order, (devices, -1)) for order in (current, columns, frames)]
     if _FEWEST_NETS_A_TILE * len(current) ** 2 <= _MOST_PINS:
         nets = _sample_nets(layers, len(current))
         choices += [_improve(start, nets) for start in choices]
@@ -51,8 +54,8 @@ def place_tiles(layers: Sequence[Selections], grid: Grid, devices: int, current:
     return tuple(np.sort(choices[np.argmin(carried)]).ravel().tolist())
 
 
-def _tile_centres(grid: Grid, devices: int) -> Float[np.ndarray, "padded_tiles 3"]:
-    positions = token_positions(grid)
+def _tile_centres(grid: Grid, devices: int, stretch: int) -> Float[np.ndarray, "padded_tiles 3"]:
+    positions = token_positions(grid, stretch)
     padding = len(default_placement(len(positions), devices)) * TILE - len(positions)
     return np.pad(positions, ((0, padding), (0, 0)), mode="edge").reshape(-1, TILE, 3).mean(axis=1)
 

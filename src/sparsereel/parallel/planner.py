@@ -53,13 +53,14 @@ class Planner:
         density: Float[np.ndarray, "layers H"],
         recorded: Mapping[int, Selections] | None = None,
         previous: ParallelPlan | None = None,
+        stretch: int = 1,
     ) -> tuple[ParallelPlan, list[Cost]]:
         """Returns the best plan and each layer's cost. A sparse layer that is not `recorded` has room for all tiles."""
         previous = previous if previous and previous.settings == self.settings else None
         placement = previous.placement if previous else default_placement(self.work.tokens, self.work.devices)
         plan, costs = self._plan_at(placement, sparse, density, recorded or {}, previous)
         if recorded and self.config.placement and any(layer.split.capacities for layer in plan.layers):
-            better = place_tiles(list(recorded.values()), self.work.grid, self.work.devices, placement)
+            better = place_tiles(list(recorded.values()), self.work.grid, self.work.devices, placement, stretch)
             if better != placement:
                 return self._plan_at(better, sparse, density, recorded, previous)
         return plan, costs

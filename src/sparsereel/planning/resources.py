@@ -60,7 +60,7 @@ def needs(config: RunConfig, attention: Sequence[Cost] | None = None, *, trainin
     block = storage.block_weights * storage.state_bytes
     buffers = 2e9 * checkpoint_buffer_gb(config)  # compressed and not
     if training:
-        fixed, predicts = config.sparsity.density, config.predicts
+        fixed, predicts = config.sparsity.fixed_density, config.predicts
         memory = device_memory(config, attention or attention_at(config, fixed if predicts and fixed else 1))
         device, state_on_device = memory.peak, memory.state + memory.gradients
         # The pool cannot grow later, so it has room for the longest lists that the profiler could ask for.

@@ -6,6 +6,7 @@ import itertools
 import logging
 from pathlib import Path
 
+from sparsereel.config.conversion import flatten
 from sparsereel.config.run import RunConfig
 from sparsereel.digests import digest
 from sparsereel.errors import InputError
@@ -22,7 +23,8 @@ from sparsereel.runs.origin import Origin, read_origin
 from sparsereel.runs.saved_weights import SavedWeights
 
 _logger = logging.getLogger(__name__)
-FIRST_RELEASE = {"data.windows": "first", "data.deinterlace": False}  # what sparsereel 0.1 did, with no such keys
+# This is what sparsereel 0.1 did, with no such keys.
+FIRST_RELEASE = {"data.windows": "first", "data.deinterlace": False, "sparsity.tile_stretches": (1,)}
 
 
 class Workdir:
@@ -66,8 +68,8 @@ class Workdir:
         if not self.config_file.is_file():
             raise InputError(f"{self.path} is not a training run: it has no config.json")
         values = read_json(self.config_file)
-        config = RunConfig.from_dict(values)
-        return config if "windows" in values.get("data", {}) else config.changed(FIRST_RELEASE)
+        config, stored = RunConfig.from_dict(values), flatten(values)
+        return config.changed({key: value for key, value in FIRST_RELEASE.items() if key not in stored})
 
     def read_config_for_inference(self) -> RunConfig:
         """Returns the config with no data axis, and with every device on the context axis if the run's does not fit."""

@@ -43,7 +43,10 @@ class AttentionConfig:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SparsityConfig:
     density: float = setting(0.0, ON_SAMPLING)  # 0 leaves budgets to the profiler and layers to the dispatcher
-    tolerance: float = 0.0  # Above 0, the warm-up ends by taking the least budgets whose output error is within this.
+    # Either of these has the budgets calibrated: for the least output error at this mean, or within this error.
+    mean_density: float = 0.0
+    tolerance: float = 0.0
+    tile_stretches: tuple[int, ...] = (1, 4, 16)  # A tile's length over its width is the best of these.
     granule: int = TILE
     mass: float = 0.9
     budget_rule: str = "tiles"
@@ -63,7 +66,7 @@ class SparsityConfig:
     smoothing: float = 0.9
 
     def __post_init__(self) -> None:
-        require_between(0, 1, "sparsity", self, "density", "break_even", "switch_recall")
+        require_between(0, 1, "sparsity", self, "density", "mean_density", "break_even", "switch_recall")
         require_between(0, 1, "sparsity", self, "mass", "cap_density", "profile_share", ends="(]")
         require_between(0, 1, "sparsity", self, "smoothing", "dense_finish", "tolerance", ends="[)")
         require_one_of(GRANULES, "sparsity", self, "granule")
@@ -71,6 +74,19 @@ class SparsityConfig:
         require_one_of(DROPPED_KEYS, "sparsity", self, "dropped_keys")
         require_at_least(0, "sparsity", self, "cap_keys", "switch_step", "min_dense_steps")
         require_at_least(1, "sparsity", self, "profile_every_dense", "profile_every_sparse")
+        if min(self.tile_stretches, default=0) < 1:
+            raise InputError(
+                f"sparsity.tile_stretches must be one or more numbers from 1 up, not {self.tile_stretches}"
+            )
+
+    @property
+    def calibrates(self) -> bool:
+        return bool(self.mean_density or self.tolerance) and not self.density
+
+    @property
+    def fixed_density(self) -> float:
+        """The mean density of stage 2 if a setting fixes it, and otherwise 0."""
+        return self.density or self.mean_density
 
     @property
     def pools_dropped_keys(self) -> bool:
@@ -79,7 +95,7 @@ class SparsityConfig:
     @property
     def dispatches(self) -> bool:
         """Whether the dispatcher may leave layers dense. If not, every layer of stage 2 is sparse."""
-        return self.dispatch and not self.density
+        return self.dispatch and not self.fixed_density
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -30,8 +30,9 @@ class SparsityState(NamedTuple):
     recall: Float[np.ndarray, " layers"]  # the mass that the predictor keeps, over the most that the budgets allow
     budgets: Int[np.ndarray, "layers H"]  # in granules
     sparse: Bool[np.ndarray, " layers"]
-    # Each head's density under `sparsity.tolerance`, in the place of the profiler's. It is 0 until it is measured.
-    calibrated: Float[np.ndarray, "layers H"] | None = None
+    # These two are 0 until they are measured, and None in a run whose settings have no use for them.
+    calibrated: Float[np.ndarray, "layers H"] | None = None  # each head's density, in the place of the profiler's
+    tile_stretch: int | None = None  # how many times as long in frames as in rows or columns a tile is
 
     @property
     def is_calibrated(self) -> bool:
@@ -50,8 +51,7 @@ class Stages:
     def initial_state(self, layers: int, heads: int) -> SparsityState:
         full = np.ones((layers, heads), np.float32)
         recall, sparse = np.zeros(layers, np.float32), np.zeros(layers, bool)
-        calibrated = np.zeros_like(full) if self.config.tolerance else None
-        return self.resized(SparsityState(1, 0, full, full, recall, np.ones_like(full, np.int32), sparse, calibrated))
+        return self.inherited(SparsityState(1, 0, full, full, recall, np.ones_like(full, np.int32), sparse))
 
     def wants_profile(self, state: SparsityState, step: int) -> bool:
         every = self.config.profile_every_dense if state.stage == 1 else self.config.profile_every_sparse
@@ -77,7 +77,7 @@ class Stages:
 
     def advance(self, state: SparsityState, step: int) -> SparsityState:
         """Decides the stage, and whether each layer is sparse, for the step that is about to run."""
-        config, gains = self.config, self._gains(state)
+        config, gains = self.config, self.gains(state)
         if config.switch_step:
             ready = step >= config.switch_step
         else:  # Untrained attention is uniform, where any choice is as good as the best: hence the minimum.
@@ -88,13 +88,18 @@ class Stages:
     def resized(self, state: SparsityState) -> SparsityState:
         """Sets the budgets and the sparse layers anew, for a state from another video size or from other settings."""
         state = state._replace(budgets=self._budgets(state))
-        return state._replace(sparse=self._gains(state)) if state.stage == 2 else state
+        return state._replace(sparse=self.gains(state)) if state.stage == 2 else state
 
     def inherited(self, state: SparsityState) -> SparsityState:
-        """Returns another run's state for this one to start from. Only a run with a tolerance keeps its calibration."""
-        if not self.config.tolerance:
-            return self.resized(state._replace(calibrated=None))
-        return state if state.is_calibrated else state._replace(calibrated=np.zeros_like(state.tile_density))
+        """Returns another run's state for this one to start from.
+
+        A run finds its own budgets, but keeps the tiles on which the predictors learned if its settings allow them.
+        """
+        allowed, stretch = self.config.tile_stretches, int(state.tile_stretch or 0)
+        if stretch not in allowed:
+            stretch = allowed[0] if len(allowed) == 1 else 0
+        calibrated = np.zeros_like(state.tile_density) if self.config.calibrates else None
+        return self.resized(state._replace(calibrated=calibrated, tile_stretch=None if allowed == (1,) else stretch))
 
     def for_sampling(self, state: SparsityState, given: Collection[str]) -> SparsityState:
         """Returns the state under which the keys that were `given` take effect, or raises if there is none.
@@ -131,7 +136,7 @@ class Stages:
         if state.is_calibrated:
             return f"no layer is within sparsity.tolerance={config.tolerance:g} at a density that would pay"
         need = f"the sparsest layer needs density {self._lowest_need(state):.2f} to hold sparsity.mass"
-        gains = self._gains(state)
+        gains = self.gains(state)
         if not gains.any():
             return f"{need}, which would not pay"
         if not self._fits_cap(state):
@@ -147,7 +152,8 @@ class Stages:
     def layer_density(self, state: SparsityState) -> Float[np.ndarray, " layers"]:
         return self.granules_read(state).mean(axis=1) / self.granules
 
-    def _gains(self, state: SparsityState) -> Bool[np.ndarray, " layers"]:
+    def gains(self, state: SparsityState) -> Bool[np.ndarray, " layers"]:
+        """Returns the layers that stage 2 makes sparse at the state's budgets."""
         if not self.config.dispatches:
             return np.ones_like(state.sparse)
         return self.dispatcher.gains(state.budgets / self.granules)

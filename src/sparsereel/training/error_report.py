@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.shapes import Array, Float
@@ -13,7 +14,7 @@ from sparsereel.config.run import RunConfig
 from sparsereel.data.batches import Dataset
 from sparsereel.diffusion.flow import TIMESTEPS, Noise, fixed_noise
 from sparsereel.engine import programs
-from sparsereel.engine.inspection import attention_error
+from sparsereel.engine.inspection import attention_output
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.programs import BlockInputs, LayerReport, LayerSpec, Routing
 from sparsereel.engine.state import TrainState
@@ -85,7 +86,7 @@ def typical_inputs(
 def dense_pass(
     network: Network, trials: Sequence[Parameters], inputs: ModelInputs
 ) -> tuple[Float[np.ndarray, "trials layers H 2"], Float[np.ndarray, "B N P"]]:
-    """Runs the dense model, and returns each head's `attention_error` on its inputs, and its output.
+    """Runs the dense model, and returns each head's `_squared_norms` on its inputs in each trial, and its output.
 
     The trials have the same weights, and differ in their budgets.
     """
@@ -94,10 +95,12 @@ def dense_pass(
 
     def run_block(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tuple[Array, None, LayerReport]:
         layer = next(numbers)
+        dense = attention_output(spec, inputs, routing) if layer in network.predicted_layers else None
         for own, trial in zip(errors, trials, strict=True):
             if trial.sparsity is not None and layer in np.compress(trial.sparsity.sparse, network.predicted_layers):
                 sparse_spec, sparse_routing = network.layer(trial, layer)
-                own[layer] = jax.device_get(attention_error(sparse_spec, inputs, sparse_routing))
+                sparse = attention_output(sparse_spec, inputs, sparse_routing)
+                own[layer] = jax.device_get(network.mesh.replicate(_squared_norms(sparse, dense)))
         return programs.block(spec, inputs, routing)
 
     dense = network.with_worst_case_plan(trials[0].all_dense())  # every such plan places the tiles alike
@@ -109,8 +112,20 @@ def output_error(
     network: Network, parameters: Parameters, inputs: ModelInputs, dense: np.ndarray
 ) -> Float[np.ndarray, "B 2"]:
     """Returns the squared norms of each sample's difference from the `dense` output, and of the latter."""
-    sparse = _predicted(network, network.predict(network.with_worst_case_plan(parameters), inputs)[0], inputs)
+    sparse = predicted_output(network, parameters, inputs)
     return np.stack([np.square(x).sum(axis=(1, 2)) for x in (sparse - dense, dense)], axis=1)
+
+
+def predicted_output(network: Network, parameters: Parameters, inputs: ModelInputs) -> Float[np.ndarray, "B M P"]:
+    """Returns the model's output on the host, at the tokens whose prediction counts."""
+    return _predicted(network, network.predict(network.with_worst_case_plan(parameters), inputs)[0], inputs)
+
+
+@jax.jit
+def _squared_norms(sparse: Float[Array, "B N H D"], dense: Float[Array, "B N H D"]) -> Float[Array, "H 2"]:
+    """Returns the squared norms of each head's difference from dense attention, and of the latter."""
+    sparse, dense = sparse.astype(jnp.float32), dense.astype(jnp.float32)
+    return jnp.stack([jnp.square(x).sum((0, 1, 3)) for x in (sparse - dense, dense)], axis=1)
 
 
 def _predicted(network: Network, output: Array, inputs: ModelInputs) -> Float[np.ndarray, "B M P"]:

@@ -118,8 +118,7 @@ class _Run:
         config, done = self._config, self._state.step
         if done and config.lora.rank and not decided_by_leader(self._folder.lora_file(done).exists):
             self._lora_writer()()  # the run was cut off just after this step's checkpoint
-        if done >= config.warmup_steps and not (self._state.sparsity and self._state.sparsity.is_calibrated):
-            self._calibrate()  # the predictors came from a file, or the data failed as the warm-up ended
+        self._calibrate()  # the predictors came from a file, or the data failed when this was due
         if done and self._is_due(config.validation.sample_every) and not self._samples.are_written(done):
             self._sample()  # the run was cut off between this step's checkpoint and its videos
         if done >= config.steps:
@@ -199,8 +198,8 @@ class _Run:
         """Adds any held-out loss that is due to the step's metrics, and logs them even if its data fails."""
         config, step, failure = self._config, self._state.step, None
         try:
+            self._calibrate()
             if step == config.warmup_steps:
-                self._calibrate()
                 report = error_report(self._networks, self._state, self._dataset)
                 log_report(report)
                 if is_leader():
@@ -244,8 +243,7 @@ class _Run:
         return lora_writer(self._folder.lora_file(self._state.step), self._networks.base, self._state, run_id)
 
     def _calibrate(self) -> None:
-        if self._config.calibrates:
-            self._state = self._state._replace(sparsity=calibrated(self._networks, self._state, self._dataset))
+        self._state = self._state._replace(sparsity=calibrated(self._networks, self._state, self._dataset))
 
     def _sample(self) -> None:
         self._samples.write(self._networks, self._state)

@@ -21,10 +21,11 @@ def check_can_start(config: RunConfig) -> None:
             f"the teacher is the frozen base, so distilling would train the LoRA of {config.model.init_from} away. "
             "Name its file in model.loras, which makes it a part of the teacher"
         )
-    if config.calibrates and not (config.warmup_steps or config.predictor.init_from):
+    if config.calibrates and not (config.calibration_step or config.predictor.init_from):
+        key = "sparsity.mean_density" if config.sparsity.mean_density else "sparsity.tolerance"
         raise InputError(
-            "sparsity.tolerance measures trained predictors: set predictor.warmup_steps or predictor.init_from, "
-            "or set the tolerance to 0"
+            f"{key} measures trained predictors: set predictor.warmup_steps, predictor.init_from or a "
+            f"sparsity.switch_step above 1, or set {key}=0"
         )
     if config.steps < config.warmup_steps and not config.epochs:
         raise InputError(

@@ -16,7 +16,7 @@ from sparsereel.model.tensor_format import RUN_ID, TensorFormat
 from sparsereel.sparsity.rules import Weights
 from sparsereel.sparsity.stages import SparsityState
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 had no calibrated densities and no stretch of the tiles.
 PREDICTOR = "predictor.safetensors"
 _FORMAT = TensorFormat(
     "sparsereel-predictor", FORMAT_VERSION, "predictor.init_from", "is not a predictor file, such as `export` writes"
