@@ -15,4 +15,5 @@ def get_config() -> ConfigDict:
     config.offload.mode = "stream"
     config.optimizer.update(state="compact", clip_rule="early")
     config.cluster.update(memory_gb=141.0, host_memory_gb=1500.0)
+    config.sparsity.update(tolerance=0.0, dense_finish=0.0)  # It has no pretrained weights to stay close to.
     return config

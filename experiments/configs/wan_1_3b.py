@@ -14,8 +14,9 @@ def get_config() -> ConfigDict:
     config.data.update(frames=81, height=480, width=832, batch_size=1)
     config.model.update(layers=30, heads=12, ffn_dim=8960, channels=16, patch=(1, 2, 2), latent_stride=(4, 8, 8))
     config.model.update(text_dim=4096, text_length=512, vocabulary=0)
-    # Each head keeps most of its attention mass, so that the weights also serve tools that attend densely.
-    config.sparsity.update(cap_density=1.0, dropped_keys="first_order")
+    # The budgets are the least that keep the output within this error, and no cap overrules them.
+    config.sparsity.update(tolerance=0.03, cap_density=1.0, dropped_keys="first_order")
+    config.sparsity.dense_finish = 0.1  # Other tools attend densely, so the weights end their training that way.
     config.optimizer.learning_rate = 2e-5
     config.sampler.update(steps=0, guidance=-1.0, solver="auto")  # Each takes the model's own.
     return config

@@ -15,8 +15,6 @@ def get_config() -> ConfigDict:
     config.data.validation_share = 0.0  # A LoRA's clips are few, so none is held out.
     config.lora.rank = 32
     config.predictor.warmup_steps = 200
-    config.sparsity.tolerance = 0.05  # The warm-up ends by finding the least budgets within this error of the output.
-    config.sparsity.dense_finish = 0.1  # Other tools attend densely, so the LoRA ends its training that way.
     config.optimizer.learning_rate = 1e-4
     config.checkpoint.every = 200
     config.validation.update(every=200, sample_every=400)

@@ -13,5 +13,5 @@ def get_sweep(size: str = "cpu") -> Sweep:
     lora = {**LORA, "optimizer.learning_rate": 1e-3}
     sparse = {**lora, "sparsity.dense_finish": 0.1, **sized.after_warm_up(sized.arm_steps)}
     arms: dict[str, Changes] = {f"error={most}": {**sparse, "sparsity.tolerance": most} for most in (0.03, 0.05)}
-    arms["no_finish"] = {**arms["error=0.05"], "sparsity.dense_finish": 0.0}
+    arms["no_finish"] = {**arms["error=0.03"], "sparsity.dense_finish": 0.0}
     return branches(sized, {"dense": {**DENSE, **lora}, **arms})

@@ -7,10 +7,11 @@ import pytest
 
 from sparsereel.analysis import read_metrics
 from sparsereel.errors import InputError
+from sparsereel.experiments import cli
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import export, sample, train
 from sparsereel.training.calibration import DENSITIES, frontier
-from tests.training.setups import needs_eight_devices
+from tests.training.setups import flags, needs_eight_devices
 from tests.wan import variants
 from tests.wan.setups import results
 from tests.wan.test_everyday import SPARSE, apart, text_model
@@ -94,8 +95,20 @@ def test_a_mean_density_is_shared_out_unevenly_after_a_warm_up_or_at_a_switch(ro
 
 @pytest.mark.parametrize("key", ["tolerance", "mean_density"])
 def test_it_needs_trained_predictors(root, tmp_path, key):
-    with pytest.raises(InputError, match=f"sparsity.{key} measures trained predictors"):
-        train(calibrating(root, predictor__warmup_steps=0, **{f"sparsity__{key}": 0.1}), tmp_path)
+    setting = {f"sparsity__{key}": 0.1}
+    with pytest.raises(InputError, match=f"sparsity.{key} measures a trained model with trained predictors"):
+        train(calibrating(root, predictor__warmup_steps=0, sparsity__switch_step=1, **setting), tmp_path)
+    from_random_weights = flags(sparsity__density=0, sparsity__switch_step=0, **setting)
+    with pytest.raises(SystemExit, match=f"sparsity.{key} .*measures a trained model"):
+        cli.main(["train", "--config=smoke", f"--workdir={tmp_path}", *from_random_weights])
+
+
+@slow
+def test_with_no_warm_up_every_weight_trains_densely_until_the_budgets_are_calibrated(root, tmp_path):
+    settings = {"predictor__warmup_steps": 0, "lora__rank": 0, "sparsity__min_dense_steps": 2, "steps": 5}
+    train(calibrating(root, **settings), tmp_path)
+    assert [row["density"] < 1 for row in read_metrics(tmp_path)] == [False, False, True, True, False]
+    assert calibration_of(tmp_path).all()
 
 
 @slow
@@ -110,9 +123,9 @@ def test_it_needs_trained_predictors(root, tmp_path, key):
 def test_wan_loras_own_settings_calibrate_each_kind_of_model(root, tmp_path, name, changes):
     settings = SPARSE | {"sparsity__density": 0, "sparsity__granule": 32, "sparsity__break_even": 1, "steps": 2}
     config = variants.variant_config(root, name, **settings | changes)
-    assert (config.sparsity.tolerance, config.sparsity.dropped_keys) == (0.05, "first_order")
+    assert (config.sparsity.tolerance, config.sparsity.dropped_keys) == (0.03, "first_order")
     train(config, tmp_path)
-    assert json.loads((tmp_path / "warmup.json").read_text())["output_error"] <= 0.05
+    assert json.loads((tmp_path / "warmup.json").read_text())["output_error"] <= 0.03
     assert (calibration_of(tmp_path) > 0).all()
 
 

@@ -112,6 +112,11 @@ _CONDITIONS = (
         "sparsity.mean_density says how much is read. Set it to 0 first",
     ),
     _Condition(
+        "sparsity.tolerance",
+        lambda c: c.calibrates or not c.sparsity.tolerance,
+        "it measures a trained model. From random weights, sparsity.switch_step says when to",
+    ),
+    _Condition(
         "sparsity.tile_stretches",
         lambda c: c.can_stretch_tiles or c.sparsity.tile_stretches == (1,),
         "tiles are stretched only if every layer is dense or dsv, with a built-in predictor and no convolution",
@@ -128,6 +133,7 @@ _CONDITIONS = (
         lambda c: not (c.sparsity.switch_step or c.warmup_steps),
         "sparsity.switch_step or predictor.warmup_steps fixes the first sparse step",
     ),
+    _Condition("sparsity.switch_recall", lambda c: not c.calibrates, "a run goes sparse as soon as it has calibrated"),
     _Condition(
         "sparsity.switch_step",
         lambda c: not 0 < c.sparsity.switch_step <= c.warmup_steps,

@@ -271,13 +271,25 @@ class RunConfig:
 
     @property
     def calibrates(self) -> bool:
-        """Whether the budgets are set by measuring the output's error, and not by the profiler or a fixed density."""
-        return self.sparsity.calibrates and self.predicts
+        """Whether the budgets are set by measuring the output's error, and not by the profiler or a fixed density.
+
+        A tolerance needs a trained model, or else a step at which the model is to count as trained.
+        """
+        sparsity = self.sparsity
+        applies = self.starts_trained or sparsity.switch_step or sparsity.mean_density
+        return bool(sparsity.calibrates and self.predicts and applies)
+
+    @property
+    def starts_trained(self) -> bool:
+        return bool(self.model.pretrained or self.model.init_from)
 
     @property
     def calibration_step(self) -> int:
-        """The step after which any budgets are calibrated: the warm-up's last, the last before a set switch, or 0."""
-        return self.warmup_steps or max(self.sparsity.switch_step - 1, 0)
+        """The step by which the predictors have trained and any budgets are calibrated, or 0 if none is set."""
+        if self.warmup_steps or self.sparsity.switch_step:
+            return self.warmup_steps or self.sparsity.switch_step - 1
+        learns_first = self.calibrates and self.starts_trained and not self.predictor.init_from
+        return self.sparsity.min_dense_steps if learns_first else 0
 
     def reads_grid(self, layer: int) -> bool:
         """Returns whether this layer's attention may depend on where the model's order puts each token."""

@@ -80,6 +80,8 @@ class Stages:
         config, gains = self.config, self.gains(state)
         if config.switch_step:
             ready = step >= config.switch_step
+        elif state.is_calibrated:
+            ready = True
         else:  # Untrained attention is uniform, where any choice is as good as the best: hence the minimum.
             accurate = gains.any() and state.recall[gains].mean() >= config.switch_recall
             ready = bool(step > config.min_dense_steps and accurate and self._fits_cap(state))

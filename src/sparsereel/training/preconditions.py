@@ -24,8 +24,8 @@ def check_can_start(config: RunConfig) -> None:
     if config.calibrates and not (config.calibration_step or config.predictor.init_from):
         key = "sparsity.mean_density" if config.sparsity.mean_density else "sparsity.tolerance"
         raise InputError(
-            f"{key} measures trained predictors: set predictor.warmup_steps, predictor.init_from or a "
-            f"sparsity.switch_step above 1, or set {key}=0"
+            f"{key} measures a trained model with trained predictors, so it needs dense steps first, or "
+            f"predictor.init_from. From random weights, set a sparsity.switch_step above 1, or {key}=0"
         )
     if config.steps < config.warmup_steps and not config.epochs:
         raise InputError(
