@@ -64,6 +64,17 @@ def test_two_processes_train_checkpoint_resume_and_sample(tmp_path, data, device
         assert result.stdout.count("bird.mp4") == 1, result.stderr
 
 
+@pytest.mark.slow
+def test_two_processes_stretch_their_tiles_and_calibrate_as_one_does(tmp_path):
+    settings = {"steps": 4, "sparsity__switch_step": 3, "sparsity__density": 0, "sparsity__mean_density": 0.5}
+    settings["sparsity__tile_stretches"] = (16, 32)
+    result = run(training(tmp_path / "two", 2, mesh__data=2, mesh__context=2, **settings))
+    assert result.returncode == 0 and result.stderr.count("the tiles take a stretch of 16") == 1, result.stderr
+    train(smoke(**SETTINGS | settings), tmp_path / "one")
+    np.testing.assert_allclose(figures(tmp_path / "two"), figures(tmp_path / "one"), rtol=1e-4)
+    assert read_metrics(tmp_path / "two")[-1]["density"] == read_metrics(tmp_path / "one")[-1]["density"] <= 0.5
+
+
 def test_a_share_of_a_batch_is_its_rows_and_reads_no_other_clip(monkeypatch):
     config = smoke(data__batch_size=4)
     dataset = Dataset(load_clips(config.data), config.data, 16, 512)

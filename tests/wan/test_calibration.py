@@ -143,3 +143,10 @@ def test_given_frames_follow_their_tokens_into_stretched_tiles(root, tmp_path, n
         train(config, tmp_path / str(stretch))
     cubes, long = ([(row["loss"], row["grad_norm"]) for row in read_metrics(tmp_path / n)] for n in ("1", "16"))
     np.testing.assert_allclose(long, cubes, rtol=1e-3)
+
+
+@slow
+def test_a_run_whose_density_overruled_its_tolerance_samples_at_the_profilers_budgets(root, tmp_path):
+    train(config := calibrating(root, sparsity__density=0.1), tmp_path)
+    assert not calibration_of(tmp_path).any()
+    assert apart(sample(tmp_path, "a kite", config=config.changed({"sparsity.density": 0})), sample(tmp_path, "a kite"))

@@ -277,7 +277,7 @@ class RunConfig:
         """
         sparsity = self.sparsity
         applies = self.starts_trained or sparsity.switch_step or sparsity.mean_density
-        return bool(sparsity.calibrates and self.predicts and applies)
+        return bool(sparsity.asks_calibration and applies and self.predicts and not sparsity.density)
 
     @property
     def starts_trained(self) -> bool:

@@ -80,8 +80,9 @@ class SparsityConfig:
             )
 
     @property
-    def calibrates(self) -> bool:
-        return bool(self.mean_density or self.tolerance) and not self.density
+    def asks_calibration(self) -> bool:
+        """Whether a limit for calibration is set. `density` overrules it, but may be changed for sampling."""
+        return bool(self.mean_density or self.tolerance)
 
     @property
     def fixed_density(self) -> float:

@@ -100,7 +100,7 @@ class Stages:
         allowed, stretch = self.config.tile_stretches, int(state.tile_stretch or 0)
         if stretch not in allowed:
             stretch = allowed[0] if len(allowed) == 1 else 0
-        calibrated = np.zeros_like(state.tile_density) if self.config.calibrates else None
+        calibrated = np.zeros_like(state.tile_density) if self.config.asks_calibration else None
         return self.resized(state._replace(calibrated=calibrated, tile_stretch=None if allowed == (1,) else stretch))
 
     def for_sampling(self, state: SparsityState, given: Collection[str]) -> SparsityState:
