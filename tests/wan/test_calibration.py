@@ -106,6 +106,7 @@ def test_it_needs_trained_predictors(root, tmp_path, key):
 @slow
 def test_with_no_warm_up_every_weight_trains_densely_until_the_budgets_are_calibrated(root, tmp_path):
     settings = {"predictor__warmup_steps": 0, "lora__rank": 0, "sparsity__min_dense_steps": 2, "steps": 5}
+    settings["sparsity__dense_finish"] = 0.1
     train(calibrating(root, **settings), tmp_path)
     assert [row["density"] < 1 for row in read_metrics(tmp_path)] == [False, False, True, True, False]
     assert calibration_of(tmp_path).all()
