@@ -297,7 +297,7 @@ class RunConfig:
         has_users_rule = attention.kind.predicts and type(self.selection_rule) not in RULES.values()
         return attention.convolves or has_users_rule or type(attention.kind) not in (Dense, DSV)
 
-    @property
+    @functools.cached_property
     def can_stretch_tiles(self) -> bool:
         """Whether the layers can take the tokens in any order."""
         return not any(map(self.reads_grid, range(self.model.layers)))

@@ -48,9 +48,11 @@ def lay_out(mesh: DeviceMesh, grid: Grid, head_dim: int, placement: tuple[int, .
         tiles = mesh.from_local_rows(np.array(placement, np.int32), len(placement), SHARED)
         tokens = np.minimum(TILE * np.array(placement)[:, None] + np.arange(TILE), tokens[-1]).ravel()
     rotary = rotary_at(token_positions(grid, stretch)[tokens[mesh.local_rows(len(tokens), BY_TOKEN)]], head_dim)
+    rotary = mesh.from_local_rows(rotary, len(tokens), BY_TOKEN)
+    if stretch == 1:
+        return Layout(tiles, rotary)
     order = stretched_order(grid, stretch)
-    orders = (None, None) if stretch == 1 else mesh.from_local_rows((order, np.argsort(order)), len(order), SHARED)
-    return Layout(tiles, mesh.from_local_rows(rotary, len(tokens), BY_TOKEN), *orders)
+    return Layout(tiles, rotary, *mesh.from_local_rows((order, np.argsort(order)), len(order), SHARED))
 
 
 @jax.jit

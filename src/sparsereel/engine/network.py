@@ -110,7 +110,6 @@ class Network:
         )
         self.stages = Stages(config.sparsity, dispatcher, count_runs(self.tokens, granule))
         self._own_density = np.array([layer.kind.density(config.grid) for layer in config.layers], float)
-        self._can_stretch = config.can_stretch_tiles
         self._lay_out = functools.lru_cache(1)(functools.partial(lay_out, self.mesh, config.grid, model.head_dim))
 
     @functools.cached_property
@@ -218,7 +217,7 @@ class Network:
     def tile_stretch(self, parameters: Parameters) -> int:
         """Returns how many times as long in frames as in rows or columns the layers' tiles are."""
         stretch = None if parameters.sparsity is None else parameters.sparsity.tile_stretch
-        return int(stretch) if stretch and self._can_stretch else 1
+        return int(stretch) if stretch and self.config.can_stretch_tiles else 1
 
     def densities(
         self, sparsity: SparsityState | None

@@ -25,7 +25,7 @@ def for_pretrained(config: RunConfig, *, for_profile: bool = False) -> RunConfig
     It attends densely unless it has a way to select keys. Only a profile may then have a density, since it reports
     the density that it ran at.
     """
-    if not (config.model.pretrained or config.model.init_from):
+    if not config.starts_trained:
         raise InputError("with no work directory, sampling needs --config.model.pretrained or --config.model.init_from")
     if any(config.local_parts) and not config.model.init_from:
         raise InputError(

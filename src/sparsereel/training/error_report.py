@@ -95,12 +95,12 @@ def dense_pass(
 
     def run_block(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tuple[Array, None, LayerReport]:
         layer = next(numbers)
-        dense = attention_output(spec, inputs, routing) if layer in network.predicted_layers else None
+        exact = attention_output(spec, inputs, routing) if layer in network.predicted_layers else None
         for own, trial in zip(errors, trials, strict=True):
             if trial.sparsity is not None and layer in np.compress(trial.sparsity.sparse, network.predicted_layers):
                 sparse_spec, sparse_routing = network.layer(trial, layer)
                 sparse = attention_output(sparse_spec, inputs, sparse_routing)
-                own[layer] = jax.device_get(network.mesh.replicate(_squared_norms(sparse, dense)))
+                own[layer] = jax.device_get(network.mesh.replicate(_squared_norms(sparse, exact)))
         return programs.block(spec, inputs, routing)
 
     dense = network.with_worst_case_plan(trials[0].all_dense())  # every such plan places the tiles alike

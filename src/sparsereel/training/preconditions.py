@@ -10,10 +10,10 @@ def check_can_start(config: RunConfig) -> None:
     """Raises if the config needs a trained model or predictors that it does not name, or would train nothing."""
     if config.model.pretrained and not config.model.init_from:
         open_pretrained(config).check()
-    elif not config.model.init_from and (config.lora.rank or config.warmup_steps):
+    if not config.starts_trained and (config.lora.rank or config.warmup_steps):
         key = "lora.rank" if config.lora.rank else "predictor.warmup_steps"
         raise InputError(f"{key} freezes the model, so it needs a trained one: set model.pretrained or model.init_from")
-    elif not config.model.init_from and (config.distils or config.data.prompts):
+    if not config.starts_trained and (config.distils or config.data.prompts):
         key = "objective.kind=distill" if config.distils else "data.prompts"
         raise InputError(f"{key} needs a trained model to learn from: set model.pretrained or model.init_from")
     if config.distils and config.lora.rank and config.model.init_from and has_adapters(config.model.init_from):
