@@ -14,11 +14,11 @@ from ml_collections import ConfigDict, config_flags
 
 from sparsereel.config.conversion import flatten, is_option
 from sparsereel.config.effects import require_effect
-from sparsereel.config.pretrained import resolve_config, with_defaults_of
+from sparsereel.config.pretrained import resolve_config, with_defaults_of, with_folder_settings
 from sparsereel.config.run import RunConfig
 from sparsereel.errors import InputError, require_between, unknown_name
 from sparsereel.extensions import failure_in, import_file
-from sparsereel.files import read_json
+from sparsereel.runs.workdir import read_stored_config
 
 _PACKAGED = Path(__file__).with_name("configs")
 _HAVE_OPTIONS = ("attention", "predictor", "optimizer", "objective", "logging")
@@ -78,24 +78,26 @@ def parse(command_flags: flags.FlagValues, arguments: list[str], usage: str | No
     return overrides
 
 
-def load_config(name: str, overrides: list[str]) -> RunConfig:
+def load_config(name: str, overrides: list[str], *, reads_clips: bool = True) -> RunConfig:
     """Returns the named config with the overrides applied.
 
-    `name` is a packaged config, a Python file, or a JSON file such as a run saves.
+    `name` is a packaged config, a Python file, or a JSON file such as a run saves. For a command that `reads_clips`,
+    a prepared folder gives the settings that the user has not chosen.
     """
-    if name.endswith(".json") and ".py:" not in name:
-        values = read_json(Path(name).expanduser())
-        if not isinstance(values, dict):
-            raise InputError(f"{name} must hold a JSON object, as a run's config.json does")
-        settings = ConfigDict(values)
-    else:
-        settings = call_file(name, "config", _PACKAGED, ConfigDict)
-    return resolve_config(_overridden(settings, overrides), overridden_keys(overrides))
+    is_json, given = name.endswith(".json") and ".py:" not in name, overridden_keys(overrides)
+    settings = ConfigDict(read_stored_config(Path(name).expanduser())) if is_json else None
+    in_file = set(settings.get("data", ())) if settings else set()
+    values = _overridden(settings if is_json else call_file(name, "config", _PACKAGED, ConfigDict), overrides)
+    if not is_json and name not in packaged_names():
+        defaults = dataclasses.asdict(RunConfig().data)
+        in_file = {key for key, value in values["data"].items() if value not in (0, defaults[key]) or value is False}
+    open_keys = [key for key in values["data"] if reads_clips and key not in in_file and f"data.{key}" not in given]
+    return resolve_config(with_folder_settings(values, open_keys), given)
 
 
 def load_for(command: str, name: str, overrides: list[str]) -> RunConfig:
     """Loads the config as `load_config` does, and refuses an override that would have no effect in this command."""
-    config = load_config(name, overrides)
+    config = load_config(name, overrides, reads_clips=command != "prepare")
     require_effect(overridden_keys(overrides), command, config)
     return config
 

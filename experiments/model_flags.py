@@ -39,7 +39,7 @@ def read(
         *(f"--config.{key}={value}" for key, value in (defaults or {}).items() if key not in given),
     ]
     if options.config is not None:
-        asked = command_line.load_config(options.config, overrides)
+        asked = command_line.load_config(options.config, overrides, reads_clips=command == "profile")
         config = for_pretrained(asked, for_profile=command == "profile")
         _set_up_memory(config)
         if "attention.kind" in given and config.attention.kind != asked.attention.kind:

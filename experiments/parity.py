@@ -2,15 +2,18 @@
 sparsereel parity --workdir=DIR --exported=PATH
 
 Checks that diffusers gives what we give, from a pretrained model or from a run's export: the encoded prompt, the
-transformer's output, the sampler's latents and the frames. It runs a small video in float32, with dense attention.
+transformer's output, the sampler's latents and the frames. It runs a small video in float32, with dense attention,
+and also reports the first step's error in bfloat16 and in FP8.
 If `sample` would attend sparsely, it also compares that with dense attention, at the run's own size.
 Diffusers runs on the CPU, and holds the whole pipeline in memory.
 """
 
+import math
 import sys
 
 from absl import flags
 
+from pallas_kernels import fp8
 from sparsereel.analysis import parity
 from sparsereel.errors import InputError
 from sparsereel.experiments import command_line, model_flags
@@ -33,7 +36,10 @@ def main(arguments: list[str]) -> None:
         config, options.workdir, options.exported or "", command_line.overridden_keys(overrides)
     )
     for found in differences:
-        print(f"{'ok' if found.passes else 'DIFFERS':8}{found.what}: {found.largest:.1e} (limit {found.limit:.1e})")
+        limit = f"limit {found.limit:.1e}" if found.limit < math.inf else "the error's share of the norm, with no limit"
+        print(f"{'ok' if found.passes else 'DIFFERS':8}{found.what}: {found.largest:.1e} ({limit})")
+    if reason := fp8.unsupported_device_reason():
+        print(f"FP8 was not measured: {reason}")
     if not all(found.passes for found in differences):
         sys.exit(f"sparsereel: diffusers gives another result{_ADVICE if _is_attention_alone(differences) else ''}")
 

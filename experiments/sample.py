@@ -6,25 +6,22 @@ Makes videos from a run's newest checkpoint, or from a pretrained model. --confi
 file that sparsereel did not sample is not replaced, unless --overwrite is given.
 """
 
-import itertools
-import os
 from pathlib import Path
 
 from absl import flags
 
 from sparsereel.config.effects import require_effect
 from sparsereel.data.captions.prompts import Prompt, read_prompts
-from sparsereel.data.video.writer import check_video_path, write_video
+from sparsereel.data.video.writer import check_video_path, write_sample
 from sparsereel.errors import InputError, no_effect
-from sparsereel.experiments import command_line, model_flags
-from sparsereel.model.wan.lora_file import LoraSource
-from sparsereel.ownership import MARK, is_our_video, refuse_to_replace
+from sparsereel.experiments import command_line, model_flags, sample_files
+from sparsereel.files import check_writable
+from sparsereel.model.wan.lora_source import LoraSource
+from sparsereel.ownership import is_our_video, refuse_to_replace
 from sparsereel.parallel.processes import is_leader
 from sparsereel.sampling.requests import Request, checked_request
 from sparsereel.sampling.videos import Frames, sample_videos
 from sparsereel.training import RunConfig
-
-_LONGEST_NAME = 255  # bytes, on the usual file systems
 
 
 def main(arguments: list[str]) -> None:
@@ -61,12 +58,15 @@ def main(arguments: list[str]) -> None:
     out = Path(options.out).expanduser()
     prompts = [Prompt(options.prompt, {})] if options.prompts is None else read_prompts(options.prompts)
     if options.vbench is None:
-        files = [out] if options.prompts is None else _numbered(out, len(prompts))
+        files = (
+            [out] if options.prompts is None else [sample_files.numbered(options.out, n) for n in range(len(prompts))]
+        )
     elif options.prompts is None:
         raise no_effect("--vbench", "it names the videos of --prompts")
     else:
-        prompts, files = _for_vbench(out, prompts, options.vbench)
+        prompts, files = sample_files.for_vbench(out, prompts, options.vbench)
     check_video_path(files[0])
+    check_writable(files[0].parent)
     if not options.overwrite:
         refuse_to_replace(files, is_our_video)
     given = command_line.overridden_keys(overrides)
@@ -77,7 +77,7 @@ def main(arguments: list[str]) -> None:
     for name in ("image", "last_image"):
         if options[name].value is not None and all(getattr(prompt, name) for prompt in prompts):
             raise no_effect(f"--{name}", "every prompt names its own")
-    requests = [_request(config, prompt, options, given) for prompt in prompts]
+    requests = [_request(config, prompt, options, overrides) for prompt in prompts]
 
     if options.vbench is not None:  # each video has its own noise
         requests = [
@@ -85,41 +85,24 @@ def main(arguments: list[str]) -> None:
         ]
 
     def save(number: int, frames: Frames) -> None:
-        write_video(files[number], frames, fps=requests[number].config.data.fps, comment=MARK)
+        prompt, own, _ = requests[number]
+        write_sample(files[number], frames, fps=own.data.fps, prompt=prompt, seed=own.seed)
+        if number == 0 and options.prompts is not None and options.vbench is None:
+            sample_files.set_aside_longer_list(options.out, len(files))
         print(f"wrote {files[number]}", flush=True)
 
     loras = list(map(LoraSource.parse, options.lora))
     sample_videos(options.workdir, requests, save, given, decodes=is_leader(), step=options.step, loras=loras)
 
 
-def _numbered(out: Path, count: int) -> list[Path]:
-    """Returns a numbered file for each of `count` videos, in the folder `out` or named after the file `out`."""
-    if out.suffix and not out.is_dir():
-        return [out.with_stem(f"{out.stem}_{number:03}") for number in range(count)]
-    if out.is_file():
-        raise InputError(f"{out} is a file, and not a folder for the videos")
-    return [out / f"{number:03}.mp4" for number in range(count)]
-
-
-def _for_vbench(out: Path, prompts: list[Prompt], count: int) -> tuple[list[Prompt], list[Path]]:
-    """Returns each distinct prompt `count` times, and for each a file in the folder `out`, named PROMPT-INDEX.mp4."""
-    if out.is_file():
-        raise InputError(f"{out} is a file, and not a folder for the videos")
-    distinct: dict[str, Prompt] = {}
-    for prompt in prompts:
-        if distinct.setdefault(prompt.text, prompt) != prompt:
-            raise InputError(
-                f"two rows have the prompt {prompt.text!r:.60} with other settings, and would share a file"
-            )
-        if "/" in prompt.text or "\0" in prompt.text or len(os.fsencode(f"{prompt.text}-{count}.mp4")) > _LONGEST_NAME:
-            raise InputError(f"VBench names a video by its prompt, and {prompt.text!r:.60} is too long or has a slash")
-    pairs = list(itertools.product(distinct.values(), range(count)))
-    return [prompt for prompt, _ in pairs], [out / f"{prompt.text}-{index}.mp4" for prompt, index in pairs]
-
-
-def _request(config: RunConfig, prompt: Prompt, options: flags.FlagValues, given: set[str]) -> Request:
+def _request(config: RunConfig, prompt: Prompt, options: flags.FlagValues, overrides: list[str]) -> Request:
     """Returns the request with any settings and images that the prompt's row gives."""
+    given = command_line.overridden_keys(overrides)
+    size = [f"--config.{key}={value}" for key, value in prompt.settings.items() if key in ("data.height", "data.width")]
     try:
+        if size and options.config:  # A model's own shift depends on the size.
+            shift = command_line.load_config(options.config, [*overrides, *size], reads_clips=False).flow.shift
+            config = config.changed({"flow.shift": shift})
         own = config.changed(prompt.settings)
         if own.sampler.has_levels:
             require_effect(prompt.settings.keys() - {"sampler.negative_prompt"}, "sample", own)

@@ -14,7 +14,6 @@ from sparsereel.launch.environment import leave_gpu_memory, size_pinned_pool
 from sparsereel.ownership import save_plot
 from sparsereel.parallel.processes import is_leader
 from sparsereel.planning.resources import needs, validation_decoder_bytes
-from sparsereel.runs.changes import refuse_overridden_defaults
 from sparsereel.runs.experts import training_runs
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import train
@@ -34,8 +33,6 @@ def main(arguments: list[str]) -> None:
     overrides = command_line.parse(options, arguments, __doc__)
     config = command_line.load_for("train", options.config, overrides)
     runs = training_runs(Workdir(options.workdir), config)
-    for run, own in runs:
-        refuse_overridden_defaults(run, own, command_line.overridden_keys(overrides))
     size_pinned_pool(needs(config).pool)
     leave_gpu_memory(validation_decoder_bytes(config))
     train(config, options.workdir, overwrite=options.overwrite)

@@ -38,17 +38,24 @@ def take_memory_on_demand() -> None:
 
 def leave_gpu_memory(size: float) -> None:
     """Keeps JAX's pool small enough to leave so many bytes of each GPU. Call it before anything uses a device."""
-    if size and os.environ.get(_FRACTION) == _DEFAULT_FRACTION and (total := smallest_gpu_bytes()):
+    if size and os.environ.get(_FRACTION) == _DEFAULT_FRACTION and (total := gpu_bytes()):
         fraction = min(float(_DEFAULT_FRACTION), max(1 - size / total, 0.5))
         os.environ[_FRACTION] = f"{fraction:.3f}"
 
 
-def smallest_gpu_bytes() -> int:
-    """Returns the smallest GPU's memory, or 0 with no GPU. It asks the driver, since asking JAX would start it."""
+def gpu_bytes() -> int:
+    """Returns the memory of the first GPU that a run takes, or 0. It asks the driver, to leave JAX unstarted."""
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
     try:
-        return 2**20 * min(map(int, subprocess.check_output(query, text=True, stderr=subprocess.DEVNULL).split()))
-    except (OSError, ValueError, subprocess.CalledProcessError):
+        listed = subprocess.check_output(
+            query if first.isdecimal() else [*query, f"--id={first}"], text=True, stderr=subprocess.DEVNULL
+        )
+        sizes = [2**20 * int(size) for size in listed.split()]
+        if os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+            sizes.sort(reverse=True)  # CUDA counts the fastest cards first, so a small one for the display comes last.
+        return sizes[int(first) if first.isdecimal() else 0]
+    except (OSError, ValueError, IndexError, subprocess.CalledProcessError):
         return 0
 
 

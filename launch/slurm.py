@@ -119,7 +119,10 @@ def _tasks(setup: str, nodes: int, gpus_per_node: int, node_bytes: float, *, tra
 #SBATCH --gpus-per-node={gpus_per_node}
 {_requests(_CPUS_PER_TASK, node_bytes)}{requeue_options}set -eu
 {setup}first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-export {COORDINATOR}="$first_node:$((20000 + SLURM_JOB_ID % 10000))" {PROCESSES}="$SLURM_NTASKS"
+export {COORDINATOR}="$first_node:$((20000 + SLURM_JOB_ID % 10000))"
+# Slurm 23.02.3 and 23.02.4 leave SLURM_NTASKS unset.
+tasks=$((${{SLURM_JOB_NUM_NODES:-{nodes}}} * ${{SLURM_NTASKS_PER_NODE:-{gpus_per_node}}}))
+export {PROCESSES}="${{SLURM_NTASKS:-$tasks}}"
 # From Slurm 22.05, srun does not inherit the job's --cpus-per-task.
 if [ -n "${{SLURM_CPUS_PER_TASK:-}}" ]; then export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"; fi
 srun --kill-on-bad-exit=1 bash -c {shlex.quote(task)} task "$@" || {{

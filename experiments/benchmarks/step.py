@@ -40,7 +40,7 @@ from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import diffusers_arms, report, workload
 from sparsereel.experiments.benchmarks.timing import Call
 from sparsereel.files import read_json
-from sparsereel.launch.environment import size_pinned_pool, smallest_gpu_bytes, take_memory_on_demand
+from sparsereel.launch.environment import gpu_bytes, size_pinned_pool, take_memory_on_demand
 from sparsereel.launch.joining import own_program
 from sparsereel.model.blocks import in_patches
 from sparsereel.planning.fit import claim_memory
@@ -86,7 +86,7 @@ def main(arguments: list[str]) -> None:
     config = command_line.load_at_density(options, overrides)
     chosen, interval = _chosen_arms(options, config), config.sparsity.profile_every_sparse
     configs = workload.at_each_size(options, workload.sparse_from_the_start(config, options.repeats, overrides))
-    environment, is_apart = dict(os.environ), len(chosen) * len(configs) > 1 and smallest_gpu_bytes() > 0
+    environment, is_apart = dict(os.environ), len(chosen) * len(configs) > 1 and gpu_bytes() > 0
     if is_apart:
         take_memory_on_demand()
     else:

@@ -12,5 +12,4 @@ def get_config() -> ConfigDict:
     config = wan_1_3b.get_config()
     config.data.update(height=720, width=1280)
     config.model.update(layers=40, heads=40, ffn_dim=13824)
-    config.flow.shift = 5.0
     return config

@@ -11,7 +11,7 @@ from sparsereel.experiments.configs import default_config
 
 def get_config() -> ConfigDict:
     config = default_config()
-    config.data.update(frames=81, height=480, width=832, batch_size=1)
+    config.data.update(frames=0, height=0, width=0, fps=0.0, batch_size=1)  # The size and the rate are the model's own.
     config.model.update(layers=30, heads=12, ffn_dim=8960, channels=16, patch=(1, 2, 2), latent_stride=(4, 8, 8))
     config.model.update(text_dim=4096, text_length=512, vocabulary=0)
     # The budgets are the least that keep the output within this error, and no cap overrules them.

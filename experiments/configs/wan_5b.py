@@ -11,6 +11,5 @@ from sparsereel.experiments.configs import wan_1_3b
 
 def get_config() -> ConfigDict:
     config = wan_1_3b.get_config()
-    config.data.update(frames=121, height=704, width=1280, fps=24.0)
     config.model.update(heads=24, ffn_dim=14336, channels=48, latent_stride=(4, 16, 16))
     return config

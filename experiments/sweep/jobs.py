@@ -12,13 +12,11 @@ from sparsereel.analysis.comparison import warn_of_other_scoring
 from sparsereel.analysis.sweep_folder import SweepFolder, SweepRun
 from sparsereel.config.conversion import flatten
 from sparsereel.config.effects import require_effect, why_no_effect
-from sparsereel.config.pretrained import default_shift, with_pretrained
+from sparsereel.config.pretrained import with_pretrained
 from sparsereel.errors import InputError
 from sparsereel.experiments import command_line
 from sparsereel.experiments.sweeps import Changes, Sweep
-from sparsereel.runs.changes import check_same_run, check_same_sources, newer_wan_defaults, source_digests
-from sparsereel.runs.checkpoints.folder import saved_steps
-from sparsereel.runs.workdir import FIRST_RELEASE
+from sparsereel.runs.changes import check_same_run, check_same_sources, source_digests
 from sparsereel.runs.writers import writers_of
 from sparsereel.training import RunConfig
 from sparsereel.training.objectives import objective_of
@@ -55,7 +53,6 @@ def plan_jobs(sweep: Sweep, folder: SweepFolder, overrides: list[str]) -> Jobs:
     overridden = command_line.overridden_keys(overrides)
     _check_sweep(sweep, overridden)
     shared = {key: value for key, value in flatten(sweep.shared).items() if key not in overridden}
-    first_release = _first_release_runs(sweep, folder)
 
     @functools.cache
     def base(pretrained: str) -> RunConfig:
@@ -69,7 +66,7 @@ def plan_jobs(sweep: Sweep, folder: SweepFolder, overrides: list[str]) -> Jobs:
         changes = {**shared, **flatten(changes)}
         try:
             config = with_pretrained(base(str(changes.get("model.pretrained", ""))).changed(changes))
-            return Job(run, _with_first_defaults(config, {*changes, *overridden}, first_release))
+            return Job(run, config)
         except InputError as error:
             raise InputError(f"{run.name}: {error}") from error
 
@@ -102,34 +99,6 @@ def plan_jobs(sweep: Sweep, folder: SweepFolder, overrides: list[str]) -> Jobs:
     _check_earlier_runs(jobs)
     warn_of_other_scoring({arm: config for arm, (_, config) in zip(sweep.arms, arms, strict=False)})
     return jobs
-
-
-def _first_release_runs(sweep: Sweep, folder: SweepFolder) -> list[tuple[Changes, RunConfig]]:
-    """Returns the runs that sparsereel 0.1 saved or finished here: what the sweep changes in each, and its config."""
-    runs = [(changes, folder.run(arm, seed)) for seed in sweep.seeds for arm, changes in sweep.arms.items()]
-    found: list[tuple[Changes, RunConfig]] = []
-    for changes, run in [*runs, ((sweep.trunk_phases or [{}])[-1], folder.trunk)]:
-        workdir = run.workdir
-        if workdir.metrics_file.is_file() and workdir.config_file.is_file() and not workdir.origin_file.exists():
-            config = workdir.read_config()
-            if saved_steps(workdir.checkpoints) or workdir.has_finished(config):
-                found.append((flatten(changes), config))
-    return found
-
-
-def _with_first_defaults(config: RunConfig, given: set[str], earlier: list[tuple[Changes, RunConfig]]) -> RunConfig:
-    """Returns the config with the defaults that the `earlier` runs had, so that a new arm is comparable with them."""
-    if not earlier:
-        return config
-    keys = {*FIRST_RELEASE, *newer_wan_defaults(config)}
-    if config.flow.shift == default_shift(config):
-        keys.add("flow.shift")
-    kept: dict[str, object] = {}
-    for changes, own in earlier:
-        settings = own.settings
-        for key in keys - given - changes.keys():
-            kept.setdefault(key, settings[key])
-    return config.changed(kept)
 
 
 def _check_sweep(sweep: Sweep, overridden: set[str]) -> None:

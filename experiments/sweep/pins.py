@@ -11,6 +11,7 @@ from sparsereel.analysis.sweep_origins import clips_named, weights_named
 from sparsereel.data.prepared.index import is_prepared
 from sparsereel.errors import InputError
 from sparsereel.experiments.sweep.jobs import Job
+from sparsereel.runs.changes import continued
 from sparsereel.runs.checkpoints.arrays import MOMENTS
 from sparsereel.runs.checkpoints.folder import newest_whole_step, saved_steps
 from sparsereel.runs.datasets import open_dataset
@@ -72,8 +73,8 @@ def _check_trunk(trunk: Job) -> None:
 
 def _check_clips(waiting: Sequence[Job], begun: Sequence[Job]) -> None:
     """Raises if a waiting job would train on other clips than a begun job that named the same folder."""
-    by_clips = {clips_named(job.config): job.config for job in waiting}
-    for clips, config in by_clips.items():
+    configs = [continued(job.run.workdir, job.config) for job in waiting]
+    for (clips, _), config in {(clips_named(own), own.data.version): own for own in configs}.items():
         recorded = {run: run.workdir.origin().data for run, own in begun if clips_named(own) == clips}
         if not any(recorded.values()):
             continue
@@ -90,8 +91,8 @@ def _check_held_out(trunk: Job, arm: Job) -> None:
     """Raises if the trunk would train on a clip that the arm holds out, as when only one of them skips short clips."""
     if trunk.config.data.folders != arm.config.data.folders or clips_named(trunk.config) == clips_named(arm.config):
         return
-    trained = {clip.path for clip in open_dataset(trunk.config).training_clips}
-    if seen := sorted(trained & {clip.path for clip in open_dataset(arm.config).held_out_clips}):
+    trained = {clip.content for clip in open_dataset(trunk.config).training_clips}
+    if seen := sorted({clip.path for clip in open_dataset(arm.config).held_out_clips if clip.content in trained}):
         raise InputError(
             f"the {trunk.run.name} would train on {', '.join(seen)}, which the arms hold out. Give both the same "
             "data.validation_share, and remove the clips that are too short for either"

@@ -20,7 +20,9 @@ from pallas_kernels.tiles import TILE, count_runs
 
 _OUTPUTS = "out_type" if jax_triton.__version_info__ >= (0, 4, 1) else "out_shape"
 # Triton may write newer PTX than JAX's assembler reads. This is CUDA 12.9's; jax-triton 0.3 cannot ask for it.
-_OPTIONS = {"backend_options": {"ptx_version": 88}} if jax_triton.__version_info__ >= (0, 4) else {}
+# From 3.10 it fuses multiplications into additions only if asked, which jax-triton 0.3 does by itself.
+_COMPILER = {"ptx_version": 88, "enable_fp_fusion": True}
+_OPTIONS = {"backend_options": _COMPILER} if jax_triton.__version_info__ >= (0, 4) else {}
 
 
 class _Blocks(NamedTuple):

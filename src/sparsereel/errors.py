@@ -10,7 +10,7 @@ class InputError(ValueError):
 
 
 class DivergedError(ArithmeticError):
-    """Training gave weights that are not finite, or too many steps in a row whose loss or gradients are not."""
+    """Weights or a sample are not finite, or too many steps in a row had a loss or gradients that are not."""
 
 
 class WriteError(OSError):

@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -97,3 +98,12 @@ def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
     """Replaces the file, atomically, with a line of JSON for each row."""
     with replacing(path) as partial, partial.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def check_writable(folder: Path) -> None:
+    """Raises a WriteError unless files can be made in this folder, which need not exist yet."""
+    nearest = next(place for place in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(place))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise WriteError(f"cannot write in {nearest}: {error.strerror}") from error

@@ -94,3 +94,15 @@ def test_a_far_worse_arm_is_left_off_the_plots_scale(folder):
     figure = plot_sweep(folder)
     assert 3 < figure.axes[0].get_ylim()[1] < 3.5
     assert [text.get_text() for text in figure.legends[0].texts] == ["dense", "007", "cut (off the scale)"]
+
+
+def test_arms_that_validated_once_after_their_start_are_plotted_as_points_by_arm(folder):
+    for (arm, seed), (losses, *_) in RUNS.items():
+        rows = [
+            {"step": 1, "validation_loss": 40},
+            {"step": 3, "validation_loss": 2 + losses[-1] / 10, "train_seconds": 9},
+        ]
+        write_json_lines(SweepFolder(folder).run(arm, seed).workdir.metrics_file, rows)
+    by_arm = plot_sweep(folder).axes[0]
+    assert [list(line.get_xdata()) for line in by_arm.lines] == [[arm] for arm, _ in RUNS]
+    assert by_arm.get_ylim()[1] < 2.4

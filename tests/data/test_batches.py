@@ -17,7 +17,7 @@ from tests.data.footage import write_clip
 def make_dataset(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clips")
     for number in range(8):
-        write_clip(folder / f"{number}.mp4", f"clip {number}")
+        write_clip(folder / f"{number}.mp4", f"clip {number}", frames=12 + number)
     config = DataConfig(videos=str(folder), frames=4, height=16, width=16, batch_size=2, caption_dropout=0)
     prepared = load_clips(config)
     return lambda count=8, **changes: Dataset(

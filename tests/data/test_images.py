@@ -6,8 +6,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from sparsereel.data import DataConfig, read_clip
 from sparsereel.data.video.media_files import is_still
+from sparsereel.data.video.reader import survey
+from sparsereel.data.video.reading import Reading
 from sparsereel.data.video.unusable import UnusableClipError
+from sparsereel.errors import InputError
+from tests import FIXTURES
 from tests.data.footage import write_animated_png
 from tests.data.test_footage import marked, numbered, numbers, picture
 
@@ -48,3 +53,11 @@ def test_a_tiff_cut_short_is_damaged(tmp_path, compression):
     os.truncate(path, path.stat().st_size // 2)
     with pytest.raises(UnusableClipError, match="damaged"):
         picture(path)
+
+
+def test_an_avif_still_is_read_upright_but_not_for_a_run_that_began_without_it():
+    folder = FIXTURES / "reported" / "image_avif"
+    (found,) = read_clip(folder / "start.avif", frames=1, fps=1, height=48, width=64)
+    assert abs(found - np.asarray(Image.open(folder / "shown.png").convert("RGB"), int)).mean() < 3
+    with pytest.raises(InputError, match="not read when this run began"):
+        survey(folder / "start.avif", 1, reading=Reading.of(DataConfig(version=2)))

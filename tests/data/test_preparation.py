@@ -153,7 +153,7 @@ def test_our_damaged_index_is_named_and_repaired(tmp_path, damage):
 def test_the_log_and_the_manifest_name_the_clips_that_are_held_out(tmp_path, caplog, clips, share, count):
     caplog.set_level("INFO")
     for number in range(clips):
-        write_clip(tmp_path / "videos" / f"take{number}.mp4")
+        write_clip(tmp_path / "videos" / f"take{number}.mp4", frames=12 + number)
     config = dataclasses.replace(CONFIG, videos=str(tmp_path / "out"), validation_share=share)
     prepare(tmp_path / "videos", tmp_path / "out", config)
     named = {path for path, row in manifest(tmp_path / "out").items() if row["held_out"]}

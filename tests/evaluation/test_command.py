@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 
 from sparsereel.data import read_clip, write_video
+from sparsereel.data.video.writer import write_sample
 from sparsereel.encoders import interpreter
 from sparsereel.encoders.worker import Worker
+from sparsereel.errors import InputError
 from sparsereel.evaluation import evaluate
 from sparsereel.experiments import cli
 from sparsereel.experiments.configs import BUNDLED_CLIPS
 from sparsereel.files import write_json
 from sparsereel.training import train
+from tests import FIXTURES
 from tests.training.setups import smoke
 from tests.wan.test_against_diffusers import script
 
@@ -128,3 +131,24 @@ def test_other_models_of_images_and_of_videos_give_features(root):
         is_of_videos = name in ("videomae", "vjepa2")
         assert report["frechet_distance"] > 0 and (report["subject_consistency"] is None) == is_of_videos
         assert report["taken_on"]["frechet_distance"].endswith("whole videos" if is_of_videos else "single frames")
+
+
+def test_one_equal_pair_does_not_swamp_the_psnr_and_another_rate_is_refused(root, tmp_path):
+    apart = evaluate(root / "noisy", paired=root / "real")["psnr"]
+    folders = [shutil.copytree(root / name, tmp_path / name) for name in ("noisy", "real")]
+    frames = read_clip(CLIPS[0], frames=6, height=64, width=96, fps=8)
+    for folder in folders:
+        write_video(folder / "equal.mp4", frames, fps=16)
+    assert evaluate(folders[0], paired=folders[1])["psnr"] == pytest.approx(apart + 10 * np.log10(4 / 3))
+    write_video(folders[1] / "equal.mp4", frames, fps=24)
+    with pytest.raises(InputError, match=r"has 16 frames a second, and .* has 24"):
+        evaluate(folders[0], paired=folders[1])
+
+
+def test_an_animated_webp_and_a_sample_whose_prompt_begins_with_a_dot_are_measured(tmp_path):
+    folder = shutil.copytree(FIXTURES / "reported" / "evaluate_animated_webp" / "input", tmp_path / "videos")
+    write_sample(
+        folder / "...and still-0.mp4", np.zeros((2, 32, 32, 3), np.uint8), fps=16, prompt="...and still", seed=0
+    )
+    found = {row["path"]: row["motion"] for row in evaluate(folder)["videos"]}
+    assert found == pytest.approx({"...and still-0.mp4": 0, "ComfyUI_00001_.webp": 1 / 3, "dog.mp4": 2 / 3}, rel=0.2)

@@ -67,3 +67,10 @@ def test_seams_show_where_tiles_disagree_and_not_in_real_footage():
     clean, tiled, off_the_grid = map(mean_seams, (0 * offsets, offsets, np.roll(offsets, (5, 5), (0, 1))))
     assert 0.8 < clean < 1.2 and off_the_grid < clean and tiled > 1.25 * clean
     assert seams(np.zeros((2, 64, 64, 3), np.uint8), 16) == 1
+
+
+@pytest.mark.parametrize(("held", "first"), [(2, 0), (2, 1), (3, 0), (4, 2)])
+def test_repeated_frames_do_not_change_a_pans_speed(held, first):
+    shifts = 4 * (np.arange(first, first + 24) // held)
+    video = as_video([np.roll(TEXTURE, shift, 1) + 0.01 * RNG.standard_normal(TEXTURE.shape) for shift in shifts])
+    assert motion(video, fps=16) == pytest.approx(16 * np.diff(shifts).mean() / 128, rel=0.1)

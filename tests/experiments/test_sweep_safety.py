@@ -58,7 +58,7 @@ class Folder:
         for record in self.out.rglob("run.json"):
             record.unlink()
             config = json.loads(record.with_name("config.json").read_text())
-            del config["data"]["windows"], config["data"]["deinterlace"]
+            del config["data"]["windows"], config["data"]["deinterlace"], config["data"]["version"]
             record.with_name("config.json").write_text(json.dumps(config))
 
 
@@ -181,6 +181,9 @@ def test_an_arm_that_names_its_own_weights_is_compared_with_a_note(folder):
 def test_a_released_folder_goes_on_and_is_pinned_by_its_checkpoints(folder):
     folder.sweep("a")
     folder.as_released()
+    with pytest.raises(SystemExit, match=r"changed data.windows \(was first.* Give the values in .*config.json"):
+        folder.sweep("ab")
+    folder.shared |= {"data.windows": "first", "data.deinterlace": False}
     folder.sweep("ab")
     assert folder.trained == ["out", "a", "b"] and pd.read_csv(folder.out / "runs.csv").loss_change[1] == 0
     assert "starting weights of a, seed 0 were not recorded" in (folder.out / "results.md").read_text()

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 
+import av
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -13,6 +14,7 @@ from sparsereel.data import write_video
 from sparsereel.data.batches import Dataset
 from sparsereel.errors import InputError
 from sparsereel.experiments import cli
+from sparsereel.experiments import sample as sample_command
 from sparsereel.runs.changes import continued
 from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.workdir import Workdir
@@ -107,20 +109,53 @@ def test_resuming_refuses_other_first_weights_and_remembers_its_own(unbroken, co
         train(config(steps=4, model__init_from=unbroken), run)
 
 
-def test_a_run_of_the_first_release_keeps_the_defaults_that_it_began_with(copy):
+def test_a_run_of_the_first_release_resumes_from_its_own_config_as_the_refusal_says(copy):
     (copy / "run.json").unlink()
     stored = dataclasses.asdict(config())
-    del stored["data"]["windows"], stored["data"]["deinterlace"], stored["sparsity"]["tile_stretches"]
+    del stored["data"]["windows"], stored["data"]["deinterlace"], stored["data"]["version"]
+    del stored["sparsity"]["tile_stretches"]
     (copy / "config.json").write_text(json.dumps(stored))
     Figure().savefig(copy / "curves.png")
+    with pytest.raises(SystemExit, match=rf"with a changed sparsity.tile_stretches .* --config={copy}/config.json"):
+        cli.main(arguments(copy, steps=9, sparsity__tile_stretches=(1, 4, 16)))
     for steps in (9, 10):
-        cli.main(arguments(copy, steps=steps))
-        assert Workdir(copy).read_config() == config(steps=steps, data__windows="first", data__deinterlace=False)
-    with pytest.raises(SystemExit, match=r"with a changed data.deinterlace"):
-        cli.main(arguments(copy, data__deinterlace=True))
-    wans_today = config(sparsity__dense_finish=0.1, sparsity__tolerance=0.05, sparsity__dropped_keys="first_order")
-    wans_today = wans_today.changed({"sparsity.tile_stretches": (1, 4, 16)})
-    assert continued(Workdir(copy), wans_today).sparsity == config().sparsity
+        cli.main(["train", f"--config={copy}/config.json", f"--workdir={copy}", f"--config.steps={steps}"])
+        as_then = {"data__windows": "first", "data__deinterlace": False, "data__version": 1}
+        assert Workdir(copy).read_config() == config(steps=steps, **as_then)
+
+
+def test_a_new_run_reads_clips_as_today_whatever_its_settings_and_an_old_one_as_it_did(copy, tmp_path):
+    like_the_first = config(data__windows="first", data__deinterlace=False, data__version=1)
+    assert continued(Workdir(tmp_path / "new"), like_the_first).data.version == 3
+    stored = dataclasses.asdict(config())
+    del stored["data"]["version"]
+    (copy / "config.json").write_text(json.dumps(stored))
+    assert continued(Workdir(copy), config()).data.version == 2
+
+
+def sample_into(run, out, tmp_path, *prompts):
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts), encoding="utf-8")
+    cli.main(["sample", f"--workdir={run}", f"--prompts={tmp_path}/prompts.txt", f"--out={out}", "--seed=7"])
+
+
+def test_a_shorter_list_leaves_none_of_a_longer_ones_videos_among_its_own_and_loses_none(unbroken, tmp_path):
+    out = tmp_path / "cfg_7.5"
+    sample_into(unbroken, f"{out}/", tmp_path, "a kite", "a boat", "a fox")
+    write_video(out / "003.mp4", np.zeros((1, 16, 16, 3), np.uint8), fps=16)
+    sample_into(unbroken, f"{out}/", tmp_path, "un café, 猫")
+    assert sorted(file.name for file in out.glob("*.mp4")) == ["000.mp4", "003.mp4"]
+    assert sorted(file.name for file in out.glob(".earlier/*")) == ["001.mp4", "002.mp4"]
+    with av.open(str(out / "000.mp4")) as video:
+        assert (video.metadata["title"], video.metadata["description"]) == ("un café, 猫", "seed 7")
+    content = (out / "000.mp4").read_bytes()
+    assert content.index(b"moov") < content.index(b"mdat")
+
+
+def test_a_place_that_cannot_be_written_is_found_before_sampling(unbroken, tmp_path, monkeypatch):
+    monkeypatch.setattr(sample_command, "sample_videos", lambda *_, **__: pytest.fail("it sampled"))
+    (tmp_path / "file").touch()
+    with pytest.raises(SystemExit, match=r"cannot write in .*file"):
+        sample_into(unbroken, tmp_path / "file" / "videos", tmp_path, "a kite")
 
 
 @pytest.mark.parametrize("name", ["figures.json", "figures.png"])

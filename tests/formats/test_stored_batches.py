@@ -16,7 +16,7 @@ from tests.formats.record_batches import BATCHES, CONFIGS, what_a_run_sees
 from tests.wan.setups import stand_in_for_torch, write_pipeline
 
 requests = pytest.fixture(stand_in_for_torch)
-AS_FORMAT = {1: {"windows": "first", "deinterlace": False}, 2: {}}
+AS_FORMAT = {1: {"windows": "first", "deinterlace": False, "version": 1}, 2: {"version": 2}}
 
 
 @pytest.fixture

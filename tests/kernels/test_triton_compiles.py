@@ -11,12 +11,14 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for L
 
 SHARED_MEMORY = {8.0: 163 * 1024, 8.9: 99 * 1024}  # that one program may have: A100, and L40S or RTX 4090
 COMPILE = """
-import json, sys
+import json, os, sys
+os.environ["TRITON_DEFAULT_FP_FUSION"] = "0"  # as from Triton 3.10
 from tests.kernels.attention_cases import differentiate, make_problem
 from tests.kernels.triton_without_gpu import compiled_for
 capability, dim, granule = json.loads(sys.argv[1])
 with compiled_for(capability) as kernels:
     differentiate.lower(make_problem(1000, heads=2, dim=dim, granule=granule), "triton", granule, False, None, "pooled")
+assert all(kernel.metadata.enable_fp_fusion for kernel in kernels)
 largest_last = sorted(kernels, key=lambda kernel: kernel.metadata.shared)
 print(json.dumps({kernel.name: kernel.metadata.shared for kernel in largest_last if kernel.asm["cubin"]}))
 """

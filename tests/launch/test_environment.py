@@ -1,10 +1,11 @@
 """The settings that XLA is given before it starts."""
 
 import os
+import subprocess
 
 import pytest
 
-from sparsereel.launch.environment import configure_xla
+from sparsereel.launch.environment import configure_xla, gpu_bytes
 from tests.gpu_compiler import needs_linux, run_python
 
 HIDE_LATENCY = "--xla_gpu_enable_latency_hiding_scheduler"
@@ -54,3 +55,20 @@ for line in program[program.index("\nENTRY") :].splitlines():
 @needs_linux
 def test_work_overlaps_the_exchange_on_an_a100():
     assert run_python("-c", OVERLAP_ON_AMPERE).split() == ["start", "work", "done"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "mebibytes"),
+    [
+        ({}, 81559),
+        ({"CUDA_VISIBLE_DEVICES": "1"}, 24564),
+        ({"CUDA_VISIBLE_DEVICES": "1,2", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, 81559),
+        ({"CUDA_VISIBLE_DEVICES": "GPU-ab12"}, 24564),
+    ],
+)
+def test_a_display_card_does_not_set_the_gpus_size(monkeypatch, variables, mebibytes):
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(
+        subprocess, "check_output", lambda query, **_: "24564" if "--id=GPU-ab12" in query else "4096\n81559\n24564\n"
+    )
+    assert gpu_bytes() == mebibytes * 2**20

@@ -81,6 +81,16 @@ def test_srun_is_told_the_cpus_that_the_job_was_granted(tmp_path, granted, passe
     assert subprocess.check_output(["bash"], input=script, env=environment, text=True) == f"{passed_on}\n"
 
 
+def test_the_processes_are_counted_where_slurm_does_not_count_them(tmp_path):
+    executable(tmp_path / "scontrol", "echo n")
+    executable(tmp_path / "srun", f'echo "${slurm.PROCESSES}"')
+    environment = {"SLURM_JOB_NODELIST": "n", "SLURM_JOB_ID": "7", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    assert (
+        subprocess.check_output(["bash"], input=slurm.batch_script(["train"], 2, 4), env=environment, text=True)
+        == "8\n"
+    )
+
+
 def test_the_host_estimate_counts_each_process_on_a_node():
     one, eight = (needs(load_config("smoke", [f"--config.mesh.context={devices}"])) for devices in (1, 8))
     assert eight.host() == pytest.approx(8 * one.host(), rel=0.01)

@@ -160,7 +160,7 @@ def test_the_pool_takes_what_was_planned(monkeypatch, limit):
 def test_the_command_leaves_the_vae_room_on_a_small_gpu(monkeypatch, own, gpu_gb, fraction):
     name = "XLA_PYTHON_CLIENT_MEM_FRACTION"
     monkeypatch.setattr(os, "environ", {name: own} if own else {})
-    monkeypatch.setattr(environment, "smallest_gpu_bytes", lambda: gpu_gb * 1e9)
+    monkeypatch.setattr(environment, "gpu_bytes", lambda: gpu_gb * 1e9)
     environment.configure_xla()
     environment.leave_gpu_memory(6e9)
     assert float(os.environ[name]) == fraction

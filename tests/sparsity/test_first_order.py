@@ -73,3 +73,10 @@ def test_it_changes_nothing_where_no_key_is_dropped():
         for own in (True, False)
     )
     assert_close(got, want, 1e-6)
+
+
+def test_float16_does_not_overflow_where_the_pooled_keys_get_no_attention():
+    (q, k, v), lists = problem(128, kept=1, sharpness=1)
+    arrays = [jnp.asarray(x, jnp.float16) for x in (40 * q, 40 * k, 400 * v)]
+    np.testing.assert_array_equal(attend(arrays, lists, 128), attend(arrays, lists, 128, corrects=False))
+    assert np.isfinite(attend(arrays, lists, 128)).all()

@@ -109,7 +109,7 @@ def test_from_the_same_noise_the_pipeline_samples_what_we_do(root, run, exported
     sampler = flags(sampler__solver=solver, sampler__negative_prompt="blurry &amp;  dark")
     cli.main(["parity", f"--workdir={run.path}", f"--exported={root / exported}", *sampler])
     print(printed := capsys.readouterr().out)
-    assert printed.count("ok ") == 4
+    assert printed.count("ok ") == 5
 
 
 def test_parity_fails_if_samples_would_be_sparse(root, run, capsys):
@@ -140,7 +140,7 @@ def test_parity_holds_for_one_file_in_the_original_naming_with_umt5(root, capsys
         ]
     )
     print(printed := capsys.readouterr().out)
-    assert printed.count("ok ") == 4
+    assert printed.count("ok ") == 5
 
 
 def test_a_text_encoder_from_the_hub_gives_what_its_copy_does(root):
@@ -175,4 +175,4 @@ def test_parity_sees_a_shift_that_is_not_the_exports(root, run, tmp_path, capsys
         cli.main(["parity", f"--workdir={run.path}", f"--exported={edited}"])
     assert "DIFFERS the latents" in capsys.readouterr().out
     cli.main(["parity", "--config=wan_lora", *flags(model__pretrained=edited)])
-    assert capsys.readouterr().out.count("ok ") == 4
+    assert capsys.readouterr().out.count("ok ") == 5

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 import pytest
 from PIL import Image
-from safetensors.numpy import load_file
+from safetensors.numpy import load, load_file
 
-from sparsereel.errors import InputError
+from sparsereel.errors import DivergedError, InputError
+from sparsereel.model.tensor_format import verified_metadata
 from sparsereel.model.wan.checkpoint import WanCheckpoint
 from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.workdir import Workdir
@@ -45,11 +46,42 @@ def test_a_step_whose_checkpoint_is_gone_samples_and_exports_as_it_did(root, tmp
             np.testing.assert_equal(load_file(file), load_file(files[0]))
     with pytest.raises(InputError, match=r"2, 3, 4\], not 9"):
         sample(run, "a kite", step=9)
-    (run / "loras" / "step_0000003.safetensors").write_bytes(b"someone's")
-    with pytest.raises(InputError, match="is damaged, or is not this run's"):
-        sample(run, "a kite", step=3)
-    with pytest.raises(InputError, match="step_0000003"):
+    (run / "loras" / "step_0000005.safetensors").write_bytes(b"someone's")
+    with pytest.raises(InputError, match="step_0000005"):
         train(text_model(root, checkpoint__keep=1, steps=5, **changes), run)
+
+
+def test_a_damaged_kept_lora_is_refused_and_does_not_keep_its_run_from_resuming(root, tmp_path):
+    run = Workdir(tmp_path / "run")
+    train(text_model(root, checkpoint__keep=1, steps=4), run.path)
+    described = {"sparsereel_step": "2", "sparsereel_rank": "4", "sparsereel_base_model": "loras"}
+    assert described.items() <= verified_metadata(run.lora_file(2)).items()
+    whole = {step: run.lora_file(step).read_bytes() for step in range(1, 5)}
+    run.lora_file(1).write_bytes(whole[1][:-2000] + bytes(2000))
+    run.lora_file(2).write_bytes(whole[2][:100])
+    run.lora_file(3).write_bytes(whole[1])
+    run.lora_file(4).write_bytes(whole[4][:-2000])
+    for step, message in enumerate(["do not match its checksum", "is damaged", "holds step 1"], start=1):
+        with pytest.raises(InputError, match=message):
+            export(run.path, tmp_path / "a.safetensors", format="lora", step=step)
+    with pytest.raises(InputError, match="do not match its checksum"):
+        sample(None, "a kite", config=text_model(root), loras=[(run.lora_file(1), 1)])
+    train(text_model(root, checkpoint__keep=1, steps=5), run.path)
+    np.testing.assert_equal(load_file(run.lora_file(4)), load(whole[4]))
+
+
+def test_a_sampler_notices_that_a_lora_has_been_written_again(root, tmp_path):
+    file = shutil.copyfile(LORAS / "kohya.safetensors", tmp_path / "a.safetensors")
+    with Sampler(config=text_model(root), loras=[(file, 1)]) as sampler:
+        before = sampler("a kite")
+        shutil.copyfile(LORAS / "extracted.safetensors", file)
+        assert apart(sampler("a kite"), sample(None, "a kite", config=text_model(root), loras=[(file, 1)])) == 0
+        assert apart(sampler("a kite"), before) > 1
+
+
+def test_a_sample_that_is_not_finite_is_an_error_and_no_video(root, tmp_path):
+    with pytest.raises(DivergedError, match="the sample is not finite"):
+        sample(None, "a kite", config=text_model(root), loras=[(LORAS / "kohya.safetensors", 1e30)])
 
 
 def test_an_outside_lora_is_carried_on_from_where_it_was_and_its_spare_rank_learns(root, tmp_path):
@@ -78,7 +110,7 @@ def test_a_lora_that_cannot_be_carried_on_whole_is_refused(root, tmp_path, name,
 def test_a_sampler_loads_once_and_compiles_nothing_for_other_prompts_images_and_strengths(root, monkeypatch):
     config, file, compiled, read = variant_config(root, "image"), LORAS / "kohya.safetensors", [], []
     read_parts = WanCheckpoint.read_parts
-    monkeypatch.setattr(WanCheckpoint, "read_parts", lambda own: read.append(own) or read_parts(own))
+    monkeypatch.setattr(WanCheckpoint, "read_parts", lambda own, *rest: read.append(own) or read_parts(own, *rest))
 
     def listen(event, seconds, **_):
         if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):

@@ -16,7 +16,8 @@ from sparsereel.errors import InputError
 from sparsereel.experiments import cli
 from sparsereel.experiments.command_line import load_config
 from sparsereel.model import load_wan
-from sparsereel.model.wan.lora_file import LoraSource
+from sparsereel.model.wan.lora_source import LoraSource
+from sparsereel.runs.lock import locked
 from sparsereel.runs.workdir import Workdir
 from sparsereel.sampling import loading
 from sparsereel.sampling import model as sampled_model
@@ -236,7 +237,7 @@ def test_an_ordinary_name_with_high_or_low_in_it_makes_no_expert(root, tmp_path)
         assert not load_config(
             "wan_lora", flags(model__pretrained=shutil.copytree(source, tmp_path / name))
         ).model.expert
-    for name in ("wan2.2_high_heels_LOW", "high_heels_step2200", "high_noise_and_low_noise"):
+    for name in ("wan2.2_high_heels", "high_heels_step2200", "high_noise_and_low_noise"):
         with pytest.raises(InputError, match="nothing says which"):
             pretrained(root, (shutil.copy(LORA, tmp_path / f"{name}.safetensors"), 1))
 
@@ -250,3 +251,12 @@ def test_a_kept_lora_is_known_by_its_run_and_an_export_leaves_no_stale_expert(ro
     for source in (run, tmp_path / "one"):
         export(source, tmp_path / "out", format="diffusers", overwrite=True)
     assert not load_config("wan_lora", flags(model__pretrained=tmp_path / "out")).model.expert
+
+
+def test_a_second_command_on_a_folder_of_both_is_refused_before_it_writes(root, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("a kite\n")
+    folder = Workdir(tmp_path / "run")
+    for expert in ("high", "low"):
+        with locked(folder.of_expert(expert).path), pytest.raises(InputError, match="is in use"):
+            train(variant_config(root, "experts", data__prompts=prompts, data__videos=""), folder.path)
+        assert not folder.sampled_clips.exists()

@@ -11,7 +11,8 @@ from safetensors.numpy import load_file, save_file
 from sparsereel.errors import InputError
 from sparsereel.model import load_wan
 from sparsereel.model.wan.checkpoint import WanCheckpoint
-from sparsereel.model.wan.lora_file import LoraFile, LoraSource
+from sparsereel.model.wan.lora_file import LoraFile
+from sparsereel.model.wan.lora_source import LoraSource
 from sparsereel.planning.storage import count_weights
 from tests import FIXTURES
 
@@ -129,8 +130,9 @@ Q = "diffusion_model.blocks.0.self_attn.q"
     ("changes", "message"),
     [
         ({"diffusion_model.blocks.2.self_attn.q.lora_A.weight": (4, 32)}, r"blocks\.2.* a layer that this model lacks"),
-        ({"diffusion_model.blocks.0.cross_attn.k_img.lora_A.weight": (4, 32)}, "k_img.* a layer that this model lacks"),
-        ({f"{Q}.dora_scale": (32,)}, "dora_scale is not a LoRA's factor"),
+        ({f"{Q}.oft_blocks": (32,)}, "oft_blocks is not a LoRA's factor"),
+        ({f"{Q}.dora_scale": (31,)}, r"dora_scale is \(31,\)"),
+        ({f"{Q}.lokr_w1": (4, 4)}, "is of another method"),
         ({f"{Q}.lora_A.weight": (4, 1536)}, r"is \(4, 1536\) with \(32, 4\), and this model's weight is \(32, 32\)"),
         ({f"{Q}.lora_B.weight": None}, "lacks one of its layer's two factors"),
         ({f"{Q}.diff_b": (31,)}, r"diff_b is \(31,\)"),

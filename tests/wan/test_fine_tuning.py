@@ -263,7 +263,7 @@ def test_an_export_replaces_only_the_same_runs_files(root, run, tmp_path, format
 
 
 def test_a_diffusers_export_keeps_the_pipelines_own_settings(root, run, tmp_path):
-    source = with_scheduler(shutil.copytree(root / "pipeline", tmp_path / "source"), flow_shift=3.0, steps_offset=1)
+    source = with_scheduler(shutil.copytree(root / "pipeline", tmp_path / "source"), flow_shift=5.0, steps_offset=1)
     (source / "model_index.json").write_text(json.dumps({"_class_name": "WanPipeline", "expand_timesteps": True}))
     settings = json.loads((source / "transformer" / "config.json").read_text()) | {"rope_max_seq_len": 4096}
     (source / "transformer" / "config.json").write_text(json.dumps(settings))

@@ -230,4 +230,4 @@ def test_a_model_trains_only_with_the_frames_that_it_can_be_given(root):
 @pytest.mark.parametrize("name", variants.STORED)
 def test_each_model_can_be_planned(root, name, capsys):
     cli.main(["plan", "--config=wan_lora", *flags(model__pretrained=root / name)])
-    assert ("8,190" if name == "5b" else "32,760") in capsys.readouterr().out
+    assert {"5b": "27,280", "first_last": "75,600"}.get(name, "32,760") in capsys.readouterr().out

@@ -170,7 +170,7 @@ def test_the_checkpoints_scheduler_gives_the_shift_and_solver_unless_they_are_se
         return config.flow.shift, config.sampler.solver
 
     pipeline = shutil.copytree(root / "pipeline", tmp_path / "pipeline")
-    assert resolved() == (3, "unipc")
+    assert resolved() == (5, "unipc")
     with_scheduler(pipeline, flow_shift=8)
     assert resolved() == resolved(model__pretrained=pipeline / "transformer") == (8, "unipc")
     assert resolved(flow__shift=3, sampler__solver="euler") == (3, "euler")

@@ -3,8 +3,15 @@
 import numpy as np
 import pytest
 
+from pallas_kernels import fp8
+from sparsereel.analysis import parity
 from sparsereel.analysis.parity import SETTINGS, differences_from_dense
+from sparsereel.conditions import Conditions
+from sparsereel.geometry.token_order import from_tokens
 from sparsereel.runs.workdir import Workdir
+from sparsereel.sampling.denoising import random_noise, velocity_of
+from sparsereel.sampling.loading import for_pretrained
+from sparsereel.sampling.model import SampledModel
 from sparsereel.training import train
 from tests.wan.setups import wan_config
 
@@ -22,3 +29,14 @@ def test_only_a_run_that_samples_sparsely_differs(root, tmp_path, dense_finish, 
     assert len(found) == count
     assert all("at density 0.67" in own.what and own.is_of_attention and not own.passes for own in found)
     assert differences(tmp_path, given={"attention.kind"}) == []
+
+
+def test_the_first_steps_error_is_reported_in_each_precision(root, monkeypatch):
+    monkeypatch.setattr(fp8, "unsupported_device_reason", lambda: None)
+    config = for_pretrained(wan_config(root, attention__kind="dense", data__height=32, data__width=48))
+    network, parameters = SampledModel(None, config).load(config, "")
+    noise, conditions = random_noise(network, 0), Conditions.of_text(np.ones((1, 12, 24), "f"))
+    exact = velocity_of(network, parameters)(noise, np.float32([999]), conditions)
+    theirs = {"timestep": np.float32(999), "velocity": from_tokens(exact, config.grid, config.model.patch)[0]}
+    in_bfloat16, in_fp8 = parity.rounding_errors(config, None, noise, conditions, theirs)
+    assert 1e-3 < in_bfloat16.largest < in_fp8.largest < 0.2 and in_fp8.passes and "FP8" in in_fp8.what

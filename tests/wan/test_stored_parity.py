@@ -43,7 +43,9 @@ def test_the_sampler_matches_the_pipeline_from_the_same_noise(solver, steps):
 
 def test_diffusers_gives_our_output_from_the_lora_file_that_we_write(tmp_path):
     adapters = random_adapters(CHECKPOINT.model, LORA)
-    wan_export.write_lora(tmp_path / "lora.safetensors", CHECKPOINT.model, LORA, adapters, np.dtype("float32"), "run")
+    wan_export.write_lora(
+        tmp_path / "lora.safetensors", CHECKPOINT.model, LORA, adapters, np.dtype("float32"), "run", 1
+    )
     written = load_file(tmp_path / "lora.safetensors")
     np.testing.assert_equal(written, load_file(WAN / "lora.safetensors"))
     assert len(written) == 40 and written["diffusion_model.blocks.0.ffn.0.lora_B.weight"].shape == (96, 4)
@@ -61,16 +63,16 @@ def test_a_merged_and_sharded_folder_gives_the_same(tmp_path, monkeypatch):
     np.testing.assert_allclose(output_of(load_wan(tmp_path, dtype="float32")), THEIRS["lora_output"], rtol=0, atol=1e-4)
 
 
-def test_a_small_update_survives_a_merge_in_float32_and_not_in_bfloat16():
+def test_a_small_update_is_whole_in_float32_and_comes_with_noise_in_bfloat16():
     layer = adapted_parts()[1]["feed_forward"]["up"]
     update = LORA.scale * layer[lora.DOWN] @ layer[lora.UP]
     shrink = 1e-3 * np.linalg.norm(layer["kernel"]) / np.linalg.norm(update)
-    merged = lora.merged(layer | {lora.UP: shrink * layer[lora.UP]}, LORA)["kernel"]
+    merged = (lora.merged(layer | {lora.UP: shrink * layer[lora.UP]}, LORA, own) for own in ("float32", "bfloat16"))
     exact, rounded = (
-        np.linalg.norm(x - layer["kernel"] - shrink * update) / np.linalg.norm(shrink * update)
-        for x in (merged, merged.astype(jnp.bfloat16).astype(np.float32))
+        np.linalg.norm(own["kernel"] - layer["kernel"] - shrink * update) / np.linalg.norm(shrink * update)
+        for own in merged
     )
-    assert exact < 1e-4 and rounded == pytest.approx(1.7, abs=0.1)  # as the guide says
+    assert exact < 1e-4 and rounded == pytest.approx(2.4, abs=0.15)  # as the guide says
 
 
 def test_an_unchanged_model_is_written_as_diffusers_wrote_it(tmp_path):

@@ -26,7 +26,7 @@ STORED = {
     "experts": "loras",
     "image_experts": "image_to_video",
 }
-SMALL = {"data__height": 32, "data__width": 64, "attention__kind": "dense"}
+SMALL = {"data__height": 32, "data__width": 64, "data__fps": 16, "attention__kind": "dense"}
 
 
 def write_variant(folder, name):

@@ -1,6 +1,7 @@
 """Compares our text input, transformer, sampler and frames with diffusers', in float32 on a small video."""
 
 import functools
+import math
 import os
 import subprocess
 import tempfile
@@ -12,6 +13,7 @@ import jax
 import numpy as np
 from PIL import Image
 
+from pallas_kernels import fp8
 from pallas_kernels.shapes import Float
 from sparsereel.attention import Dense
 from sparsereel.conditions import FIRST_FRAME, Conditions
@@ -48,6 +50,7 @@ PROMPT = "A red kite circles above a windy beach."
 # Three extents that differ would show a swapped axis.
 SETTINGS: dict[str, object] = {
     "model.dtype": "float32",
+    "model.fp8": False,
     "attention.kind": "dense",
     "attention.backend": "auto",
     "mesh.context": 1,
@@ -59,8 +62,8 @@ class Difference(NamedTuple):
     """Holds the largest difference between one of our results and diffusers', and the limit that it must meet."""
 
     what: str
-    largest: float  # relative to diffusers' largest value, if that is above 1
-    limit: float
+    largest: float  # relative to diffusers' largest value, if that is above 1, or else a relative norm
+    limit: float  # infinite for a figure that is only reported
     is_of_attention: bool = False  # whether it compares sparse attention with dense, and not us with diffusers
 
     @property
@@ -96,6 +99,7 @@ def compare_with_diffusers(
     first_expert = model.first_network(config).config.model.expert
     velocity = velocity_of(*load(first_expert))(tokens, theirs["timestep"][None], in_patches(wanted, patch))
     latents = generate(config, load, wanted, negative, tokens)
+    del model, load  # so that the device has room for the weights in other precisions
     with Worker(use_gpu=False) as worker:
         frames = worker.decode_video(Vae(config.encoded_data.vae), latents) / 255
     denoised = slice(1 if FIRST_FRAME in wanted.per_sample else 0, None)  # a pinned frame shows in the decoded ones
@@ -109,8 +113,27 @@ def compare_with_diffusers(
             1e-3,
         ),
         _difference("the decoded frames", frames, theirs["frames"], 1 / 255),
+        *rounding_errors(config, workdir, tokens, in_patches(wanted, patch), theirs),
         *of_attention,
     ]
+
+
+def rounding_errors(
+    config: RunConfig, workdir: str | None, tokens: Any, conditions: Conditions, theirs: dict[str, np.ndarray]
+) -> list[Difference]:
+    """Returns the first step's error in bfloat16 and, where it can run, in FP8, as a share of the output's norm."""
+    precisions = {"bfloat16": False} | ({} if fp8.unsupported_device_reason() else {"FP8": True})
+    errors = []
+    for name, is_fp8 in precisions.items():
+        own = config.changed({"model.dtype": "bfloat16", "model.fp8": is_fp8})
+        model = SampledModel(workdir, own)
+        loaded = model.load(own, model.first_network(own).config.model.expert)
+        velocity = velocity_of(*loaded)(tokens, theirs["timestep"][None], conditions)
+        ours = np.asarray(from_tokens(velocity, config.grid, config.model.patch)[0])
+        error = np.linalg.norm(ours - theirs["velocity"]) / np.linalg.norm(theirs["velocity"])
+        errors.append(Difference(f"the transformer's output in {name}", float(error), math.inf))
+        del model, loaded  # before the next copy of the weights arrives
+    return errors
 
 
 def differences_from_dense(

@@ -9,9 +9,8 @@ import pandas as pd
 
 from sparsereel.analysis.sweep_index import SweepIndex
 from sparsereel.config.run import RunConfig
-from sparsereel.files import read_json
 from sparsereel.runs.metrics import read_rows
-from sparsereel.runs.workdir import Workdir
+from sparsereel.runs.workdir import Workdir, read_stored_config
 
 _COMPARED = ("step", "validation_loss", "train_seconds", "density", "mass_kept", "dense_validation_loss")
 
@@ -42,7 +41,7 @@ class SweepRun(NamedTuple):
 
     @property
     def config(self) -> RunConfig:
-        return RunConfig.from_dict(read_json(self.config_file))
+        return RunConfig.from_dict(read_stored_config(self.config_file))
 
     def compared_metrics(self) -> pd.DataFrame:
         """Returns the six columns that runs are compared by, with NaN for gaps. A row takes 48 bytes of memory."""

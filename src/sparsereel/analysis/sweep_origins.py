@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sparsereel.analysis.sweep_folder import SweepRun
 from sparsereel.config.run import RunConfig
-from sparsereel.data.config import DataConfig
+from sparsereel.data.config import DATA_VERSION, DataConfig
 
 
 class Mismatches(NamedTuple):
@@ -16,7 +16,7 @@ class Mismatches(NamedTuple):
 
 def clips_named(config: RunConfig) -> DataConfig:
     """Returns the settings that decide a run's clips. Runs that agree in them should have one dataset fingerprint."""
-    return dataclasses.replace(config.encoded_data, batch_size=1, caption_dropout=0.0)
+    return dataclasses.replace(config.encoded_data, batch_size=1, caption_dropout=0.0, version=DATA_VERSION)
 
 
 def weights_named(config: RunConfig) -> str:

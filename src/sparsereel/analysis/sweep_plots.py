@@ -17,12 +17,21 @@ _MOST_POINTS = 2000  # in a run's line
 
 
 def plot_sweep(workdir: str | Path) -> Figure:
-    """Plots a sweep's held-out loss against steps and against time, with a line for each run, dashed if unfinished."""
+    """Plots a sweep's held-out loss against steps and against time, with a line for each run, dashed if unfinished.
+
+    If each run has validated only once after its start, it plots those losses as points, by arm and against time.
+    """
     losses = [_held_out_losses(run).assign(arm=arm, seed=seed) for (arm, seed), run in _shown_runs(workdir).items()]
     rows = pd.concat(losses, ignore_index=True)
     if rows.empty:
         raise InputError(f"no run in {workdir} has logged a held-out loss yet")
-    across = {"step": "step"} | ({"train_seconds": "seconds of training"} if rows.train_seconds.notna().any() else {})
+    later = rows[rows.step > 1]
+    is_one_point = len(later) and later.groupby(["arm", "seed"]).size().max() == 1
+    if is_one_point:  # Lines from the untrained model's loss would all lie on one another.
+        rows = later
+    across = ({"arm": ""} if is_one_point else {"step": "step"}) | (
+        {"train_seconds": "seconds of training"} if rows.train_seconds.notna().any() else {}
+    )
     figure = Figure(figsize=(2 + 4.5 * len(across), 4), layout="constrained")
     panels = figure.subplots(1, len(across), sharey=True, squeeze=False)[0]
     lines = {}
@@ -31,14 +40,18 @@ def plot_sweep(workdir: str | Path) -> Figure:
         name = str(arm) if on_scale[runs.index].all() else f"{arm} (off the scale)"
         for _, run in runs.groupby("seed"):
             style = {"color": f"C{number}", "linestyle": "-" if run.finished.all() else "--", "marker": "."}
+            if is_one_point:
+                style |= {"marker": "o", "linestyle": "none"}
             for axes, (column, label) in zip(panels, across.items(), strict=True):
                 (lines[name],) = axes.plot(run[column], run.validation_loss, **style)
                 axes.set(xlabel=label)
     panels[0].set(ylabel="held-out loss")
-    later = rows.validation_loss[on_scale & (rows.step > 1)]  # an untrained model's loss would flatten all else
-    if len(later):
-        margin = 0.05 * (later.max() - later.min()) or 0.01
-        panels[0].set_ylim(later.min() - margin, later.max() + margin)
+    if is_one_point:
+        panels[0].tick_params(axis="x", labelrotation=45)
+    shown = rows.validation_loss[on_scale & (rows.step > 1)]  # an untrained model's loss would flatten all else
+    if len(shown):
+        margin = 0.05 * (shown.max() - shown.min()) or 0.01
+        panels[0].set_ylim(shown.min() - margin, shown.max() + margin)
     figure.legend(lines.values(), lines, loc="outside right upper")
     return figure
 

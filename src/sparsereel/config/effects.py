@@ -163,6 +163,7 @@ _CONDITIONS = (
         "objective.logit_*", lambda c: c.objective.distribution == "logit_normal", "objective.distribution is uniform"
     ),
     _Condition("data.videos", lambda c: not c.data.prompts, "the videos of data.prompts take its place"),
+    _Condition("data.version", lambda c: False, "a run records it by itself"),
     _Condition("steps", lambda c: not c.epochs, "epochs sets it"),
     _Condition("data.image_encoder", lambda c: c.model.image_dim, "this model reads no image encoder's tokens"),
     _Condition(

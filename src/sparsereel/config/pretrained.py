@@ -8,14 +8,16 @@ from typing import Any
 
 from sparsereel import hub
 from sparsereel.config.run import RunConfig, convert_section
-from sparsereel.config.variants import variant_of
+from sparsereel.config.variants import PIXELS_AT_480P, size_of, variant_of
+from sparsereel.data.config import SIZE_KEYS, DataConfig
+from sparsereel.data.prepared.index import is_prepared, read_stored
 from sparsereel.diffusion.config import MODELS_OWN
 from sparsereel.errors import InputError, no_effect
 from sparsereel.model import ModelConfig
 from sparsereel.model.wan.architecture import FIXED_KEYS, TEXT_LENGTH
 from sparsereel.model.wan.checkpoint import WanCheckpoint
 from sparsereel.model.wan.experts import unnamed_expert
-from sparsereel.model.wan.lora_file import merged_loras
+from sparsereel.model.wan.lora_source import merged_loras
 from sparsereel.model.wan.pipeline import (
     INDEX,
     has_placeholder_shift,
@@ -30,8 +32,18 @@ _WANS_HEAD_DIM = 128
 
 
 def with_pretrained(config: RunConfig) -> RunConfig:
-    """Returns the config with its checkpoint's architecture, and with definite settings for its sampler."""
-    return resolve_config(dataclasses.asdict(config))
+    """Returns the config with its checkpoint's architecture, and with a definite size and sampler."""
+    values = dataclasses.asdict(config)
+    return resolve_config(with_folder_settings(values, [key for key in SIZE_KEYS if not values["data"][key]]))
+
+
+def with_folder_settings(values: Mapping[str, Any], open_keys: Collection[str]) -> Mapping[str, Any]:
+    """Returns nested settings in which these keys of `data` are those of the first prepared folder that it names."""
+    for name, _ in convert_section(values, "data").folders if open_keys else ():
+        if name and is_prepared(folder := Path(name).expanduser()):
+            stored = read_stored(folder).settings
+            return {**values, "data": values["data"] | {key: stored[key] for key in stored.keys() & open_keys}}
+    return values
 
 
 def resolve_config(values: Mapping[str, Any], explicit: Collection[str] = ()) -> RunConfig:
@@ -41,7 +53,9 @@ def resolve_config(values: Mapping[str, Any], explicit: Collection[str] = ()) ->
     """
     model, data = convert_section(values, "model"), convert_section(values, "data")
     changes: dict[str, Any] = {}
-    checkpoint = WanCheckpoint(model.pretrained, model.head_dim) if model.pretrained else None
+    checkpoint = None
+    if model.pretrained:
+        checkpoint = WanCheckpoint(model.pretrained, model.head_dim, is_expert=bool(model.expert))
     if checkpoint:
         changes = {key: getattr(checkpoint.model, key) for key in FIXED_KEYS}
         for key, value in changes.items():
@@ -57,13 +71,23 @@ def resolve_config(values: Mapping[str, Any], explicit: Collection[str] = ()) ->
     model = dataclasses.replace(model, pretrained=hub.anchored(model.pretrained), loras=loras, **changes)
     model = _with_experts(model, checkpoint)
     encoders = {name: hub.anchored(getattr(data, name)) for name in ("vae", "text_encoder", "image_encoder")}
-    sections = {"model": dataclasses.asdict(model), "data": dataclasses.asdict(data) | encoders}
+    sections = {
+        "model": dataclasses.asdict(model),
+        "data": dataclasses.asdict(data) | encoders | _own_size(model, data),
+    }
     config = RunConfig.from_dict({**values, **sections})
+    config.data.require_size()
     if model.expert and config.validation.sample_every:
         if "validation.sample_every" in explicit:
             raise no_effect("validation.sample_every", "a video takes both experts, and a run holds one")
         config = config.changed({"validation.sample_every": 0})
     return _with_own_sampler(config, checkpoint.pipeline if checkpoint else None)
+
+
+def _own_size(model: ModelConfig, data: DataConfig) -> dict[str, float]:
+    """Returns the model's own values for the size and the rate, where `data` leaves them at 0."""
+    own = {} if model.vocabulary else size_of(model)
+    return {name: value for name, value in own.items() if not getattr(data, name)}
 
 
 def _with_experts(model: ModelConfig, checkpoint: WanCheckpoint | None) -> ModelConfig:
@@ -90,15 +114,20 @@ def _with_experts(model: ModelConfig, checkpoint: WanCheckpoint | None) -> Model
 def _with_own_sampler(config: RunConfig, pipeline: Path | None) -> RunConfig:
     """Fills in what the config leaves open: from the pipeline's scheduler, or else as Wan publishes that model."""
     variant, sampler, shift = config.variant, config.sampler, config.flow.shift
-    if not shift and not (config.model.expert and has_placeholder_shift(pipeline)):
+    # diffusers' converter writes a shift of 3 for most models, which suits only Wan 2.1's at 480p.
+    is_above_480p = config.model.takes_latents and config.data.height * config.data.width > PIXELS_AT_480P
+    if not shift and not ((config.model.expert or is_above_480p) and has_placeholder_shift(pipeline)):
         shift = scheduler_shift(pipeline) or 0
     solver = "euler" if sampler.levels or sampler.solver != "auto" else scheduler_solver(pipeline) or "unipc"
     return _filled_in(config, shift or variant.shift, solver, variant.steps, variant.guidance)
 
 
 def with_defaults_of(trained: RunConfig, config: RunConfig) -> RunConfig:
-    """Gives `config` the run's own shift, solver, steps and guidance, where it leaves them open."""
+    """Gives `config` the run's own size, shift, solver, steps and guidance, where it leaves them open."""
     own = trained.sampler
+    config = config.changed(
+        {f"data.{key}": getattr(config.data, key) or getattr(trained.data, key) for key in SIZE_KEYS}
+    )
     return _filled_in(config, trained.flow.shift, own.solver, own.steps, own.guidance)
 
 
@@ -111,11 +140,6 @@ def _filled_in(config: RunConfig, shift: float, solver: str, steps: int, guidanc
     return config.changed(changes)
 
 
-def default_shift(config: RunConfig) -> float:
-    """Returns the shift that this config would have if it set none."""
-    return with_pretrained(config.changed({"flow.shift": 0})).flow.shift
-
-
 def open_pretrained(config: RunConfig, digest: str = "") -> WanCheckpoint:
     """Opens `model.pretrained`. With a `digest`, it must be the base model that a LoRA's checkpoints left out."""
     if not config.model.pretrained:
@@ -125,11 +149,13 @@ def open_pretrained(config: RunConfig, digest: str = "") -> WanCheckpoint:
             f"{config.model.pretrained} has two experts, and this takes one: set model.expert to high or low"
         )
     loras = merged_loras(config.model)
-    checkpoint = WanCheckpoint(config.model.pretrained, config.model.head_dim, loras, config.model.expert)
-    if digest and checkpoint.digest() != digest:
-        sources = " and ".join([config.model.pretrained, *config.model.loras])
-        raise InputError(
-            f"the files of {sources} are not those that this LoRA was trained on. "
-            "If they have moved, name their new place with model.pretrained"
-        )
-    return checkpoint
+    # A stored run may have been trained on LoRAs that were merged without their adapter_config.json.
+    for own in (loras, [source._replace(reads_peft_settings=False) for source in loras]):
+        checkpoint = WanCheckpoint(config.model.pretrained, config.model.head_dim, own, config.model.expert)
+        if not digest or checkpoint.digest() == digest:
+            return checkpoint
+    sources = " and ".join([config.model.pretrained, *config.model.loras])
+    raise InputError(
+        f"the files of {sources} are not those that this LoRA was trained on. "
+        "If they have moved, name their new place with model.pretrained"
+    )

@@ -119,6 +119,12 @@ class RunConfig:
             )
         if (kinds := len(self.attention.pattern)) > self.model.layers:
             raise InputError(f"attention.kind lists {kinds} layers, and model.layers is {self.model.layers}")
+        if self.data.has_size:
+            self._check_size()
+        if not any(map(extensions.is_users, [*self.attention.pattern, self.predictor.kind])):
+            self.check_attention()
+
+    def _check_size(self) -> None:
         for name, stride, side in zip(_AXES, self.model.latent_stride, self.model.patch, strict=True):
             size, unit = getattr(self.data, name), stride * side
             cause = "model.patch" if stride == 1 else "model.patch x model.latent_stride"
@@ -128,8 +134,6 @@ class RunConfig:
                 raise InputError(f"data.{name}={size} does not divide into patches of {unit} ({cause}): use {nearest}")
         if (tokens := math.prod(self.grid)) > _MOST_TOKENS:
             raise InputError(f"data.frames, height and width make {tokens:,} tokens, and the most is {_MOST_TOKENS:,}")
-        if not any(map(extensions.is_users, [*self.attention.pattern, self.predictor.kind])):
-            self.check_attention()
 
     def check_attention(self) -> None:
         """Finds the attention kinds and the selection rule, and raises if they cannot run with the other settings."""
@@ -171,6 +175,7 @@ class RunConfig:
     @property
     def latent_size(self) -> tuple[int, ...]:
         """The (frames, height, width) of what the model is given."""
+        self.data.require_size()
         strides = self.model.latent_stride
         return tuple(-(-getattr(self.data, name) // stride) for name, stride in zip(_AXES, strides, strict=True))
 
@@ -247,7 +252,7 @@ class RunConfig:
             sampler = dataclasses.replace(sampler, low_noise_guidance=MODELS_OWN)
         elif (sampler.guidance, sampler.low_noise_guidance) == (self.variant.guidance, MODELS_OWN):
             sampler = dataclasses.replace(sampler, low_noise_guidance=self.variant.low_noise_guidance)
-        return sampler.in_effect()
+        return sampler.in_effect(takes_image=bool(self.model.condition_channels))
 
     @property
     def predicted_layers(self) -> list[int]:
@@ -321,6 +326,11 @@ class RunConfig:
     def has_frozen_weights(self) -> bool:
         """Whether the run holds its starting weights: beneath a LoRA, or else as a copy for the teacher."""
         return bool(self.lora.rank) or self.distils
+
+    @property
+    def starting_precision(self) -> str:
+        """The type in which training holds the matrices that it starts from: frozen, or else as the optimizer's."""
+        return self.model.precision if self.lora.rank else np.dtype(self.optimizer.matrix_dtype).name
 
     @property
     def first_dense_step(self) -> int:

@@ -1,11 +1,16 @@
-"""Lists the sampler's settings that each of Wan's models is published with."""
+"""Lists the size, and the sampler's settings, that each of Wan's models is published with."""
 
+import re
+from pathlib import Path
 from typing import NamedTuple
 
 from sparsereel.diffusion.config import DEFAULT_SHIFT
 from sparsereel.model import ModelConfig
 
-_PIXELS_AT_480P = 480 * 832
+PIXELS_AT_480P = 480 * 832
+_AT_480P = {"frames": 81, "height": 480, "width": 832, "fps": 16.0}
+_AT_720P = _AT_480P | {"height": 720, "width": 1280}
+_OF_5B = {"frames": 121, "height": 704, "width": 1280, "fps": 24.0}
 
 
 class Variant(NamedTuple):
@@ -25,5 +30,21 @@ def variant_of(model: ModelConfig, pixels: int) -> Variant:
     if model.image_positions:
         return Variant(50, 16, 5)
     if model.image_dim:
-        return Variant(40, 3 if pixels <= _PIXELS_AT_480P else 5, 5)
-    return Variant(50, 5 if model.pins_first_frame else DEFAULT_SHIFT, 5)
+        return Variant(40, 3 if pixels <= PIXELS_AT_480P else 5, 5)
+    is_wans = model.takes_latents and (model.pretrained or (pixels > PIXELS_AT_480P and not model.vocabulary))
+    return Variant(50, 5 if is_wans or model.pins_first_frame else DEFAULT_SHIFT, 5)
+
+
+def size_of(model: ModelConfig) -> dict[str, float]:
+    """Returns the `data` keys for the video that this model makes. Where it makes two sizes, that is the smaller."""
+    if model.pins_first_frame:
+        return _OF_5B
+    return _AT_720P if model.image_positions or _only_height(model) == 720 else _AT_480P
+
+
+def _only_height(model: ModelConfig) -> int:
+    """Returns 480 or 720 for Wan 2.1's image model, which has a checkpoint for each, if its name says. Otherwise 0."""
+    for name in Path(model.pretrained).parts[:-4:-1] if model.image_dim else ():  # a file may be two folders down
+        if heights := set(re.findall(r"(?<!\d)(480|720)p", name, re.IGNORECASE)):
+            return int(heights.pop()) if len(heights) == 1 else 0
+    return 0

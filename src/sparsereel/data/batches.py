@@ -22,6 +22,7 @@ from sparsereel.data.config import DataConfig
 from sparsereel.data.given_frames import with_mask
 from sparsereel.data.prepared.arrays import open_array
 from sparsereel.data.prepared.index import Clip, Prepared
+from sparsereel.data.split import split_folders
 from sparsereel.data.texts import Texts
 from sparsereel.digests import digest
 from sparsereel.randomness import Stream, generator
@@ -34,12 +35,34 @@ class Batch(NamedTuple):
     conditions: Conditions
 
 
-class _Turn(NamedTuple):
-    """Stands for one visit to a clip in each round. A clip of a heavier folder has several."""
+class _Turns:
+    """Orders the visits to one bucket's clips. In a round, a clip of a heavier folder has more turns."""
 
-    clip: Clip
-    number: int
-    total: int  # of the clip's turns
+    def __init__(self, counts: Sequence[int]) -> None:
+        self._counts = np.array(counts, np.int64)
+        self._firsts = self._counts.cumsum() - self._counts  # the number of each clip's first turn
+        self.total = int(self._counts.sum())
+        self._order: tuple[tuple[int, int], np.ndarray] | None = None  # the last one, by seed and round
+
+    def at(self, seed: int, sample: int) -> tuple[int, int]:
+        """Returns the clip of the bucket's `sample`-th sample, and how many earlier samples were of that clip."""
+        number, place = divmod(sample, self.total)
+        known = self._order  # read once, since batches are built on several threads
+        if known is None or known[0] != (seed, number):
+            known = self._order = (seed, number), self._shuffled(seed, number)
+        turn = known[1][place]
+        clip = int(np.searchsorted(self._firsts, turn, side="right")) - 1
+        return clip, int(number * self._counts[clip] + turn - self._firsts[clip])
+
+    def _shuffled(self, seed: int, number: int) -> Int[np.ndarray, " turns"]:
+        """Returns a round's order of the turns: shuffled, with each clip's turns spread evenly through it."""
+        turns = generator(seed, Stream.ORDER, number).permutation(np.arange(self.total, dtype=np.int32))
+        clips = np.arange(len(self._counts), dtype=np.int32).repeat(self._counts)[turns]
+        times = np.arange(self.total) / self.total
+        times += turns - self._firsts.astype(np.int32)[clips]
+        times /= self._counts.astype(np.int32)[clips]
+        del clips
+        return turns[np.argsort(times, kind="stable")]
 
 
 class Dataset:
@@ -68,24 +91,24 @@ class Dataset:
         self.training_clips: list[Clip] = []
         self.held_out_clips: list[Clip] = []
         self.buckets: dict[Size, list[Clip]] = {}  # the training clips, by size
-        self._turns: dict[Size, list[_Turn]] = {}
-        self._orders: dict[Size, tuple[tuple[int, int], np.ndarray]] = {}  # each bucket's last, by seed and round
         self._shares = [(len(folder.clips), str(weight)) for folder, weight in zip(folders, weights, strict=True)]
         # A round is the fewest epochs in which every clip is seen a whole number of times.
         self._epochs_in_round = math.lcm(*(weight.denominator for weight in weights))
-        for folder, weight in zip(folders, weights, strict=True):
-            training, held_out = _split(folder.clips, config)
+        counts: dict[Size, list[int]] = {}
+        splits = split_folders([folder.clips for folder in folders], config)
+        for (training, held_out), weight in zip(splits, weights, strict=True):
             self.training_clips += training
             self.held_out_clips += held_out
-            count = int(weight * self._epochs_in_round)
             for clip in training:
                 self.buckets.setdefault(self.size_of(clip), []).append(clip)
-                self._turns.setdefault(self.size_of(clip), []).extend(_Turn(clip, n, count) for n in range(count))
+                counts.setdefault(self.size_of(clip), []).append(int(weight * self._epochs_in_round))
+        self._turns = {size: _Turns(own) for size, own in counts.items()}
+        self._report_split()
 
     @property
     def samples_in_epoch(self) -> float:
         """Returns how many samples it takes to see each training clip as often as its folder's weight says."""
-        return sum(map(len, self._turns.values())) / self._epochs_in_round
+        return sum(turns.total for turns in self._turns.values()) / self._epochs_in_round
 
     def fingerprint(self) -> str:
         """Returns a digest that changes with an encoder, and when a clip is added, removed or changed in any way."""
@@ -114,15 +137,14 @@ class Dataset:
         """
         config = self._config
         size, earlier_steps = self._bucket_at(seed, step)
-        turns = self._turns[size]
         clips, crops, captions = [], [], []
         for row in range(config.batch_size)[share]:
-            number, place = divmod(earlier_steps * config.batch_size + row, len(turns))
-            turn = turns[self._turn_order(seed, number, size)[place]]
-            clips.append(turn.clip.at_window(_window_at(seed, number * turn.total + turn.number, turn.clip)))
+            place, visit = self._turns[size].at(seed, earlier_steps * config.batch_size + row)
+            clip = self.buckets[size][place]
+            clips.append(clip.at_window(_window_at(seed, visit, clip)))
             rng = generator(seed, Stream.CROPS, (step - 1) * config.batch_size + row)
             crops.append(self._crop(clips[-1], rng))
-            captions.append("" if rng.random() < config.caption_dropout else turn.clip.caption)
+            captions.append("" if rng.random() < config.caption_dropout else clip.caption)
         return self._batch(clips, crops, captions)
 
     def conditions(self, clip: Clip, text: str) -> Conditions:
@@ -159,21 +181,21 @@ class Dataset:
 
         Steps come in rounds. In a round, each bucket has one step for each of its clips' turns.
         """
-        counts = tuple(map(len, self._turns.values()))
+        counts = tuple(turns.total for turns in self._turns.values())
+        if len(counts) == 1:
+            return next(iter(self.buckets)), step - 1
         number, place = divmod(step - 1, sum(counts))
         bucket, earlier = (int(x[place]) for x in _bucket_order(seed, number, counts, self._epochs_in_round))
         return list(self.buckets)[bucket], number * counts[bucket] + earlier
 
-    def _turn_order(self, seed: int, number: int, size: Size) -> Int[np.ndarray, " turns"]:
-        """Returns a round's order of a bucket's turns: shuffled, with each clip's turns spread evenly through it."""
-        known, order = self._orders.get(size, (None, None))
-        if order is None or known != (seed, number):
-            turns = self._turns[size]
-            shuffled = generator(seed, Stream.ORDER, number).permutation(len(turns))
-            times = [(turns[n].number + place / len(turns)) / turns[n].total for place, n in enumerate(shuffled)]
-            order = shuffled[np.argsort(times, kind="stable")]
-            self._orders[size] = (seed, number), order
-        return order
+    def _report_split(self) -> None:
+        trained = {clip.content for clip in self.training_clips}
+        if copied := sorted({clip.path for clip in self.held_out_clips if clip.content in trained}):
+            _logger.warning("as when this run began, copies of these held-out clips train: %s", ", ".join(copied))
+        if names := sorted(clip.path for clip in self.held_out_clips if clip.content not in trained):
+            _logger.info("held out for validation, and not trained on: %s", ", ".join(names))
+        if self._config.validation_share and not self.held_out_clips:
+            _logger.warning("there is only one clip, so none is held out and there is no validation loss")
 
     def _crop(self, clip: Clip, rng: np.random.Generator) -> np.ndarray:
         if clip.bucket:
@@ -185,16 +207,6 @@ class Dataset:
     def _batch(self, clips: list[Clip], crops: list[np.ndarray], captions: list[str]) -> Batch:
         conditions = map(self.conditions, clips, captions)
         return Batch(np.stack(crops), jax.tree.map(lambda *rows: np.concatenate(rows), *conditions))
-
-
-def _split(clips: list[Clip], config: DataConfig) -> tuple[list[Clip], list[Clip]]:
-    """Returns the clips that train and those that are held out, which the log names."""
-    held_out = config.held_out_paths([clip.path for clip in clips])
-    if held_out:
-        _logger.info("held out for validation, and not trained on: %s", ", ".join(sorted(held_out)))
-    elif config.validation_share:
-        _logger.warning("there is only one clip, so none is held out and there is no validation loss")
-    return [clip for clip in clips if clip.path not in held_out], [clip for clip in clips if clip.path in held_out]
 
 
 def _identity(clip: Clip) -> list[object]:
@@ -218,12 +230,13 @@ def _bucket_order(
 ) -> tuple[Int[np.ndarray, " steps"], ...]:
     """Returns the bucket of each step of a round, and how many of the round's earlier steps had that bucket."""
     rng = generator(seed, Stream.BUCKETS, number)
-    buckets = rng.permutation(np.repeat(np.arange(len(counts)), counts))
+    buckets = rng.permutation(np.arange(len(counts), dtype=np.int16).repeat(counts))
     if epochs > 1:  # each of the round's epochs gets its share of every bucket
-        by_bucket = np.argsort(buckets, kind="stable")
         epoch = np.empty_like(buckets)
-        epoch[by_bucket] = np.concatenate([rng.permutation(np.arange(count) * epochs // count) for count in counts])
+        for bucket, count in enumerate(counts):
+            epoch[buckets == bucket] = rng.permutation(np.arange(count) * epochs // count)
         buckets = buckets[np.argsort(epoch, kind="stable")]
-    earlier = np.empty_like(buckets)
-    earlier[np.argsort(buckets, kind="stable")] = np.concatenate(list(map(np.arange, counts)))
+    earlier = np.empty(len(buckets), np.int32)
+    for bucket, count in enumerate(counts):
+        earlier[buckets == bucket] = np.arange(count, dtype=np.int32)
     return buckets, earlier

@@ -1,17 +1,16 @@
 """Defines the `data` section of a config."""
 
 import dataclasses
-import hashlib
-import json
 import re
-from collections.abc import Collection
 from fractions import Fraction
 
-from sparsereel.errors import InputError, require_at_least, require_between, require_one_of
-from sparsereel.settings import ON_RESUMING, ON_SAMPLING, setting
+from sparsereel.errors import InputError, require_at_least, require_between, require_one_of, require_positive
+from sparsereel.settings import AT_ANY_TIME, ON_RESUMING, ON_SAMPLING, setting
 
 GIVEN_FRAMES_BY_COUNT = ("none", "first", "first_last")
 _MOST_WEIGHT = 1000
+SIZE_KEYS = ("frames", "height", "width", "fps")  # 0 in any of them takes a Wan model's own
+DATA_VERSION = 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,10 +42,15 @@ class DataConfig:
     # With a VAE, "all" cuts each clip into windows of frames that cover it, and "first" keeps only its start.
     windows: str = setting("all", ON_RESUMING)
     deinterlace: bool = setting(True, ON_RESUMING)  # This applies only to footage that is flagged as interlaced.
+    # The rules by which clips are read and held out. A run records them, so that it resumes on the same clips.
+    version: int = setting(DATA_VERSION, AT_ANY_TIME)
 
     def __post_init__(self) -> None:
-        require_at_least(1, "data", self, "frames", "height", "width", "batch_size")
-        require_between(0.01, 1000, "data", self, "fps")
+        require_at_least(0, "data", self, "frames", "height", "width")
+        require_at_least(1, "data", self, "batch_size")
+        if self.fps:
+            require_between(0.01, 1000, "data", self, "fps")
+        require_between(1, DATA_VERSION, "data", self, "version")
         require_between(1, 16, "data", self, "zoom")
         require_between(0, 1, "data", self, "validation_share", ends="[)")
         require_between(0, 1, "data", self, "caption_dropout")
@@ -60,6 +64,14 @@ class DataConfig:
             raise InputError(f"data.aspect_ratios must all lie in [0.1, 10], not {self.aspect_ratios}")
 
     @property
+    def has_size(self) -> bool:
+        """Returns whether the size and the rate are all numbers, with none left to the model."""
+        return all(getattr(self, name) for name in SIZE_KEYS)
+
+    def require_size(self) -> None:
+        require_positive("data", self, *SIZE_KEYS)
+
+    @property
     def given_count(self) -> int:
         """Returns how many of a clip's frames are given as images."""
         return GIVEN_FRAMES_BY_COUNT.index(self.given_frames or "none")
@@ -68,17 +80,6 @@ class DataConfig:
     def folders(self) -> list[tuple[str, Fraction]]:
         """Returns each folder of clips, with how often its clips are seen in an epoch."""
         return [(self.videos, Fraction(1)), *map(_weighted_folder, self.more_videos)]
-
-    def held_out_paths(self, paths: Collection[str]) -> set[str]:
-        """Returns the source clips among `paths` that are held out for validation.
-
-        They are chosen by name, so that every seed is validated on the same ones. A `validation_share` above 0 takes at
-        least one, and never all.
-        """
-        if not self.validation_share:
-            return set()
-        count = min(max(1, round(self.validation_share * len(paths))), len(paths) - 1)
-        return set(sorted(paths, key=lambda path: hashlib.sha256(json.dumps(path).encode()).digest())[:count])
 
 
 def _weighted_folder(text: str) -> tuple[str, Fraction]:

@@ -14,6 +14,7 @@ SCHEDULES = {
     "fastwan": ("fresh_noise", (1.0, 0.757, 0.522)),
     "rcm": ("fresh_noise", (80 / 81, 0.9338, 0.8529, 0.609)),
 }
+_RCM_FIRST_LEVEL_WITH_IMAGE = 200 / 201
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,10 +85,12 @@ class SamplerConfig:
         """Whether the noise levels are listed, or named by a schedule, and so are not made from `steps`."""
         return bool(self.levels or self.schedule)
 
-    def in_effect(self) -> "SamplerConfig":
+    def in_effect(self, *, takes_image: bool = False) -> "SamplerConfig":
         """Returns these settings with any schedule written out, and with `steps` counting any levels."""
         if self.schedule:
             solver, levels = SCHEDULES[self.schedule]
+            if self.schedule == "rcm" and takes_image:
+                levels = (_RCM_FIRST_LEVEL_WITH_IMAGE, *levels[1:])
             unguided = dataclasses.replace(self, guidance=1.0, low_noise_guidance=1.0)
             return dataclasses.replace(unguided, schedule="", solver=solver, levels=levels, steps=len(levels))
         low = self.guidance if self.low_noise_guidance == MODELS_OWN else self.low_noise_guidance

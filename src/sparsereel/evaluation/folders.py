@@ -11,7 +11,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from sparsereel.data.video.decoding import frame_rate
-from sparsereel.data.video.media_files import is_hidden, is_video_name
+from sparsereel.data.video.media_files import animation_format, is_hidden, is_video_name
 from sparsereel.data.video.reader import read_clip, survey
 from sparsereel.data.video.unusable import UnusableClipError
 from sparsereel.encoders.folders import FeatureModel
@@ -20,11 +20,14 @@ from sparsereel.errors import InputError, no_effect
 from sparsereel.evaluation.feature_measures import frame_consistency, frechet_distance
 from sparsereel.evaluation.motion import motion
 from sparsereel.evaluation.pixel_measures import Video, psnr, seams, ssim
+from sparsereel.files import PARTIAL_PREFIX
+from sparsereel.ownership import is_our_video
 
 _logger = logging.getLogger(__name__)
 MOST_FRAMES, TOKEN_SIZE = 129, 16  # Wan's longest videos fit, and its tokens are 16 or 32 pixels wide
 _FRAMES_FOR_DISTANCE = 16
 _ON_FEATURES = {"subject_consistency", "frechet_distance"}
+_SAME_RATE = 0.02  # WebP and GIF round each frame's duration
 _HIGHEST_PSNR = 100.0  # that of equal videos, since JSON has no infinity
 
 
@@ -76,11 +79,19 @@ def find_videos(folder: Path) -> list[Path]:
     """Returns the videos in a folder and in those below it, and raises if there are none."""
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder}")
-    files = [file for file in folder.rglob("*") if is_video_name(file.name) and file.is_file()]
-    files = sorted(file for file in files if not any(map(is_hidden, file.relative_to(folder).parts)))
+    files = sorted(file for file in folder.rglob("*") if file.is_file() and _is_to_measure(file, folder))
     if not files:
         raise InputError(f"{folder} holds no videos")
     return files
+
+
+def _is_to_measure(file: Path, folder: Path) -> bool:
+    *above, name = file.relative_to(folder).parts
+    if any(map(is_hidden, above)) or name.startswith(PARTIAL_PREFIX):
+        return False
+    if is_hidden(name):  # VBench names a video by its prompt, which may begin with a dot.
+        return is_video_name(name) and is_our_video(file)
+    return is_video_name(name) or animation_format(file) is not None
 
 
 class Evaluator:
@@ -116,6 +127,8 @@ class Evaluator:
                 row["subject_consistency"] = _mean(scores[-1])
             rows.append(row)
         figures = {name: _mean([row[name] for row in rows]) for name in rows[0]}
+        if partners:  # The squared errors are averaged, since one equal pair would swamp a mean of decibels.
+            figures["psnr"] = -10 * math.log10(_mean([10 ** (-row["psnr"] / 10) for row in rows]))
         taken_on = dict.fromkeys(figures, "pixels")
         if self._model:
             of = "whole videos" if self._model.frames else "single frames"
@@ -137,6 +150,8 @@ class Evaluator:
         other = self._form_of(partner)
         if own[:3] != other[:3]:
             raise InputError(f"{file} has {own[:3]} frames, rows and columns, and {partner} has {other[:3]}")
+        if not math.isclose(own.fps, other.fps, rel_tol=_SAME_RATE):
+            raise InputError(f"{file} has {own.fps:.4g} frames a second, and {partner} has {other.fps:.4g}")
         theirs = other._replace(frames=len(video)).read(partner)
         return {"psnr": min(psnr(video, theirs), _HIGHEST_PSNR), "ssim": ssim(video, theirs)}
 

@@ -1,19 +1,21 @@
 """Measures how fast a video moves, by optical flow. A still video scores 0, and so do flicker and noise."""
 
+import itertools
 import math
 
 import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from pallas_kernels.shapes import Bool, Float
+from pallas_kernels.shapes import Bool, Float, Int
 from sparsereel.evaluation.pixel_measures import Video, luma
 
 type Picture = Float[np.ndarray, "Y X"]
 type Flow = Float[np.ndarray, "2 Y X"]
 
 _SHORTER_SIDES = (16, 32, 64, 128)  # of the pyramid's levels, in pixels
-_PAIRS, _ITERATIONS = 12, 3
+_PAIRS = 6  # of frames, among the quieter ones and again among the busier
+_ITERATIONS = 3
 _WINDOW = 3.0  # the standard deviation of the Gaussian within which the flow is taken to be constant
 _DAMPING = 1.0  # in squared levels of brightness, so that a flat region stays still
 _FASTEST_SHARE = 0.05  # as in VBench's dynamic degree, so that a small subject counts as much as a pan
@@ -24,12 +26,24 @@ def motion(video: Video, fps: float) -> float:
     """Returns the speed of the fastest twentieth of the picture, in lengths of its shorter side a second."""
     if len(video) < 2:
         return math.nan
-    speeds = []
-    for frame in np.unique(np.linspace(0, len(video) - 2, _PAIRS).round().astype(int)):
-        before, after = luma(video[frame]), luma(video[frame + 1])
-        lengths = np.sort(_explaining_flow(before, after - after.mean() + before.mean()), axis=None)
-        speeds.append(lengths[-math.ceil(_FASTEST_SHARE * lengths.size) :].mean())
-    return float(np.mean(speeds)) * fps / _SHORTER_SIDES[-1]
+    changes = np.array([abs(luma(after) - luma(before)).mean() for before, after in itertools.pairwise(video)])
+    # Evenly spaced pairs could all be repeated frames, or none. So the quieter and the busier pairs are sampled apart.
+    quiet, busy = np.split(np.argsort(changes), [np.sum(changes <= changes.mean())])
+    total = sum(
+        len(pairs) * np.mean([_speed(video, n) for n in _few_of(pairs)]) for pairs in (quiet, busy) if len(pairs)
+    )
+    return float(total) / len(changes) * fps / _SHORTER_SIDES[-1]
+
+
+def _few_of(pairs: Int[np.ndarray, " pairs"]) -> Int[np.ndarray, " few"]:
+    return np.array([part[len(part) // 2] for part in np.array_split(pairs, min(_PAIRS, len(pairs)))])
+
+
+def _speed(video: Video, frame: int) -> float:
+    """Returns how far the fastest part moves from this frame to the next, in pixels of the pyramid's last level."""
+    before, after = luma(video[frame]), luma(video[frame + 1])
+    lengths = np.sort(_explaining_flow(before, after - after.mean() + before.mean()), axis=None)
+    return lengths[-math.ceil(_FASTEST_SHARE * lengths.size) :].mean()
 
 
 def _explaining_flow(before: Picture, after: Picture) -> Picture:

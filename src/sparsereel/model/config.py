@@ -80,6 +80,11 @@ class ModelConfig:
         return self.heads * self.head_dim
 
     @property
+    def precision(self) -> str:
+        """Returns the type in which the blocks' matrices are multiplied: fp8, bfloat16 or float32."""
+        return "fp8" if self.fp8 else self.dtype
+
+    @property
     def takes_latents(self) -> bool:
         return self.latent_stride != (1, 1, 1)
 

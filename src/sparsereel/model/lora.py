@@ -1,17 +1,22 @@
 """Implements LoRA: a low-rank update beside each of a block's linear layers, trained while the base stays frozen."""
 
 import dataclasses
+import zlib
 from typing import Any
 
 import jax
 import numpy as np
 from flax import traverse_util
 
+from pallas_kernels.shapes import Float
 from sparsereel.errors import require_at_least
 
 type Tree = Any
+type Matrix = Float[np.ndarray, "inputs outputs"]
 
 DOWN, UP = "lora_down", "lora_up"
+_DROPPED_BITS = {"bfloat16": 16, "fp8": 20}  # of a float32. FP8's scales are powers of two, so they change no mantissa
+_NOISE_PERIOD = 65_521  # A prime fits no matrix's rows, and a draw for every weight would take longer than the merge.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,10 +71,30 @@ def joined(first: Tree, second: Tree) -> Tree:
     return first | {name: joined(first.get(name), inner) for name, inner in second.items()}
 
 
-def merged(part: Tree, lora: LoraConfig) -> Tree:
-    """Returns a part's NumPy weights with each LoRA update added to its matrix, in float32."""
+def merged(part: Tree, lora: LoraConfig, precision: str = "float32", path: str = "") -> Tree:
+    """Returns a part's NumPy weights with each LoRA update added to its matrix, ready to be held in this precision."""
     if not isinstance(part, dict):
         return part
     if DOWN not in part:
-        return {name: merged(inner, lora) for name, inner in part.items()}
-    return {"kernel": part["kernel"].astype(np.float32) + lora.scale * (part[DOWN] @ part[UP]), "bias": part["bias"]}
+        return {name: merged(inner, lora, precision, f"{path}.{name}") for name, inner in part.items()}
+    base = part["kernel"].astype(np.float32)
+    kernel = rounded_at_random(base + lora.scale * (part[DOWN] @ part[UP]), base, precision, f"{path}.kernel")
+    return {"kernel": kernel, "bias": part["bias"]}
+
+
+def rounded_at_random(matrix: Matrix, base: Matrix, precision: str, path: str) -> Matrix:
+    """Rounds a matrix that has an update merged into it, so that the update survives being held in `precision`.
+
+    Rounding to the nearest would take a small update back to the base's own values. Rounding at random keeps it on
+    average. The result is still float32, and is the same whenever the weight's dotted `path` is.
+    """
+    if precision == "float32":
+        return matrix
+    # A base that was stored in 16 bits lies between FP8's values, where the nearest loses nothing on average.
+    is_coarse = precision == "fp8" and path.startswith("blocks.") and len(np.unique(base[:, 0])) <= 2**8
+    last_bit = np.uint32(1 << _DROPPED_BITS["fp8" if is_coarse else "bfloat16"])
+    noise = np.random.default_rng(zlib.crc32(path.encode())).integers(last_bit, size=_NOISE_PERIOD, dtype=np.uint32)
+    bits = np.resize(noise, matrix.T.shape)  # Wan's files hold the transpose, which is therefore quicker to walk
+    bits += matrix.T.view(np.uint32)
+    bits &= ~(last_bit - 1)
+    return bits.view(np.float32).T

@@ -1,63 +1,31 @@
 """Decides whether a config may resume a run, or sample it. Each config field declares when it may change."""
 
 import logging
-from collections.abc import Collection
 from pathlib import Path
 
-from sparsereel.config.pretrained import default_shift
 from sparsereel.config.run import RunConfig
+from sparsereel.data.config import DATA_VERSION
 from sparsereel.errors import InputError, no_effect
 from sparsereel.extensions import source_digest
 from sparsereel.runs.checkpoints.folder import require_checkpoint, saved_steps
 from sparsereel.runs.starting_weights import weights_digest
-from sparsereel.runs.workdir import FIRST_RELEASE, Workdir
+from sparsereel.runs.workdir import Workdir
 from sparsereel.settings import AT_ANY_TIME, ON_RESUMING, ON_SAMPLING, MayChange, may_change
 
 _logger = logging.getLogger(__name__)
 STARTING_POINTS = ("model.init_from", "predictor.init_from")
 NEW_RUN = "Use a new work directory; model.init_from starts it from these weights."
-_AS_BEFORE = (
-    "To go on, give the earlier values again. "
-    "Other values need a new work directory, which model.init_from can start from these weights."
-)
 
 
 def continued(run: Workdir, config: RunConfig) -> RunConfig:
-    """Returns the config with which the run goes on.
-
-    It remembers where its first weights came from. A run from sparsereel 0.1 also keeps the defaults that it began
-    with, so that the command which started it resumes it on the same data.
-    """
+    """Returns the config with which the run goes on. It remembers its first weights, and how its clips were read."""
     if not saved_steps(run.checkpoints):
-        return config
+        return config.changed({"data.version": DATA_VERSION})
     own, given = run.read_config().settings, config.settings
-    kept = [key for key in STARTING_POINTS if not given[key]]
+    kept = ["data.version", *(key for key in STARTING_POINTS if not given[key])]
     if config.epochs:
         kept.append("steps")  # until the clips have been counted
-    if not run.origin_file.exists():
-        kept += [key for key in FIRST_RELEASE if given[key] != FIRST_RELEASE[key]]
-        kept += newer_wan_defaults(config)
-        if config.flow.shift != own["flow.shift"] and config.flow.shift == default_shift(config):
-            kept.append("flow.shift")
     return config.changed({key: own[key] for key in kept})
-
-
-def newer_wan_defaults(config: RunConfig) -> list[str]:
-    """Returns the keys whose values in this config may come from changes to the Wan configs since sparsereel 0.1."""
-    keys = ["sparsity.dense_finish", "sparsity.tolerance"]
-    if config.sparsity.dropped_keys == "first_order":
-        keys.append("sparsity.dropped_keys")
-    if config.lora.rank and not config.data.validation_share:
-        keys.append("data.validation_share")
-    return keys
-
-
-def refuse_overridden_defaults(run: Workdir, config: RunConfig, given: Collection[str]) -> None:
-    """Raises if `continued` would put the run's own value in the place of one that was `given` by name."""
-    wanted, kept = config.settings, continued(run, config).settings
-    for key in sorted(set(given) - {*STARTING_POINTS, "steps"}):
-        if wanted[key] != kept[key]:
-            raise InputError(f"cannot resume {run.path} with a changed {key} (was {kept[key]}). {NEW_RUN}")
 
 
 def changed_settings(run: Workdir, config: RunConfig) -> dict[str, str]:
@@ -71,7 +39,7 @@ def check_can_resume(run: Workdir, config: RunConfig) -> None:
     """Raises unless this config continues the run as its own would have. A folder with no checkpoint passes."""
     if not saved_steps(run.checkpoints):
         return
-    _check_changes(run, config, ON_RESUMING, "resume", _AS_BEFORE)
+    _check_changes(run, config, ON_RESUMING, "resume", as_before(run))
     trained, reason = run.read_config(), f"{run.path} resumes from its own checkpoint. Use a new work directory"
     if Path(config.predictor.init_from).name != Path(trained.predictor.init_from).name:  # its folder may have moved
         raise no_effect("predictor.init_from", reason)
@@ -84,9 +52,10 @@ def check_can_resume(run: Workdir, config: RunConfig) -> None:
 def check_same_run(run: Workdir, config: RunConfig) -> None:
     """Raises unless the folder holds the start of a run with this config or, if it has finished, the whole of one."""
     if run.has_finished(config):
-        _check_changes(run, config, AT_ANY_TIME, "keep the finished run", "Use a new work directory.")
+        advice = f"Give the values in {run.config_file}, whatever the defaults are now, or use a new work directory."
+        _check_changes(run, config, AT_ANY_TIME, "keep the finished run", advice)
     elif saved_steps(run.checkpoints):
-        _check_changes(run, config, ON_RESUMING, "resume", _AS_BEFORE)
+        _check_changes(run, config, ON_RESUMING, "resume", as_before(run))
 
 
 def check_can_sample(run: Workdir, wanted: RunConfig) -> None:
@@ -128,6 +97,14 @@ def check_same_sources(run: Workdir, sources: dict[str, str]) -> None:
             f"cannot resume {run.path}: the source file of {' and '.join(changed)} has changed since the run began, "
             f"outside get_config. Put it back. {NEW_RUN}"
         )
+
+
+def as_before(run: Workdir) -> str:
+    """Returns the advice for a command that cannot resume this run."""
+    return (
+        f"To go on as it began, whatever the defaults are now, train with --config={run.config_file}. "
+        "Other values need a new work directory, which model.init_from can start from these weights."
+    )
 
 
 def _check_changes(run: Workdir, config: RunConfig, needed: MayChange, action: str, advice: str) -> None:

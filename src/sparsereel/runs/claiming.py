@@ -36,8 +36,10 @@ def _refuse_other_files(run: Workdir, config: RunConfig) -> None:
     """Raises if training would replace a file that no run of sparsereel wrote."""
     plots, videos = [run.curves_plot, run.offsets_plot], list(run.samples.glob("step_*_*.mp4"))
     # With no checkpoint this run starts over, so any LoRAs are all that is left of an earlier one.
-    own = run.origin().id if saved_steps(run.checkpoints) else ""
-    refuse_to_replace(run.loras.glob("step_*.safetensors"), lambda file: exporting_run(file) == own, "this run")
+    done = max(saved_steps(run.checkpoints), default=0)
+    own = run.origin().id if done else ""
+    later = [file for file in run.loras.glob("step_*.safetensors") if file.name[:12] > run.lora_file(done).stem]
+    refuse_to_replace(later, lambda file: exporting_run(file) == own, "this run")
     if read_origin(run.origin_file):
         refuse_to_replace(plots, is_our_plot)
         refuse_to_replace(videos, is_our_video)

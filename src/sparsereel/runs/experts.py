@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sparsereel.config.run import RunConfig
 from sparsereel.errors import InputError
 from sparsereel.model.config import EXPERTS
-from sparsereel.model.wan.experts import expert_of_file, file_of_expert
+from sparsereel.model.wan.expert_names import expert_named, path_of_expert
 from sparsereel.runs.changes import STARTING_POINTS
 from sparsereel.runs.workdir import Workdir
 from sparsereel.settings import NEVER, may_change
@@ -95,8 +95,8 @@ def _for_expert(config: RunConfig, expert: str) -> RunConfig:
         source = config.settings[key]
         if key == "model.init_from" and source and Workdir(source).holds_experts:
             changes[key] = str(Workdir(source).of_expert(expert).path)
-        elif expert_of_file(source):
-            changes[key] = file_of_expert(expert, source)
+        elif expert_named(source):
+            changes[key] = path_of_expert(expert, source)
         elif source:
             raise InputError(
                 f"{key}: each of two experts needs its own, and {source} says neither high_noise nor low_noise. "

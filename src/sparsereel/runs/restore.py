@@ -13,7 +13,7 @@ from sparsereel.model.parts import Parts
 from sparsereel.model.wan.lora_file import LoraFile, with_loras
 from sparsereel.parallel.processes import is_leader
 from sparsereel.planning.resources import checkpoint_buffer_gb
-from sparsereel.runs.changes import NEW_RUN, changed_settings, changed_sources, check_can_sample, source_digests
+from sparsereel.runs.changes import as_before, changed_settings, changed_sources, check_can_sample, source_digests
 from sparsereel.runs.checkpoints.arrays import Checkpoint
 from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.exports.predictor_file import read_predictors
@@ -40,7 +40,7 @@ def starting_state(
     if checkpoint.metadata["data"] != data_fingerprint:
         raise InputError(
             f"cannot resume {run.path}: the clips, captions or encoders of {config.data.videos} are "
-            f"not those it was trained on. {NEW_RUN}"
+            f"not those it was trained on, or are read under other settings. {as_before(run)}"
         )
     changes = ", ".join(changed_settings(run, config).values())
     _logger.info(
@@ -84,8 +84,9 @@ def _read_with_loras(run: Workdir, network: Network, step: int | None, loras: Se
     """Reads the weights through the host, so that the LoRAs are merged before any rounding."""
     config = network.config
     saved = run.saved_weights(config.model.pretrained, step)
-    parts = inherited_parts(saved.parts(averaged=True), saved.config, config, complete=True)
-    weights = frozen_weights(network, with_loras(parts, config.model, loras))
+    precision = config.model.precision
+    parts = inherited_parts(saved.parts(averaged=True, precision=precision), saved.config, config, complete=True)
+    weights = frozen_weights(network, with_loras(parts, config.model, loras, precision))
     if not config.predicts:
         return Parameters(weights, None, None)
     predictors, sparsity = saved.predictors()
@@ -111,6 +112,6 @@ def _restore(checkpoint: Checkpoint, network: Network, like: TrainState) -> Trai
     """Reads the checkpoint, and any frozen base weights that it left in the pretrained model's files."""
     state = checkpoint.restore(like)
     if like.base and (digest := checkpoint.metadata["base"]):
-        parts = open_pretrained(network.config, digest).read_parts()
+        parts = open_pretrained(network.config, digest).read_parts(network.config.starting_precision)
         state = state._replace(base=Base(frozen_weights(network, parts), digest))
     return state

@@ -43,16 +43,16 @@ class SavedWeights:
         field = "average" if averaged and self.config.optimizer.ema else "weights"
         return (self._read(f"model.{part}.{field}") for part in part_names(self.config.model))
 
-    def base_parts(self) -> Iterator[Tree]:
-        """Yields the frozen weights of each part of a LoRA run."""
+    def base_parts(self, precision: str = "float32") -> Iterator[Tree]:
+        """Yields the frozen weights of each part of a LoRA run, with any `model.loras` merged for this precision."""
         if digest := self.base_digest:
-            return open_pretrained(self.config, digest).read_parts()
+            return open_pretrained(self.config, digest).read_parts(precision)
         return (self._read(f"base.weights.{part}") for part in part_names(self.config.model))
 
-    def parts(self, *, averaged: bool) -> Iterator[Tree]:
+    def parts(self, *, averaged: bool, precision: str = "float32") -> Iterator[Tree]:
         """Yields all the weights of each part. Under LoRA, the adapters stand beside the matrices, unmerged."""
         trained = self.trained_parts(averaged=averaged)
-        return map(lora.joined, self.base_parts(), trained) if self.config.lora.rank else trained
+        return map(lora.joined, self.base_parts(precision), trained) if self.config.lora.rank else trained
 
     def predictors(self) -> tuple[list[Tree], SparsityState]:
         """Returns each predictor's weights, and the sparsity state."""

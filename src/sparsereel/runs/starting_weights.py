@@ -13,8 +13,9 @@ from sparsereel.digests import files_digest
 from sparsereel.errors import InputError
 from sparsereel.model import lora
 from sparsereel.model.parts import Tree, part_names, weight_shapes
-from sparsereel.model.wan.experts import expert_of_file
-from sparsereel.model.wan.lora_file import LoraFile, LoraSource, describe_stack, holds_lora, with_loras
+from sparsereel.model.wan.expert_names import expert_named
+from sparsereel.model.wan.lora_file import LoraFile, holds_lora, with_loras
+from sparsereel.model.wan.lora_source import LoraSource, describe_stack, merged_loras
 from sparsereel.runs.checkpoints.arrays import MOMENTS
 from sparsereel.runs.checkpoints.folder import checkpoint_digest, newest_whole_step
 from sparsereel.runs.exports.weights_file import read_weights
@@ -36,10 +37,11 @@ def starting_weights(config: RunConfig, *, complete: bool = False) -> StartingWe
 
     `complete` is for sampling, where no missing offsets or convolutions can be learned.
     """
+    precision = config.model.precision if complete else config.starting_precision
     if config.model.init_from:
         source = _init_source(config.model.init_from)
         if holds_lora(source):
-            return _with_lora_file(config, source)
+            return _with_lora_file(config, source, precision)
         if source.is_file():
             own, parts = read_weights(source)
             _check_same_loras(own, config)
@@ -53,22 +55,22 @@ def starting_weights(config: RunConfig, *, complete: bool = False) -> StartingWe
                 "so name that in model.pretrained too"
             )
         _logger.info("starting from the weights of %s at step %d", saved.run, saved.step)
-        parts = inherited_parts(saved.parts(averaged=True), saved.config, config, complete)
+        parts = inherited_parts(saved.parts(averaged=True, precision=precision), saved.config, config, complete)
         is_same_base = config.model.pretrained and config.lora.rank  # with no rank, any LoRA has been merged in
         return StartingWeights(parts, lambda: saved.digest, saved.base_digest if is_same_base else "")
     if config.model.pretrained:
         _logger.info("starting from %s", config.model.pretrained)
         checkpoint = open_pretrained(config)
-        parts = checkpoint.read_parts()
+        parts = checkpoint.read_parts(precision)
         return StartingWeights(parts, checkpoint.digest, checkpoint.digest() if config.has_frozen_weights else "")
     return StartingWeights(None, lambda: "")
 
 
-def _with_lora_file(config: RunConfig, file: Path) -> StartingWeights:
+def _with_lora_file(config: RunConfig, file: Path, precision: str) -> StartingWeights:
     """Opens the pretrained model with a LoRA file as its adapters or, if it has none, merged into it."""
     checkpoint = open_pretrained(config)
     loaded = LoraFile(LoraSource(file), config.model)
-    if config.model.expert and expert_of_file(file) not in ("", config.model.expert):
+    if config.model.expert and expert_named(file) not in ("", config.model.expert):
         raise InputError(f"model.init_from: {file} is for the other expert, and model.expert is {config.model.expert}")
     if loaded.trained_on_top_of not in (None, describe_stack(config.model)):
         raise InputError(
@@ -76,11 +78,11 @@ def _with_lora_file(config: RunConfig, file: Path) -> StartingWeights:
         )
     _logger.info("starting from %s with the LoRA in %s", config.model.pretrained, file)
     if not config.lora.rank:
-        return StartingWeights(
-            with_loras(checkpoint.read_parts(), config.model, [loaded]), lambda: files_digest([file])
-        )
-    parts = map(lora.joined, checkpoint.read_parts(), loaded.adapters(config.lora, config.seed))
-    return StartingWeights(parts, lambda: files_digest([file]), checkpoint.digest())
+        parts = with_loras(checkpoint.read_parts(precision), config.model, [loaded], precision)
+        return StartingWeights(parts, lambda: files_digest([loaded.path]))
+    loaded.warn([source.label for source in merged_loras(config.model)])
+    parts = map(lora.joined, checkpoint.read_parts(precision), loaded.adapters(config.lora, config.seed))
+    return StartingWeights(parts, lambda: files_digest([loaded.path]), checkpoint.digest())
 
 
 def _check_same_loras(own: RunConfig, new: RunConfig) -> None:
@@ -106,8 +108,8 @@ def starting_digest(config: RunConfig) -> str:
 def weights_digest(source: str) -> str:
     """Returns the digest of the weights that `model.init_from=source` would give now."""
     path = _init_source(source)
-    if path.is_file():
-        return files_digest([path])
+    if (file := LoraSource(path).file).is_file():  # of weights or a LoRA, which may be in PEFT's folder
+        return files_digest([file])
     checkpoints = Workdir(path).checkpoints  # no `Checkpoint` is opened, since that would start JAX and take the GPU
     return checkpoint_digest(checkpoints / str(newest_whole_step(checkpoints, unread=MOMENTS)))
 
@@ -146,7 +148,9 @@ def inherited_parts(parts: Iterator[Tree], own: RunConfig, new: RunConfig, compl
     if lost := set().union(*map(set.difference, own.local_parts, new.local_parts)):
         _logger.warning("model.init_from: layers of this run have no use for %s of %s", sorted(lost), source)
     if not new.lora.rank:
-        parts = (lora.merged(part, own.lora) for part in parts)
+        precision = new.model.precision if complete else new.starting_precision
+        named = zip(part_names(own.model), parts, strict=True)
+        parts = (lora.merged(part, own.lora, precision, name) for name, part in named)
     fitting = zip(part_names(new.model), parts, weight_shapes(new.model, new.layers, new.lora), strict=True)
     return (_fitted(source, *part) for part in fitting)
 

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import logging
 from pathlib import Path
+from typing import Any
 
 from sparsereel.config.conversion import flatten
 from sparsereel.config.run import RunConfig
@@ -19,12 +20,11 @@ from sparsereel.runs.checkpoints.arrays import Checkpoint
 from sparsereel.runs.checkpoints.folder import keep_for_good, read_metadata, saved_steps
 from sparsereel.runs.exports.kept_loras import KeptLora
 from sparsereel.runs.metrics import read_rows
+from sparsereel.runs.migrations import migrated_config
 from sparsereel.runs.origin import Origin, read_origin
 from sparsereel.runs.saved_weights import SavedWeights
 
 _logger = logging.getLogger(__name__)
-# This is what sparsereel 0.1 did, with no such keys.
-FIRST_RELEASE = {"data.windows": "first", "data.deinterlace": False, "sparsity.tile_stretches": (1,)}
 
 
 class Workdir:
@@ -67,9 +67,7 @@ class Workdir:
             raise InputError(f"{self.path} holds a run for each of two experts, and this takes one: name {names}")
         if not self.config_file.is_file():
             raise InputError(f"{self.path} is not a training run: it has no config.json")
-        values = read_json(self.config_file)
-        config, stored = RunConfig.from_dict(values), flatten(values)
-        return config.changed({key: value for key, value in FIRST_RELEASE.items() if key not in stored})
+        return RunConfig.from_dict(read_stored_config(self.config_file))
 
     def read_config_for_inference(self) -> RunConfig:
         """Returns the config with no data axis, and with every device on the context axis if the run's does not fit."""
@@ -147,3 +145,13 @@ class Workdir:
         videos = len(self.sample_files(step))
         has_videos = not own.validation.sample_every or videos >= (len(own.validation.prompts) or 1)
         return has_videos and (not own.checkpoint.every or step in saved_steps(self.checkpoints))
+
+
+def read_stored_config(file: Path) -> dict[str, Any]:
+    """Returns the nested settings in a config.json that any release wrote."""
+    values = read_json(file)
+    if not isinstance(values, dict):
+        raise InputError(f"{file} must hold a JSON object, as a run's config.json does")
+    # A release writes every key. A file with only some is a user's own, and takes today's defaults.
+    is_complete = flatten(values).keys() >= {"data.zoom", "model.freq_dim", "sparsity.smoothing"}
+    return migrated_config(values) if is_complete else values

@@ -16,6 +16,7 @@ from sparsereel.diffusion.flow import TIMESTEPS
 from sparsereel.diffusion.sampler import Velocity, denoise, is_low_noise
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.replanning import replan
+from sparsereel.errors import DivergedError
 from sparsereel.geometry.token_order import from_tokens
 from sparsereel.model.blocks import ModelInputs, in_patches
 
@@ -61,6 +62,10 @@ def generate(
     with tqdm(total=sampler.steps, desc="sampling", delay=1, leave=False, disable=not progress) as bar:
         tokens = denoise(velocity, noise, wanted, negative, sampler, config.flow.shift, config.model.boundary)
     video = np.array(from_tokens(np.asarray(tokens), config.grid, patch)[0])  # type: ignore[arg-type]
+    if not np.isfinite(video).all():
+        raise DivergedError(
+            "the sample is not finite, so there is no video. Check the weights, any LoRA's strength and the guidance"
+        )
     if FIRST_FRAME in wanted.per_sample:
         video[:1] = wanted.per_sample[FIRST_FRAME][0]
     return video

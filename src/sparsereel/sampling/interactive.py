@@ -13,7 +13,7 @@ from sparsereel.config.pretrained import with_defaults_of
 from sparsereel.config.run import RunConfig
 from sparsereel.encoders.worker import Worker
 from sparsereel.errors import InputError
-from sparsereel.model.wan.lora_file import LoraSource
+from sparsereel.model.wan.lora_source import LoraSource
 from sparsereel.parallel.processes import leader_first
 from sparsereel.runs.datasets import check_encoders
 from sparsereel.runs.workdir import Workdir

@@ -11,7 +11,8 @@ from sparsereel.config.run import RunConfig
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.state import freeze_blocks, frozen_weights, new_predictors
 from sparsereel.errors import InputError, no_effect
-from sparsereel.model.wan.lora_file import LoraFile, LoraSource, with_loras
+from sparsereel.model.wan.lora_file import LoraFile, with_loras
+from sparsereel.model.wan.lora_source import LoraSource
 from sparsereel.runs.changes import check_can_sample
 from sparsereel.runs.exports.predictor_file import read_predictors
 from sparsereel.runs.restore import read_parameters
@@ -80,7 +81,8 @@ def parameter_reader(
     def read() -> Parameters:
         parts = (unread.pop() if unread else starting_weights(config, complete=True)).parts
         assert parts is not None  # `for_pretrained` has seen to that
-        return Parameters(frozen_weights(network, with_loras(parts, config.model, files)), predictors, sparsity)
+        parts = with_loras(parts, config.model, files, config.model.precision)
+        return Parameters(frozen_weights(network, parts), predictors, sparsity)
 
     return read
 

@@ -10,8 +10,9 @@ import jax
 import psutil
 
 from sparsereel.config.run import RunConfig
+from sparsereel.digests import files_digest
 from sparsereel.engine.network import Network, Parameters
-from sparsereel.model.wan.lora_file import LoraSource, loras_of_expert
+from sparsereel.model.wan.lora_source import PEFT_SETTINGS, LoraSource, loras_of_expert
 from sparsereel.planning.fit import claim_memory
 from sparsereel.planning.host import host_memory
 from sparsereel.runs.experts import sampling_sources
@@ -56,7 +57,7 @@ class SampledModel:
         self._run = None if workdir is None else Workdir(workdir)
         self._config, self._given, self._step, self._is_reused = config, given, step, is_reused
         self._networks: dict[RunConfig, dict[str, Network]] = {}
-        self._loras: list[LoraSource] | None = None
+        self._merged: tuple[list[LoraSource], str] | None = None  # the LoRAs, and the digest of their files
         self._readers: dict[str, Callable[[], Parameters]] = {}
         self._loaded: dict[str, Parameters] = {}  # never more than one
         self._parked: dict[str, _Parked] = {}
@@ -64,8 +65,11 @@ class SampledModel:
         self.use_loras(loras)
 
     def use_loras(self, loras: Sequence[LoraSource]) -> None:
-        """Sets the LoRAs that are merged in. If they are not the last ones, the weights will be read again."""
-        if list(loras) == self._loras:
+        """Sets the LoRAs that are merged in. If they or their files have changed, the weights will be read again."""
+        files = [source.file for source in (*map(LoraSource.parse, self._config.model.loras), *loras)]
+        files += [file.with_name(PEFT_SETTINGS) for file in files]
+        wanted = list(loras), files_digest(filter(Path.is_file, files))
+        if wanted == self._merged:
             return
         readers = {}
         for expert, (run, _) in sampling_sources(self._run, self._config).items():
@@ -73,7 +77,10 @@ class SampledModel:
             given, step = ((), None) if is_beside_a_run else (self._given, self._step)
             network, own = self.networks(self._config)[expert], loras_of_expert(loras, expert)
             readers[expert] = parameter_reader(run.path if run else None, network, given, step, own)
-        self._loras, self._readers, self._loaded, self._parked = list(loras), readers, {}, {}
+        self._merged = wanted
+        self._readers = readers
+        self._loaded.clear()
+        self._parked.clear()
 
     def first_network(self, config: RunConfig) -> Network:
         """Returns the network with which sampling starts."""

@@ -21,7 +21,7 @@ from sparsereel.encoders.worker import Worker
 from sparsereel.engine.network import Network
 from sparsereel.errors import InputError
 from sparsereel.model.blocks import in_patches
-from sparsereel.model.wan.lora_file import LoraSource
+from sparsereel.model.wan.lora_source import LoraSource
 from sparsereel.parallel.processes import barrier, is_leader, leader_first
 from sparsereel.planning.exhaustion import explaining_exhaustion
 from sparsereel.planning.fit import this_machine

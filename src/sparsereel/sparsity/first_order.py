@@ -50,7 +50,7 @@ def covariance(k: _Heads, v: _Heads, granule: int, shard: Shard) -> Float[Array,
     """Returns the covariance of the keys and the values within a granule, over evenly spaced keys of the video."""
     stride = max(granule // _SAMPLED_KEYS, 1)
     counts = -(-granule_lengths(k, granule, shard) // stride)
-    k, v = (split_runs(shard.mask(x, 0, axis=1)[:, ::stride], granule // stride, axis=1) for x in (k, v))
+    k, v = (split_runs(_with_range(shard.mask(x, 0, axis=1)[:, ::stride]), granule // stride, axis=1) for x in (k, v))
     centred = (v - _means(v, counts)[:, :, None]).astype(v.dtype)
     total = _einsum("bgnhd,bgnhe->bhde", k, centred, preferred_element_type=jnp.float32)
     return _kept(shard.sum(total) / shard.sum(counts.sum()))
@@ -60,9 +60,15 @@ def with_correction(
     out: _Heads, q: _Heads, shares: Float[Array, "B tiles H"], covariance: Float[Array, "B H D D"]
 ) -> _Heads:
     """Moves each query's output by q @ covariance / sqrt(D), times the share of its attention that was pooled."""
+    q = _with_range(q)
     moved = _einsum("bnhd,bhde->bnhe", q, (covariance / math.sqrt(q.shape[-1])).astype(q.dtype))
     by_token = shares.repeat(TILE, axis=1)[:, : q.shape[1], :, None]
     return (out + by_token * moved).astype(out.dtype)
+
+
+def _with_range(x: Array) -> Array:
+    """Widens float16, in which the term could overflow before its small share scales it down."""
+    return x.astype(jnp.float32) if x.dtype == jnp.float16 else x
 
 
 def _means(runs: Float[Array, "B runs run H D"], lengths: Int[Array, " runs"]) -> Float[Array, "B runs H D"]:

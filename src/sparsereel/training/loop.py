@@ -25,13 +25,13 @@ from sparsereel.files import write_json
 from sparsereel.parallel.processes import barrier, decided_by_leader, is_leader, leader_first
 from sparsereel.planning.exhaustion import explaining_exhaustion
 from sparsereel.planning.fit import claim_memory
-from sparsereel.runs.changes import check_can_resume, check_same_sources, continued, source_digests
+from sparsereel.runs.changes import check_same_sources, continued, source_digests
 from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.checkpoints.writer import CheckpointWriter
 from sparsereel.runs.claiming import claimed
 from sparsereel.runs.datasets import load_batch, open_dataset, with_steps
 from sparsereel.runs.experts import training_runs
-from sparsereel.runs.exports.kept_loras import lora_writer
+from sparsereel.runs.exports.kept_loras import lora_writer, needs_writing
 from sparsereel.runs.metrics import MetricsLog
 from sparsereel.runs.restore import buffer_gb, starting_state
 from sparsereel.runs.workdir import Workdir
@@ -43,7 +43,7 @@ from sparsereel.training.clock import StepClock
 from sparsereel.training.error_report import error_report, log_report
 from sparsereel.training.objectives import objective_of
 from sparsereel.training.preconditions import check_can_start
-from sparsereel.training.sampled_clips import with_sampled_clips
+from sparsereel.training.sampled_clips import sample_clips
 from sparsereel.training.step import train_step
 from sparsereel.training.step_metrics import Metrics
 from sparsereel.training.stopping import DataError, StopRequests, reading_data
@@ -60,46 +60,43 @@ def train(config: RunConfig, workdir: str | Path, *, overwrite: bool = False) ->
     Under `model.expert=both` it trains each expert in turn, as a run of its own within `workdir`.
     """
     folder, config = Workdir(workdir), with_pretrained(config)
-    if len(training_runs(folder, config)) > 1:
-        _train_experts(folder, config, overwrite)
-        return
-    config = continued(folder, config)
-    check_can_start(config)
-    objective, writers = objective_of(config), writers_of(config)
-    sources = source_digests(config, objective, config.update_rule.optimizer)
-    with claimed(folder, config, overwrite=overwrite):
-        check_same_sources(folder, sources)
-        network = Network(config)
+    runs = [(run, continued(run, own)) for run, own in training_runs(folder, config)]
+    with contextlib.ExitStack() as claims:
+        # Every run is checked and locked before anything is written, and before the first expert trains.
+        for run, own in runs:
+            check_can_start(own)
+            writers_of(own)
+            sources = source_digests(own, objective_of(own), own.update_rule.optimizer)
+            claims.enter_context(claimed(run, own, overwrite=overwrite))
+            check_same_sources(run, sources)
+        clips = {}
         if config.data.prompts:
-            config = with_sampled_clips(config, folder.sampled_clips, is_in_use=bool(saved_steps(folder.checkpoints)))
-            network = Network(config)
-        # Before JAX allocates anything, so that torch has the GPU to itself. The leader fills a shared cache.
-        with leader_first():
-            dataset = open_dataset(config)
-            samples = Samples(config, dataset, folder)
-        if config.epochs:
-            network = Network(with_steps(config, dataset))
-            _logger.info("with epochs=%g, the run has %d steps", config.epochs, network.config.steps)
-        networks = BucketNetworks(network, dataset)
-        largest = networks.largest
-        with explaining_exhaustion(largest.config, largest.mesh), samples:
-            claim_memory(largest.config, largest.mesh)
-            run = _Run(folder, networks, dataset, samples, sources)
-            if run.prepare():
-                run.take_steps(writers)
+            is_in_use = any(saved_steps(run.checkpoints) for run, _ in runs)
+            sample_clips(config if len(runs) > 1 else runs[0][1], folder.sampled_clips, is_in_use=is_in_use)
+            clips = {"data.prompts": "", "data.videos": str(folder.sampled_clips.absolute())}
+        for run, own in runs:
+            if len(runs) > 1:
+                _logger.info("the %s-noise expert trains in %s", own.model.expert, run.path)
+                gc.collect()  # One expert's weights must leave the device before the next one's arrive.
+            _train_run(run, own.changed(clips), sources)
 
 
-def _train_experts(folder: Workdir, config: RunConfig, overwrite: bool) -> None:
-    for run, own in training_runs(folder, config):  # so that the second does not fail only once the first has trained
-        check_can_start(continued(run, own))
-        check_can_resume(run, own)
-    if config.data.prompts:
-        is_in_use = any(saved_steps(run.checkpoints) for run, _ in training_runs(folder, config))
-        config = with_sampled_clips(config, folder.sampled_clips, is_in_use=is_in_use)
-    for run, own in training_runs(folder, config):
-        _logger.info("the %s-noise expert trains in %s", own.model.expert, run.path)
-        train(own, run.path, overwrite=overwrite)
-        gc.collect()  # its weights must leave the device before the next one's arrive
+def _train_run(folder: Workdir, config: RunConfig, sources: dict[str, str]) -> None:
+    network = Network(config)
+    # Before JAX allocates anything, so that torch has the GPU to itself. The leader fills a shared cache.
+    with leader_first():
+        dataset = open_dataset(config)
+        samples = Samples(config, dataset, folder)
+    if config.epochs:
+        network = Network(with_steps(config, dataset))
+        _logger.info("with epochs=%g, the run has %d steps", config.epochs, network.config.steps)
+    networks = BucketNetworks(network, dataset)
+    largest = networks.largest
+    with explaining_exhaustion(largest.config, largest.mesh), samples:
+        claim_memory(largest.config, largest.mesh)
+        run = _Run(folder, networks, dataset, samples, sources)
+        if run.prepare():
+            run.take_steps(writers_of(config))
 
 
 class _Run:
@@ -116,8 +113,9 @@ class _Run:
         """Completes what an earlier process left undone, and returns whether there are steps to take."""
         barrier()  # reading the weights can take one process far longer than a first collective would wait
         config, done = self._config, self._state.step
-        if done and config.lora.rank and not decided_by_leader(self._folder.lora_file(done).exists):
-            self._lora_writer()()  # the run was cut off just after this step's checkpoint
+        kept = self._folder.lora_file(done)
+        if done and config.lora.rank and decided_by_leader(lambda: needs_writing(kept, self._folder.origin().id)):
+            self._lora_writer()()  # as when the run was cut off just after this step's checkpoint
         self._calibrate()  # the predictors came from a file, or the data failed when this was due
         if done and self._is_due(config.validation.sample_every) and not self._samples.are_written(done):
             self._sample()  # the run was cut off between this step's checkpoint and its videos

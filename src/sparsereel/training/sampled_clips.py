@@ -41,8 +41,8 @@ from sparsereel.sampling.videos import denoised, to_pixels
 _logger = logging.getLogger(__name__)
 
 
-def with_sampled_clips(config: RunConfig, folder: Path, *, is_in_use: bool) -> RunConfig:
-    """Samples the videos that `folder` lacks, and returns the config that trains on it.
+def sample_clips(config: RunConfig, folder: Path, *, is_in_use: bool) -> None:
+    """Samples the videos that `folder` lacks, and makes it a prepared folder.
 
     If the folder `is_in_use` by a run that has saved, they must be the videos that it lists.
     """
@@ -74,7 +74,6 @@ def with_sampled_clips(config: RunConfig, folder: Path, *, is_in_use: bool) -> R
     if is_leader():
         write_index(folder, prepared)
     barrier()
-    return config.changed({"data.prompts": "", "data.videos": str(folder.absolute())})
 
 
 def _request(teacher: RunConfig, prompt: Prompt, number: int) -> Request:

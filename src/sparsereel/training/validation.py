@@ -8,14 +8,13 @@ import numpy as np
 
 from pallas_kernels.shapes import Array, Float
 from sparsereel.config.run import RunConfig
-from sparsereel.data import write_video
 from sparsereel.data.batches import Batch, Dataset
+from sparsereel.data.video.writer import write_sample
 from sparsereel.diffusion.flow import Noise, fixed_noise, flow_loss
 from sparsereel.encoders.worker import Worker
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.state import TrainState
 from sparsereel.errors import InputError
-from sparsereel.ownership import MARK
 from sparsereel.parallel.mesh import BY_SAMPLE
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.parallel.processes import barrier, decided_by_leader, is_leader
@@ -127,7 +126,8 @@ class Samples:
     def _save(self, videos: list[np.ndarray], step: int) -> None:
         for index, video in enumerate(videos):
             frames = to_frames(video, self._vae, self._worker)
-            write_video(self._folder.sample_file(step, index), frames, fps=self._config.data.fps, comment=MARK)
+            file = self._folder.sample_file(step, index)
+            write_sample(file, frames, fps=self._config.data.fps, prompt=self._prompts[index], seed=index)
 
     def _raise_failures(self) -> None:
         while self._pending and self._pending[0].done():

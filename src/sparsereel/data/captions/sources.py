@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sparsereel.data.captions.layouts import Entry, Listing, read_layouts, read_other_csv, read_other_json
+from sparsereel.data.captions.repeats import warn_of_repeats
 from sparsereel.data.captions.text_files import MAX_CAPTION, MAX_CAPTION_BYTES, UnreadableTextError, read_text, tidy
 from sparsereel.data.captions.tree import Names, Tree
 from sparsereel.data.video.media_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_image_name, is_video_name
@@ -60,6 +61,7 @@ def find_sources(folder: Path, *, require_captions: bool = True) -> list[Source]
         raise InputError(f"no captions in {folder}:\n  " + "\n  ".join(doubts[:10]))
     for doubt in doubts:
         _logger.warning("%s", doubt)
+    warn_of_repeats(tree)
     for orphan in dataset.orphans:
         _logger.warning("%s is the caption of no clip", folder / orphan)
     return [dataset.source(path, require_captions) for path in dataset.clips]

@@ -154,7 +154,9 @@ def read_index(folder: Path, config: DataConfig) -> Prepared:
         wanted.pop("deinterlace", None)
     for name, value in wanted.items():
         if (found := stored.settings.get(name)) != value:
-            raise InputError(f"{folder} was prepared with data.{name}={found}, not {value}: prepare it again")
+            raise InputError(
+                f"{folder} was prepared with data.{name}={found}, not {value}: use the folder's, or prepare it again"
+            )
     for clip in stored.clips:
         if not clip.bucket and clip.frames < config.frames:
             raise InputError(

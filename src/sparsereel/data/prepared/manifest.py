@@ -7,6 +7,7 @@ from typing import Any
 from sparsereel.data.captions.sources import Source
 from sparsereel.data.config import DataConfig
 from sparsereel.data.prepared.index import Clip
+from sparsereel.data.split import held_out_paths
 from sparsereel.files import write_json_lines
 
 MANIFEST = "manifest.jsonl"
@@ -18,7 +19,7 @@ def write_manifest(
 ) -> None:
     """Writes a row for each source. `reasons` says, by path, why those that are not in `clips` were skipped."""
     used = {clip.path: clip for clip in clips}
-    held_out = config.held_out_paths(used)
+    held_out = set(held_out_paths(clips, config))
 
     def row(source: Source) -> dict[str, Any]:
         clip = used.get(source.path)

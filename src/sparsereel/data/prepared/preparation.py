@@ -33,6 +33,7 @@ from sparsereel.data.prepared.index import (
 from sparsereel.data.prepared.leases import leased
 from sparsereel.data.prepared.loading import open_prepared
 from sparsereel.data.prepared.manifest import write_manifest
+from sparsereel.data.split import held_out_paths
 from sparsereel.data.video.unusable import UnusableClipError
 from sparsereel.digests import digest
 from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
@@ -55,8 +56,8 @@ def prepare(videos: str | Path, out: str | Path, config: DataConfig) -> None:
     preparation = _Preparation(out, config)
     check_destination(out)
     result = preparation.run(Path(videos).expanduser())
-    if held_out := config.held_out_paths([clip.path for clip in result.clips]):
-        names = ", ".join(sorted(held_out))
+    if held_out := held_out_paths(result.clips, config):
+        names = ", ".join(held_out)
         _logger.info("data.validation_share=%g holds these out of training: %s", config.validation_share, names)
     remove_stale(out, {*result.arrays, *preparation.notes})
 
@@ -93,6 +94,7 @@ class _Preparation:
     """Prepares one folder of clips, and collects the reason for each clip that it skips."""
 
     def __init__(self, out: Path, config: DataConfig) -> None:
+        config.require_size()
         self._out, self._config = out, config
         self._vae = Vae(config.vae) if config.vae else None
         self._text_encoder = TextEncoder(config.text_encoder) if config.text_encoder else None

@@ -42,7 +42,7 @@ class Decoded(NamedTuple):
 def store_pixels(source: Source, folder: Path, config: DataConfig) -> Decoded:
     """Stores a whole clip as pixels, `data.zoom` times as large as a crop."""
     content, reading = _content_digest(source), Reading.of(config)
-    name = _name(content, frame_settings(config, latents=False), reading)
+    name = _name(content, frame_settings(config, latents=False), reading[:2])
     array, notes = folder / f"{name}{arrays.SUFFIX}", folder / f"{name}.json"
     deinterlaced = _read_notes(notes)
 

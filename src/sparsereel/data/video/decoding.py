@@ -52,7 +52,7 @@ def frame_rate(path: Path) -> float:
 def stored_frames(path: Path, *, still: bool) -> Generator[StoredFrame]:
     """Yields every frame in the order shown, or the one picture of a `still`. There is at least one."""
     try:
-        _check_file(path)
+        check_file(path)
         with _open(path) as container:
             stream = _video_stream(path, container)
             check_size(path, stream.codec_context.height, stream.codec_context.width)
@@ -78,7 +78,7 @@ def _open(path: Path) -> InputContainer:
     return av.open(name, "r", container_options=options)
 
 
-def _check_file(path: Path) -> None:
+def check_file(path: Path) -> None:
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
         raise UnusableClipError(path, "it is not a regular file")

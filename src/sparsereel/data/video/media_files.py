@@ -14,9 +14,9 @@ VIDEO_SUFFIXES = (
     *(".mp4", ".mov", ".m4v", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg"),
     *(".ts", ".mts", ".m2ts", ".mxf", ".ogv", ".wmv", ".flv", ".gif"),
 )
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 # FFmpeg hands back single tiles of these or cannot read them, so they are found only in order to be named.
-UNREAD_IMAGE_SUFFIXES = (".heic", ".heif", ".avif", ".jxl")
+UNREAD_IMAGE_SUFFIXES = (".heic", ".heif", ".jxl")
 _SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
 

@@ -15,8 +15,8 @@ from sparsereel.data.video.decoding import StoredFrame, UndecodableError, stored
 from sparsereel.data.video.deinterlacing import deinterlaced
 from sparsereel.data.video.media_files import frame_files
 from sparsereel.data.video.pictures import FrameConverter, Orientation, orientation, shown_size
+from sparsereel.data.video.pillow_images import AVIF_SUFFIX, TIFF_SUFFIXES, read_image
 from sparsereel.data.video.reading import USUAL_READING, Reading
-from sparsereel.data.video.tiff import TIFF_SUFFIXES, read_tiff
 from sparsereel.data.video.unusable import UnusableClipError
 from sparsereel.errors import InputError
 
@@ -137,14 +137,22 @@ def _folder_frames(folder: Path, reading: Reading) -> Generator[_Shown]:
 
 
 def _image_frames(path: Path, reading: Reading) -> Generator[_Shown]:
+    stored = _stored_image(path, reading)
+    yield _shown(stored, orientation(stored.frame), 1)
+
+
+def _stored_image(path: Path, reading: Reading) -> StoredFrame:
+    if path.suffix.lower() == AVIF_SUFFIX:
+        if not reading.reads_avif:
+            raise UnusableClipError(path, "AVIF images were not read when this run began")
+        return read_image(path)
     try:
         with contextlib.closing(stored_frames(path, still=True)) as frames:
-            stored = next(frames)
+            return next(frames)
     except UndecodableError:
         if path.suffix.lower() not in TIFF_SUFFIXES or reading.as_format_1:
             raise
-        stored = read_tiff(path)
-    yield _shown(stored, orientation(stored.frame), 1)
+        return read_image(path)
 
 
 def _video_frames(path: Path, fps: float, reading: Reading) -> Generator[_Shown]:

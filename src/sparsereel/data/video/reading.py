@@ -13,15 +13,16 @@ _PNG_SIGNATURE = b"\x89PNG"
 class Reading(NamedTuple):
     """Holds the options for decoding a clip.
 
-    `as_format_1` gives exactly the clips that prepared folders of format 1 had, so that a run on those can resume.
+    The last two give exactly the clips that an earlier `data.version` gave, so that a run on those can resume.
     """
 
     deinterlace: bool = True
     as_format_1: bool = False
+    reads_avif: bool = True
 
     @classmethod
     def of(cls, config: DataConfig) -> "Reading":
-        return cls(config.deinterlace, as_format_1=config.windows == "first" and not config.deinterlace)
+        return cls(config.deinterlace, as_format_1=config.version == 1, reads_avif=config.version >= 3)
 
     def is_still(self, path: Path) -> bool:
         """Returns whether the clip is taken for one picture."""

@@ -50,6 +50,8 @@ class Vae:
     def decode_video(self, latents: np.ndarray) -> torch.Tensor:
         scaled = torch.tensor(latents, device=self.mean.device) * self.std + self.mean
         pixels = self.model.decode(scaled.movedim(-1, 0)[None]).sample[0].movedim(0, -1)
+        if pixels.isnan().any():
+            raise ValueError("the decoded frames are not finite")
         return ((pixels.clamp(-1, 1) + 1) * 127.5).round().to(torch.uint8)
 
     def decode_in_tiles(self, latents: np.ndarray) -> torch.Tensor:

@@ -18,7 +18,8 @@ TEXT_LENGTH = 512
 
 _VARIANT_TENSORS = {
     r"vace_": "a VACE model",
-    r"lora_(A|B|up|down)": "a LoRA, without the model that it adapts",
+    r"control_adapter|ref_conv": "a Wan-Fun control model",
+    r"lora_(A|B|up|down)|lokr_w|hada_w": "a LoRA, without the model that it adapts",
     r"to_gate_compress": "a FastWan model, tuned for another sparse attention",
     r"proj_l\.": "a TurboWan model, tuned for another sparse attention",
 }
@@ -119,6 +120,8 @@ def _model(source: str, *, channels: int, outputs: int, **sizes: Any) -> ModelCo
     if sizes["image_dim"] and channels == outputs:
         raise _unsupported(source, "an image-to-video model with no channels for the image")
     stride = {3: (1, 1, 1), 48: (4, 16, 16)}.get(outputs, (4, 8, 8))  # pixels, Wan 2.2's VAE and Wan 2.1's
+    if stride != (1, 1, 1) and channels - outputs not in (0, stride[0] + outputs):  # an image and its mask
+        raise _unsupported(source, f"a control model or another variant, with {channels} input channels")
     sizes |= {"channels": outputs, "condition_channels": channels - outputs}
     return ModelConfig(latent_stride=stride, text_length=TEXT_LENGTH, vocabulary=0, **sizes)
 

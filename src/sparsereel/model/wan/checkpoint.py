@@ -21,8 +21,9 @@ from sparsereel.model.config import ModelConfig
 from sparsereel.model.dit import DiT
 from sparsereel.model.parts import Parts, Tree, part_names, weight_shapes
 from sparsereel.model.wan import architecture, experts, names
-from sparsereel.model.wan.lora_file import LoraFile, LoraSource, with_loras
-from sparsereel.model.wan.stored_tensors import FLOAT_TYPES, StoredTensor, list_tensors, with_scales
+from sparsereel.model.wan.lora_file import LoraFile, with_loras
+from sparsereel.model.wan.lora_source import LoraSource
+from sparsereel.model.wan.stored_tensors import StoredTensor, list_tensors, with_scales
 
 WEIGHTS_STEM = "diffusion_pytorch_model"
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.")
@@ -43,7 +44,7 @@ def load_wan(
     if checkpoint.named_experts == "both":
         raise InputError(f"{path} holds two experts: name one's folder, such as transformer or transformer_2")
     config = dataclasses.replace(checkpoint.model, dtype=jnp.dtype(dtype).name)
-    parts = Parts.of([jax.device_put(part) for part in checkpoint.read_parts()])
+    parts = Parts.of([jax.device_put(part) for part in checkpoint.read_parts(config.precision)])
     graph = nnx.graphdef(nnx.eval_shape(lambda: DiT(config, rngs=nnx.Rngs(0))))
     return nnx.merge(graph, parts._asdict() | {"blocks": dict(enumerate(parts.blocks))})
 
@@ -51,11 +52,18 @@ def load_wan(
 class WanCheckpoint:
     """Opens a Wan transformer in a file, in a folder or on the Hub. Weights are downloaded only when needed."""
 
-    def __init__(self, source: str, head_dim: int, loras: Sequence[LoraSource] = (), expert: str = "") -> None:
-        """Opens the transformer that `source` names. Of two experts, it opens `expert`, or else the first named."""
+    def __init__(
+        self, source: str, head_dim: int, loras: Sequence[LoraSource] = (), expert: str = "", *, is_expert: bool = False
+    ) -> None:
+        """Opens the transformer that `source` names. Of two experts, it opens `expert`, or else the first named.
+
+        `is_expert` says that the checkpoint is one of two, so that a bare high or low in its name tells which.
+        """
         self._lora_sources, self._head_dim, place = loras, head_dim, hub.locate(source)
         self.pipeline = _pipeline_of(place)
-        self.named_experts = named = experts.experts_at(source, place, self.pipeline)
+        self.named_experts = named = experts.experts_at(
+            source, place, self.pipeline, is_expert=is_expert or bool(expert)
+        )
         if named == "both" or (named and expert not in ("", named)):
             source, place = experts.locate_expert(expert or "high", source, place, self.pipeline)
         self.source = source
@@ -87,7 +95,7 @@ class WanCheckpoint:
     def digest(self) -> str:
         """Returns a digest of the contents of the weight files, and of any LoRAs with their strengths."""
         own = files_digest(self.files)
-        return digest(own, [(files_digest([x.path]), x.strength) for x in self._loras]) if self._loras else own
+        return digest(own, [(x.digest(), x.strength) for x in self._loras]) if self._loras else own
 
     def check(self) -> None:
         """Raises an InputError that names any tensors that are missing, extra or misshapen. It reads only headers."""
@@ -101,19 +109,22 @@ class WanCheckpoint:
                     faults.append(f"{name} is missing")
                 elif found[name].shape != shape:
                     faults.append(f"{name} is {found[name].shape}, not {shape}")
-                elif found[name].type not in FLOAT_TYPES:
-                    faults.append(f"{name} is {found[name].type}, not a float")
+                elif not found[name].holds_reals:
+                    faults.append(f"{name} is {found[name].type}, not a float or INT8 with a scale")
         faults += [f"{name} is unknown" for name in found if name not in wanted and ".norm_added_q." not in name]
         if faults:
             more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
             raise InputError(f"{self.source} is not a Wan transformer: {'; '.join(faults[:5])}{more}")
         _ = self._loras
 
-    def read_parts(self) -> Iterator[Tree]:
-        """Checks the tensors, and yields the weights of each part of the model in turn, as float32 NumPy arrays."""
+    def read_parts(self, precision: str = "float32") -> Iterator[Tree]:
+        """Checks the tensors, and yields the weights of each part of the model in turn, as float32 NumPy arrays.
+
+        Any LoRAs are merged so that they keep their effect when the matrices are held in `precision`.
+        """
         self.check()
         parts = map(self._read_part, part_names(self.model), weight_shapes(self.model))
-        return with_loras(parts, self.model, self._loras)
+        return with_loras(parts, self.model, self._loras, precision)
 
     def _read_part(self, part: str, shapes: Tree) -> Tree:
         def read(keys: tuple[Any, ...]) -> np.ndarray:

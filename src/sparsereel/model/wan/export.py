@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from flax import traverse_util
 
+from sparsereel import hub
 from sparsereel.files import write_json
 from sparsereel.model.config import ModelConfig
 from sparsereel.model.lora import DOWN, UP, LoraConfig
@@ -14,10 +15,12 @@ from sparsereel.model.parts import Tree, part_names
 from sparsereel.model.tensor_format import RUN_ID, write_tensors
 from sparsereel.model.wan.architecture import to_diffusers_config
 from sparsereel.model.wan.checkpoint import WEIGHTS_STEM
-from sparsereel.model.wan.lora_file import ON_TOP_OF, describe_stack
+from sparsereel.model.wan.lora_file import ON_TOP_OF
+from sparsereel.model.wan.lora_source import describe_stack
 from sparsereel.model.wan.names import DIFFUSERS, ORIGINAL, rename, to_stored_layout
 
 SHARD_BYTES = 5e9  # a shard ends once it has this many, which bounds the memory that an export takes
+STEP = "sparsereel_step"  # in a LoRA's metadata
 _METADATA = {"format": "pt"}
 
 
@@ -51,7 +54,7 @@ def write_transformer(folder: Path, config: ModelConfig, parts: Iterable[Tree], 
 
 
 def write_lora(
-    file: Path, config: ModelConfig, lora: LoraConfig, parts: Iterable[Tree], dtype: np.dtype, run_id: str
+    file: Path, config: ModelConfig, lora: LoraConfig, parts: Iterable[Tree], dtype: np.dtype, run_id: str, step: int
 ) -> None:
     """Writes a LoRA under the tensor names that diffusion-pipe uses, which diffusers and ComfyUI read.
 
@@ -63,4 +66,11 @@ def write_lora(
             letter, scale = {DOWN: ("A", 1), UP: ("B", lora.scale)}[factor]
             key = rename(".".join([name, *layer, f"lora_{letter}.weight"]), ORIGINAL)
             tensors[f"diffusion_model.{key}"] = np.ascontiguousarray(scale * weight.T, dtype)
-    write_tensors(file, tensors, _METADATA | {RUN_ID: run_id} | ({ON_TOP_OF: stack} if stack else {}))
+    base = config.pretrained or config.init_from
+    described = {
+        RUN_ID: run_id,
+        STEP: str(step),
+        "sparsereel_rank": str(lora.rank),
+        "sparsereel_base_model": base if hub.is_hub_name(base) else Path(base).name,  # A shared file names no folders.
+    }
+    write_tensors(file, tensors, _METADATA | described | ({ON_TOP_OF: stack} if stack else {}))

@@ -50,6 +50,17 @@ ORIGINAL: Renames = (
     (r"\.up\.", ".0."),
     (r"\.down\.", ".2."),
 )
+_FASTVIDEO: Renames = (
+    *DIFFUSERS,
+    (r"attn1\.", ""),
+    (r"to_out\.0", "to_out"),
+    (r"(net\.0\.proj|linear_1)", "fc_in"),
+    (r"(net\.2|linear_2)", "fc_out"),
+    (r"time_embedder", "time_embedder.mlp"),
+    (r"time_proj", "time_modulation.linear"),
+    (r"^patch_embedding", "patch_embedding.proj"),
+)
+NAMINGS = (DIFFUSERS, ORIGINAL, _FASTVIDEO)  # which LoRAs use
 
 _PATCHES = "stem.patch_embedding.kernel"
 _TABLES = (".modulation", "image_embedding.positions")  # which Wan stores with a leading axis of 1

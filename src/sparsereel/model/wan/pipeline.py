@@ -99,11 +99,11 @@ def scheduler_solver(pipeline: Path | None) -> str | None:
     return known.solver
 
 
-def scheduler_for_export(pipeline: Path | None, shift: float, *, has_experts: bool = False) -> dict[str, Any]:
+def scheduler_for_export(pipeline: Path | None, shift: float) -> dict[str, Any]:
     """Returns the pipeline's own scheduler, or Wan's if it has none, with this shift."""
     wans = {"_class_name": "UniPCMultistepScheduler", **_SCHEDULERS["UniPCMultistepScheduler"].required}
     settings = read_settings(pipeline, SCHEDULER) or wans
-    return settings | {_shift_key(settings): shift} | ({_CHOSEN: True} if has_experts else {})
+    return settings | {_shift_key(settings): shift, _CHOSEN: True}
 
 
 def index_for_export(pipeline: Path | None, model: ModelConfig) -> dict[str, Any]:

@@ -21,7 +21,7 @@ FLOAT_TYPES = {
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E5M2": ml_dtypes.float8_e5m2,
 }
-_NUMBER_TYPES = FLOAT_TYPES | {"I32": np.int32, "I64": np.int64}
+_NUMBER_TYPES = FLOAT_TYPES | {"I8": np.int8, "I32": np.int32, "I64": np.int64}
 _SCALE = re.compile(r"(.*)\.(?:scale_weight|weight_scale)")
 # ComfyUI's markers of a quantised file, and its scales for the activations, which are not needed in float32.
 _QUANTISATION_NOTES = re.compile(r"scaled_fp8|.*\.(scale_input|input_scale|comfy_quant)")
@@ -36,6 +36,11 @@ class StoredTensor(NamedTuple):
     file: Path
     offset: int
     scale: "StoredTensor | None" = None  # of a quantised weight: one for all of it, or one for each row
+
+    @property
+    def holds_reals(self) -> bool:
+        """Whether its values are floats, or 8-bit integers with a scale."""
+        return self.type in FLOAT_TYPES or (self.type == "I8" and self.scale is not None)
 
     def read(self) -> np.ndarray:
         """Reads the tensor, and returns it in float32."""
@@ -75,6 +80,9 @@ def with_scales(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
 
 def _list_file(file: Path) -> list[StoredTensor]:
     try:
+        with file.open("rb") as content:
+            if content.read(4) == b"GGUF":
+                raise InputError(f"{file} is a GGUF file, which is not read: use the same weights as .safetensors")
         # Opening it checks that the tensors fill the rest of the file exactly, which the header's parser does not.
         with safetensors.safe_open(file, framework="numpy"):
             entries = huggingface_hub.parse_local_safetensors_file_metadata(file).tensors

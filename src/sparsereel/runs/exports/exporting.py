@@ -18,15 +18,16 @@ from sparsereel.config.pretrained import open_pretrained
 from sparsereel.config.run import RunConfig
 from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
 from sparsereel.encoders.pipeline import Encoders, write_pipeline
-from sparsereel.engine.precision import cast_matrices, is_matrix
+from sparsereel.engine.precision import cast_matrices
 from sparsereel.errors import InputError, no_effect, unknown_name
 from sparsereel.files import PARTIAL_PREFIX, filling
 from sparsereel.model import lora
 from sparsereel.model.config import EXPERTS
-from sparsereel.model.parts import Tree
+from sparsereel.model.parts import Tree, part_names
 from sparsereel.model.tensor_format import exporting_run
 from sparsereel.model.wan.checkpoint import WanCheckpoint
-from sparsereel.model.wan.experts import DIFFUSERS_FOLDERS, expert_of_file, exported_as
+from sparsereel.model.wan.expert_names import expert_named
+from sparsereel.model.wan.experts import DIFFUSERS_FOLDERS, exported_as
 from sparsereel.model.wan.export import write_lora, write_transformer
 from sparsereel.model.wan.pipeline import index_for_export, scheduler_for_export
 from sparsereel.ownership import refuse_to_replace
@@ -123,7 +124,7 @@ def _check_destination(saved: SavedWeights, out: Path, format: str, overwrite: b
         if out.parent.resolve() == Workdir(saved.run).loras.resolve():
             raise InputError(f"{out.parent} holds the run's own saves: export to another place")
         expert = saved.config.model.expert
-        if expert and expert_of_file(out) not in ("", expert):
+        if expert and expert_named(out) not in ("", expert):
             raise InputError(f"this is the {expert}-noise expert, and {out.name} would be taken for the other one's")
         files = [out] if format == "predictor" else [out, predictor_beside(out)]
         if not overwrite:
@@ -158,7 +159,7 @@ def _export_lora(saved: SavedWeights, out: Path, dtype: np.dtype) -> None:
         _logger.warning("this LoRA adapts the weights of %s, so load it on an export of those", config.model.init_from)
     if config.model.loras:
         _logger.warning("this LoRA was trained on top of %s, so load it with those", " and ".join(config.model.loras))
-    write_lora(out, config.model, config.lora, saved.trained_parts(averaged=True), dtype, saved.run_id)
+    write_lora(out, config.model, config.lora, saved.trained_parts(averaged=True), dtype, saved.run_id, saved.step)
 
 
 def _export_weights(saved: SavedWeights, out: Path, dtype: np.dtype) -> None:
@@ -175,13 +176,13 @@ def _export_folder(runs: list[SavedWeights], out: Path, dtype: np.dtype) -> None
     settings = source.settings if source and source.has_diffusers_config else {}
     transformers = {saved.config.model.expert: _merged_parts(saved, dtype) for saved in runs}
     for expert in set(EXPERTS if config.model.expert else ()) - transformers.keys():
-        parts = open_pretrained(untrained(config, expert)).read_parts()
+        parts = open_pretrained(untrained(config, expert)).read_parts(dtype.name)
         transformers[expert] = (cast_matrices(part, dtype) if "feed_forward" in part else part for part in parts)
     with filling(out) as partial:
         for expert, parts in transformers.items():
             write_transformer(partial / DIFFUSERS_FOLDERS[expert or "high"], config.model, parts, settings)
         if encoders:
-            scheduler = scheduler_for_export(pipeline, config.flow.shift, has_experts=bool(config.model.expert))
+            scheduler = scheduler_for_export(pipeline, config.flow.shift)
             write_pipeline(partial, encoders, scheduler, index_for_export(pipeline, config.model))
         for saved in runs:
             name = f"{saved.config.model.expert}_noise.{PREDICTOR}" if config.model.expert else PREDICTOR
@@ -221,23 +222,24 @@ def _encoders(config: RunConfig) -> Encoders | None:
 def _merged_parts(saved: SavedWeights, dtype: np.dtype) -> Iterator[Tree]:
     """Yields the model's weights a part at a time, with any LoRA merged in.
 
-    Under bfloat16 the blocks' matrices are rounded, and what that does to a LoRA's update is logged.
+    Under bfloat16 the blocks' matrices are rounded. Those with a LoRA are rounded at random, and the noise is logged.
     """
     settings, lost, update = saved.config.lora, 0.0, 0.0
-    for part in saved.parts(averaged=True):
+    parts = saved.parts(averaged=True, precision=dtype.name)
+    for name, part in zip(part_names(saved.config.model), parts, strict=True):
         whole = jax.tree.map(lambda x: x.astype(np.float32), lora.merged(part, settings))
         if dtype == np.float32 or "feed_forward" not in part:
             yield whole
             continue
-        rounded = jax.tree.map_with_path(lambda path, x: x.astype(dtype) if is_matrix(path) else x, whole)
+        rounded = cast_matrices(lora.merged(part, settings, dtype.name, name), dtype)
         if settings.rank:
             lost += _squared_distance(rounded, whole)
             update += _squared_distance(lora.split_frozen(part)[1], whole)
         yield rounded
     if update:
         _logger.warning(
-            "rounding the merged matrices to %s changes them by %.2g times the LoRA's update. "
-            "float32, or --format=lora, keeps it whole",
+            "rounding the merged matrices to %s keeps the LoRA's update, and adds noise of %.2g times its size. "
+            "float32, or --format=lora, adds none",
             dtype,
             math.sqrt(lost / update),
         )

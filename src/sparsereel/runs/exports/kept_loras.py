@@ -4,6 +4,7 @@ It is the file that `export --format=lora` would write, with any predictor besid
 """
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,14 +16,17 @@ from sparsereel.engine.network import Network
 from sparsereel.engine.state import TrainState
 from sparsereel.errors import InputError
 from sparsereel.model.parts import Tree
-from sparsereel.model.tensor_format import exporting_run
-from sparsereel.model.wan.export import write_lora
-from sparsereel.model.wan.lora_file import LoraFile, LoraSource
+from sparsereel.model.tensor_format import RUN_ID, exporting_run, verified_metadata
+from sparsereel.model.wan.export import STEP, write_lora
+from sparsereel.model.wan.lora_file import LoraFile
+from sparsereel.model.wan.lora_source import LoraSource
 from sparsereel.offload.host import to_device
 from sparsereel.parallel.processes import is_leader
 from sparsereel.runs.exports.predictor_file import predictor_beside, read_stored_predictors, write_predictors
 from sparsereel.runs.saved_weights import SavedWeights
 from sparsereel.sparsity.stages import SparsityState
+
+_logger = logging.getLogger(__name__)
 
 
 def lora_writer(file: Path, network: Network, state: TrainState, run_id: str) -> Callable[[], None]:
@@ -41,9 +45,20 @@ def lora_writer(file: Path, network: Network, state: TrainState, run_id: str) ->
     def write() -> None:
         if sparsity is not None:
             write_predictors(predictor_beside(file), config, predictors, sparsity, run_id)
-        write_lora(file, config.model, config.lora, parts, np.dtype(np.float32), run_id)
+        write_lora(file, config.model, config.lora, parts, np.dtype(np.float32), run_id, state.step)
 
     return write if is_leader() else lambda: None
+
+
+def needs_writing(file: Path, run_id: str) -> bool:
+    """Returns whether a kept LoRA is missing, or is this run's and is damaged, or has a predictor that is."""
+    try:
+        for own in filter(Path.exists, (file, predictor_beside(file))):
+            verified_metadata(own)
+    except InputError as error:
+        _logger.warning("%s", error)
+        return exporting_run(file) == run_id
+    return not file.exists()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +69,11 @@ class KeptLora(SavedWeights):
     own_step: int
 
     def __post_init__(self) -> None:
-        if exporting_run(self.file) != self.run_id:
-            raise InputError(f"{self.file} is damaged, or is not this run's")
+        metadata = verified_metadata(self.file)
+        if metadata.get(RUN_ID) != self.run_id:
+            raise InputError(f"{self.file} is not this run's")
+        if int(metadata.get(STEP, self.own_step)) != self.own_step:
+            raise InputError(f"{self.file} holds step {metadata[STEP]}, and not the step in its name")
 
     @property
     def step(self) -> int:
