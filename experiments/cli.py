@@ -13,6 +13,7 @@ from absl import flags
 from sparsereel.encoders.process import start_early
 from sparsereel.errors import DivergedError, InputError, Stopped, unknown_name
 from sparsereel.experiments.abandoned_writes import hide_abandoned_writes
+from sparsereel.experiments.spelling import check_spelling
 from sparsereel.launch import joining
 from sparsereel.launch.environment import configure_xla
 
@@ -46,6 +47,10 @@ def main(arguments: list[str] | None = None) -> None:
         return
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not fit the terminal's encoding
+    try:
+        check_spelling([command, *rest])
+    except InputError as error:
+        sys.exit(f"sparsereel: {error}")
     if command == "sample" and arguments is None and joining.RANK not in os.environ:
         start_early()
     configure_xla()  # commands are imported after this, since they import JAX
@@ -84,5 +89,4 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _show_our_logs(level: int) -> None:
     logging.basicConfig(format="%(message)s")
-    for package in ("sparsereel", "pallas_kernels"):
-        logging.getLogger(package).setLevel(level)
+    logging.getLogger("sparsereel").setLevel(level)

@@ -5,7 +5,7 @@ import dataclasses
 import importlib
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,13 @@ from ml_collections import ConfigDict, config_flags
 
 from sparsereel.config.conversion import flatten, is_option
 from sparsereel.config.effects import require_effect
-from sparsereel.config.pretrained import resolve_config, with_defaults_of, with_folder_settings
+from sparsereel.config.pretrained import folder_settings, resolve_config, with_defaults_of
 from sparsereel.config.run import RunConfig
 from sparsereel.errors import InputError, require_between, unknown_name
 from sparsereel.extensions import failure_in, import_file
 from sparsereel.runs.workdir import read_stored_config
+
+type StoredSettings = Callable[[Mapping[str, Any]], dict[str, Any]]  # from nested settings, by dotted key
 
 _PACKAGED = Path(__file__).with_name("configs")
 _HAVE_OPTIONS = ("attention", "predictor", "optimizer", "objective", "logging")
@@ -78,26 +80,31 @@ def parse(command_flags: flags.FlagValues, arguments: list[str], usage: str | No
     return overrides
 
 
-def load_config(name: str, overrides: list[str], *, reads_clips: bool = True) -> RunConfig:
+def load_config(name: str, overrides: list[str], stored: Sequence[StoredSettings] = (folder_settings,)) -> RunConfig:
     """Returns the named config with the overrides applied.
 
-    `name` is a packaged config, a Python file, or a JSON file such as a run saves. For a command that `reads_clips`,
-    a prepared folder gives the settings that the user has not chosen.
+    `name` is a packaged config, a Python file, or a JSON file such as a run saves. The files that the config names give
+    their `stored` settings, for the keys that the user has not chosen by an override or in a file of their own.
     """
-    is_json, given = name.endswith(".json") and ".py:" not in name, overridden_keys(overrides)
-    settings = ConfigDict(read_stored_config(Path(name).expanduser())) if is_json else None
-    in_file = set(settings.get("data", ())) if settings else set()
-    values = _overridden(settings if is_json else call_file(name, "config", _PACKAGED, ConfigDict), overrides)
-    if not is_json and name not in packaged_names():
-        defaults = dataclasses.asdict(RunConfig().data)
-        in_file = {key for key, value in values["data"].items() if value not in (0, defaults[key]) or value is False}
-    open_keys = [key for key in values["data"] if reads_clips and key not in in_file and f"data.{key}" not in given]
-    return resolve_config(with_folder_settings(values, open_keys), given)
+    given = overridden_keys(overrides)
+    if name.endswith(".json") and ".py:" not in name:
+        settings = read_stored_config(Path(name).expanduser())
+        chosen, values = set(flatten(settings)), _overridden(ConfigDict(settings), overrides)
+    else:
+        chosen, values = set(), _overridden(call_file(name, "config", _PACKAGED, ConfigDict), overrides)
+        if name not in packaged_names():
+            defaults = RunConfig().settings
+            chosen = {key for key, x in flatten(values).items() if x != defaults.get(key) and (x or x is False)}
+    for key, value in (item for read in stored for item in read(values).items()):
+        if key not in chosen | given:
+            section, _, field = key.partition(".")
+            values[section][field] = value
+    return resolve_config(values, given)
 
 
 def load_for(command: str, name: str, overrides: list[str]) -> RunConfig:
     """Loads the config as `load_config` does, and refuses an override that would have no effect in this command."""
-    config = load_config(name, overrides, reads_clips=command != "prepare")
+    config = load_config(name, overrides, () if command == "prepare" else (folder_settings,))
     require_effect(overridden_keys(overrides), command, config)
     return config
 

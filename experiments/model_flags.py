@@ -7,13 +7,15 @@ from typing import Any
 from absl import flags
 
 from sparsereel.config.effects import NO_SPARSE_LAYER, require_effect
+from sparsereel.config.pretrained import folder_settings
 from sparsereel.errors import InputError, no_effect
 from sparsereel.experiments import command_line
 from sparsereel.launch.environment import size_pinned_pool, take_memory_on_demand
 from sparsereel.parallel import MeshConfig
 from sparsereel.planning.resources import needs
+from sparsereel.runs.exports.predictor_file import pattern_settings
 from sparsereel.runs.workdir import Workdir
-from sparsereel.sampling.loading import for_pretrained
+from sparsereel.sampling.loading import as_asked, for_pretrained
 from sparsereel.training import RunConfig
 
 
@@ -39,7 +41,8 @@ def read(
         *(f"--config.{key}={value}" for key, value in (defaults or {}).items() if key not in given),
     ]
     if options.config is not None:
-        asked = command_line.load_config(options.config, overrides, reads_clips=command == "profile")
+        stored = [pattern_settings, *[folder_settings] * (command == "profile")]
+        asked = command_line.load_config(options.config, overrides, stored)
         config = for_pretrained(asked, for_profile=command == "profile")
         _set_up_memory(config)
         if "attention.kind" in given and config.attention.kind != asked.attention.kind:
@@ -54,7 +57,7 @@ def read(
         )
         config = command_line.override(run.read_config_for_inference(), overrides)
     require_effect(given, command, config)
-    return config
+    return as_asked(config, given)
 
 
 def _set_up_memory(config: RunConfig) -> None:

@@ -20,7 +20,7 @@ from sparsereel.experiments import command_line, model_flags
 
 _ADVICE = (
     ", only because it reads every key and this run does not. Judge the export with `sample "
-    "--config.attention.kind=dense`, and give `parity` the same flag. A run with sparsity.dense_finish ends dense"
+    "--attention=dense`, and give `parity` --config.attention.kind=dense. A run with sparsity.dense_finish ends dense"
 )
 
 

@@ -28,7 +28,7 @@ from sparsereel.planning.resources import (
     make_planner,
     needs,
     sampling_step,
-    schedule,
+    step_time,
     unknown_costs,
     usable_bytes,
     validation_decoder_bytes,
@@ -139,7 +139,7 @@ def _show(config: RunConfig, layers: tuple[LayerAssignment, ...], costs: list[Co
     )
     parts = ", ".join(f"{name} {size / 1e9:.3g}" for name, size in memory._asdict().items() if size)
     print(f"Memory peaks at {memory.peak / 1e9:.3g} GB ({parts}).")
-    wanted, step = needs(config, costs), schedule(config, costs)
+    wanted, step = needs(config, costs), step_time(config, costs)
     print(
         f"Host memory peaks at {wanted.host() / 1e9:,.1f} GB, with {wanted.devices * wanted.pool / 1e9:,.1f} pinned "
         f"and {wanted.buffers / 1e9:,.1f} for checkpoints and CPU updates."

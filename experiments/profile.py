@@ -46,6 +46,7 @@ def main(arguments: list[str]) -> None:
         "Chooses the head whose attention is drawn. The default is each layer's sparsest.",
         flag_values=options,
     )
+    flags.DEFINE_integer("save_layer", None, "Also saves this layer's q, k and v, as qkv.npz.", flag_values=options)
     overrides = command_line.parse(options, arguments, __doc__)
     config = model_flags.read("profile", options, overrides)
     if options.out is None and options.workdir is None:
@@ -61,7 +62,7 @@ def main(arguments: list[str]) -> None:
         tiles=options.tiles,
         query=_numbers(options, "query", int),
         head=options.head,
-        given=command_line.overridden_keys(overrides),
+        save_layer=options.save_layer,
     )
     found.save(out)
     for name, plot in {"sparsity": plot_sparsity, "mass": plot_mass, "attention": plot_attention}.items():

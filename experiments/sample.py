@@ -6,6 +6,7 @@ Makes videos from a run's newest checkpoint, or from a pretrained model. --confi
 file that sparsereel did not sample is not replaced, unless --overwrite is given.
 """
 
+import contextlib
 from pathlib import Path
 
 from absl import flags
@@ -38,6 +39,13 @@ def main(arguments: list[str]) -> None:
     )
     flags.DEFINE_integer("seed", None, "Chooses the noise. By default it is the config's seed.", flag_values=options)
     flags.DEFINE_integer("step", None, "Samples what the run saved at this step, and not its newest.", 1, None, options)
+    flags.DEFINE_string(
+        "attention",
+        None,
+        "Attends with every key (dense), as the run learned to (learned), or at a density such as 0.1. By default "
+        "every save is sampled as its run ends.",
+        options,
+    )
     flags.DEFINE_multi_string(
         "lora", [], "Merges in a LoRA, as FILE or FILE:STRENGTH. For one of two experts, add @high or @low", options
     )
@@ -53,6 +61,7 @@ def main(arguments: list[str]) -> None:
     )
     command_line.define_overwrite(options)
     overrides = command_line.parse(options, arguments, __doc__)
+    overrides += _attention_overrides(options.attention, command_line.overridden_keys(overrides))
     if (options.prompt is None) == (options.prompts is None):
         raise InputError("this command needs either --prompt or --prompts")
     out = Path(options.out).expanduser()
@@ -92,7 +101,21 @@ def main(arguments: list[str]) -> None:
         print(f"wrote {files[number]}", flush=True)
 
     loras = list(map(LoraSource.parse, options.lora))
-    sample_videos(options.workdir, requests, save, given, decodes=is_leader(), step=options.step, loras=loras)
+    sample_videos(options.workdir, requests, save, decodes=is_leader(), step=options.step, loras=loras)
+
+
+def _attention_overrides(attention: str | None, given: set[str]) -> list[str]:
+    """Returns the config overrides that `--attention` stands for."""
+    if attention is None:
+        return []
+    if both := given & {"sampler.attention", "sparsity.density"}:
+        raise no_effect(min(both), "--attention takes its place")
+    if attention in ("dense", "learned"):
+        return [f"--config.sampler.attention={attention}"]
+    with contextlib.suppress(ValueError):
+        if 0 < float(attention) <= 1:
+            return [f"--config.sparsity.density={float(attention)}"]
+    raise InputError(f"--attention must be dense, learned or a density in (0, 1], not {attention!r}")
 
 
 def _request(config: RunConfig, prompt: Prompt, options: flags.FlagValues, overrides: list[str]) -> Request:
@@ -101,7 +124,7 @@ def _request(config: RunConfig, prompt: Prompt, options: flags.FlagValues, overr
     size = [f"--config.{key}={value}" for key, value in prompt.settings.items() if key in ("data.height", "data.width")]
     try:
         if size and options.config:  # A model's own shift depends on the size.
-            shift = command_line.load_config(options.config, [*overrides, *size], reads_clips=False).flow.shift
+            shift = command_line.load_config(options.config, [*overrides, *size], stored=()).flow.shift
             config = config.changed({"flow.shift": shift})
         own = config.changed(prompt.settings)
         if own.sampler.has_levels:

@@ -6,7 +6,7 @@ that one entry of an index list names.
 
 import jax.numpy as jnp
 
-from pallas_kernels.shapes import Array, Int
+from pallas_kernels.shapes import Array, Float, Int
 
 TILE = 128
 GRANULES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -34,6 +34,18 @@ def split_runs(x: Array, run: int, axis: int, fill: float = 0) -> Array:
     x = pad_to_multiple(x, run, axis, fill)
     axis %= x.ndim
     return x.reshape(*x.shape[:axis], -1, run, *x.shape[axis + 1 :])
+
+
+def run_means(
+    x: Float[Array, "B N *features"], run: int, lengths: Int[Array, "#B runs *some_features"] | None = None
+) -> Float[Array, "B runs *features"]:
+    """Averages the first `lengths` tokens of each run, in float32. By default only the last run may be short."""
+    runs = split_runs(x, run, axis=1)
+    counts = run_lengths(x.shape[1], run)[None] if lengths is None else lengths
+    counts = counts.reshape(*counts.shape, *[1] * (x.ndim - counts.ndim))
+    if lengths is not None:
+        runs = jnp.where(jnp.arange(run).reshape(-1, *[1] * (x.ndim - 2)) < counts[:, :, None], runs, 0)
+    return runs.sum(axis=2, dtype=jnp.float32) / jnp.maximum(counts, 1)
 
 
 def check_granule(granule: int) -> None:

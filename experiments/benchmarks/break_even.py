@@ -18,7 +18,7 @@ from pallas_kernels.tiles import count_runs
 from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import report
 from sparsereel.experiments.benchmarks.timing import Call, milliseconds
-from sparsereel.sparsity.attention import SparseOptions, count_slots, predicted_attention, sparse_backend
+from sparsereel.sparsity.attention import SparseOptions, count_slots, listed_attention, sparse_backend
 from sparsereel.sparsity.predictor import Predictor, init_predictor
 from sparsereel.sparsity.rules import AttentionInputs, SelectionContext, SelectionRule, Weights
 from sparsereel.training import RunConfig
@@ -91,7 +91,8 @@ def _both_directions(
         context = SelectionContext(
             budgets=budgets, slots=sparse.slots, granule=sparse.granule, grid=grid, backend=sparse.backend
         )
-        return predicted_attention(AttentionInputs(q, k, v, source), Predictor(rule, weights, context), sparse)[0]
+        lists, _ = Predictor(rule, weights, context).select(AttentionInputs(q, k, v, source))
+        return listed_attention(q, k, v, lists, sparse)
 
     q, k, v, d_out = inputs
     out, pullback = jax.vjp(attend, q, k, v)

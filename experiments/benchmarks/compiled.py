@@ -31,9 +31,10 @@ from sparsereel.experiments.benchmarks import collectives, report
 from sparsereel.experiments.benchmarks.compiled_memory import CompiledRun, compile_in_order
 from sparsereel.parallel.mesh import BY_SAMPLE, BY_TOKEN, DeviceMesh, Tree
 from sparsereel.parallel.plan import ParallelPlan
-from sparsereel.planning.resources import device_memory, layer_costs
+from sparsereel.planning.remat import with_remat
+from sparsereel.planning.resources import device_memory, layer_costs, usable_bytes
 from sparsereel.training import RunConfig
-from sparsereel.training.step import learn
+from sparsereel.training.step import learn, next_parameters
 
 _JAX = "jax[cuda13]==0.11.2"
 
@@ -49,9 +50,8 @@ def main(arguments: list[str]) -> None:
     mesh = DeviceMesh.create(config.mesh, math.prod(config.grid), _absent_h100s(config))
     stages = {}
     with assuming_hopper():
-        network = _AbstractNetwork(config, mesh)
-        for name, state in _states(network).items():
-            stages[name] = row = _measure(network, state)
+        for name, network in _networks(config, mesh).items():
+            stages[name] = row = _measure(network, abstract_state(network)._replace(step=1))
             split = f", {row['head_degree']} x {row['sequence_degree']}" if "head_degree" in row else ""
             print(f"{name}{split}: {row['compiled_gb']:.1f} GB a device compiled, {row['planned_gb']:.1f} GB planned")
             for direction, events in row["schedule"].items():
@@ -89,20 +89,22 @@ class _AbstractNetwork(Network):
         return plan  # the worst-case plan cannot overflow
 
 
-def _states(network: Network) -> dict[str, TrainState]:
-    """Returns an abstract state for each stage of training, by the stage's name."""
-    dense = abstract_state(network)
-    if dense.sparsity is None:
-        return {network.config.attention.kind: dense}
-    sparsity = dense.sparsity._replace(stage=2, sparse=np.ones_like(dense.sparsity.sparse))
-    return {"dense": dense, "sparse": dense._replace(sparsity=sparsity)}
+def _networks(config: RunConfig, mesh: DeviceMesh) -> dict[str, _AbstractNetwork]:
+    """Returns a network for each kind of step that training takes, by its name."""
+    config = with_remat(config, usable_bytes(config))
+    if not config.predicts:
+        return {config.attention.kind: _AbstractNetwork(config, mesh)}
+    config = config.changed({"predictor.warmup_steps": 0, "sparsity.dense_finish": 0.0})
+    switches = {"dense": 3, "sparse": 1}  # The second step is traced.
+    return {name: _AbstractNetwork(config.changed({"sparsity.switch_step": n}), mesh) for name, n in switches.items()}
 
 
 def _measure(network: _AbstractNetwork, state: TrainState) -> dict[str, Any]:
     """Returns one stage's compiled and estimated memory, the order of its exchanges and kernels, and its split."""
-    config, plan = network.resolved, network.with_worst_case_plan(state.parameters()).plan
-    run = _compile_step(network, state._replace(step=1, plan=plan))
-    _, costs = network.planner.plan(*network.densities(state.sparsity))
+    config, parameters = network.config, next_parameters(network, state)
+    plan = network.with_worst_case_plan(parameters).plan
+    run = _compile_step(network, state._replace(plan=plan))
+    _, costs = network.planner.plan(*network.densities(parameters.pattern))
     row: dict[str, Any] = {
         "compiled_gb": run.peak_bytes / 1e9,
         "planned_gb": device_memory(config, layer_costs(config, costs)).peak / 1e9,
@@ -129,7 +131,7 @@ def _compile_step(network: _AbstractNetwork, state: TrainState) -> CompiledRun:
     def step(arrays: dict[str, Tree], batch: Batch, rotary: Rotary) -> Tree:
         network.rotary, traced_state = rotary, state._replace(**arrays)
         update = OptimizerStep(network.config, traced_state, early_norm=None)
-        results = learn(network, traced_state, batch, update, profile=state.sparsity is not None)
+        results = learn(network, traced_state, batch, update, profile=network.config.predicts)
         return results, update.updated_state().model
 
     arrays = {"model": state.model, "base": state.base, "predictors": state.predictors}

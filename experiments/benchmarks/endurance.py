@@ -31,8 +31,8 @@ def main(arguments: list[str]) -> None:
     report.define_out(options)
     overrides = [*_DEFAULTS, *command_line.parse(options, arguments, __doc__)]
     config = command_line.load_config(options.config, overrides)
-    steps, warmup_steps = config.steps, config.warmup_steps
-    if steps <= warmup_steps:
+    steps, warmup_steps = config.steps, config.schedule.warmup_steps
+    if not config.schedule.trains_model(steps):
         raise InputError(f"steps={steps} ends within predictor.warmup_steps={warmup_steps}: no step would be timed")
     with tempfile.TemporaryDirectory() as workdir:
         memory = _train([f"--config={options.config}", *overrides, "--config.log_every=1"], Path(workdir))

@@ -38,9 +38,10 @@ from sparsereel.offload.prefetcher import LayerPrefetcher
 from sparsereel.planning import resources
 from sparsereel.planning.fit import claim_memory
 from sparsereel.planning.host import current_limit
+from sparsereel.planning.remat import with_remat_here
 from sparsereel.training import RunConfig
-from sparsereel.training.step import train_step
-from sparsereel.training.validation import held_out_loss
+from sparsereel.training.measuring.validation import held_out_loss
+from sparsereel.training.step import next_parameters, train_step
 
 type Figures = dict[str, Any]
 
@@ -88,12 +89,14 @@ def main(arguments: list[str]) -> None:
 
 
 def _measure(config: RunConfig, repeats: int) -> Figures:
-    network, peak_before = Network(config), _gpu_peak()
+    network, peak_before = Network(with_remat_here(config)), _gpu_peak()
     batch, state = workload.random_batch(network), workload.starting_state(network)
 
     def fixed_loss(state: TrainState) -> float:
         return float(
-            held_out_loss(network, state.parameters(), batch, fixed_noise(len(batch.video), config.flow.shift))[0]
+            held_out_loss(
+                network, next_parameters(network, state), batch, fixed_noise(len(batch.video), config.flow.shift)
+            )[0]
         )
 
     before, seconds, losses = fixed_loss(state), [], []
@@ -104,13 +107,13 @@ def _measure(config: RunConfig, repeats: int) -> Figures:
         losses.append(metrics["loss"])
     timed = seconds[1:]
     median = statistics.median(timed)
-    config = network.resolved
+    config = network.config
     attention = resources.attention_at(
         config, min((metrics["layer_density"][n] for n in config.predicted_layers), default=1)
     )
     return {
         "step_seconds": median,
-        "planned_seconds": resources.schedule(config, attention).seconds,
+        "planned_seconds": resources.step_time(config, attention).seconds,
         "spread": (max(timed) - min(timed)) / median,
         "gpu_gb": _gpu_peak() / 1e9 if _gpu_peak() > peak_before else None,
         "planned_gpu_gb": resources.needs(config, attention).device / 1e9,

@@ -3,6 +3,7 @@
 Times whole training steps and sampling steps on random weights and data, through the code that `train` and `sample`
 run. Training includes the optimizer, and sampling both branches of guidance. The arms:
 
+  config      the config's own attention, whatever its kind, which runs only if it is named
   dsv         at --density, with selection and predictor tuning
   wa_m, wa_l  DSV's window baselines, over 1/3 and 2/3 of each axis
   swin        shifted windows
@@ -44,17 +45,17 @@ from sparsereel.launch.environment import gpu_bytes, size_pinned_pool, take_memo
 from sparsereel.launch.joining import own_program
 from sparsereel.model.blocks import in_patches
 from sparsereel.planning.fit import claim_memory
-from sparsereel.planning.remat import describe_remat
+from sparsereel.planning.remat import describe_remat, with_remat_here
 from sparsereel.planning.resources import needs
-from sparsereel.planning.schedule import training_flops
+from sparsereel.planning.timing import training_flops
 from sparsereel.sampling.denoising import planned_for_sampling, velocity_of
-from sparsereel.sparsity.stages import SparsityState
 from sparsereel.training import RunConfig
-from sparsereel.training.step import train_step
+from sparsereel.training.step import next_parameters, train_step
 
 type Figures = dict[str, Any]
 
 _ARMS: dict[str, dict[str, Any]] = {
+    "config": {},
     "dsv": {"attention.kind": "dsv"},
     "wa_m": {"attention.kind": "window", "attention.window_share": 1 / 3},
     "wa_l": {"attention.kind": "window", "attention.window_share": 2 / 3},
@@ -80,8 +81,9 @@ def main(arguments: list[str]) -> None:
     report.define_out(options)
     overrides = command_line.parse(options, arguments, __doc__)
     require_at_least(1, "", options, "repeats")
-    if command_line.overridden_keys(overrides) & {"attention.kind", "attention.window_share"}:
-        raise InputError("this benchmark sets the kind of attention itself: use --arms")
+    sets_kind = command_line.overridden_keys(overrides) & {"attention.kind", "attention.window_share"}
+    if sets_kind and "config" not in (options.arms or ()):
+        raise InputError("each arm sets its kind of attention. To time the config's own, give --arms=config,dense")
     work = report.names(options, "work", ("training", "sampling"))
     config = command_line.load_at_density(options, overrides)
     chosen, interval = _chosen_arms(options, config), config.sparsity.profile_every_sparse
@@ -90,7 +92,7 @@ def main(arguments: list[str]) -> None:
     if is_apart:
         take_memory_on_demand()
     else:
-        size_pinned_pool(max(needs(config.changed(_ARMS.get(arm, {}))).pool for config in configs for arm in chosen))
+        size_pinned_pool(max(needs(_of_arm(arm, config)).pool for config in configs for arm in chosen))
     if options.cold:
         jax.config.update("jax_enable_compilation_cache", False)
 
@@ -98,7 +100,7 @@ def main(arguments: list[str]) -> None:
         if is_apart and arm in _ARMS:
             figures = _measure_apart(arm, config, arguments, environment)
         elif arm in _ARMS:
-            figures = _measure(arm, config.changed(_ARMS[arm]), work, options.repeats)
+            figures = _measure(arm, _of_arm(arm, config), work, options.repeats)
         else:
             figures = diffusers_arms.measure(arm, config, work, options.repeats)
         shown = (f"{key} {x if isinstance(x, str) else f'{x:.4g}'}" for key, x in figures.items() if key != "backend")
@@ -114,9 +116,15 @@ def main(arguments: list[str]) -> None:
     report.finish(options, {"sizes": sizes})
 
 
+def _of_arm(arm: str, config: RunConfig) -> RunConfig:
+    if "attention.kind" in (changes := _ARMS.get(arm, {})):  # The options are those of the config's own kind.
+        config = dataclasses.replace(config, attention=dataclasses.replace(config.attention, options={}))
+    return config.changed(changes)
+
+
 def _chosen_arms(options: flags.FlagValues, config: RunConfig) -> list[str]:
     if options.arms is None:
-        ours = [arm for arm in _ARMS if arm != "dsv_fp8"]
+        ours = [arm for arm in _ARMS if arm not in ("config", "dsv_fp8")]
         return ours if diffusers_arms.unavailable_reason(config) else [*ours, *diffusers_arms.ARMS]
     chosen = report.names(options, "arms", [*_ARMS, *diffusers_arms.ARMS])
     if set(chosen) - set(_ARMS) and (reason := diffusers_arms.unavailable_reason(config)):
@@ -147,11 +155,13 @@ def _measure(arm: str, config: RunConfig, work: list[str], repeats: int) -> Figu
 
 
 def _measure_training(config: RunConfig, repeats: int) -> Figures:
-    network = Network(config)
-    claim_memory(network.config, network.mesh)
+    network = Network(with_remat_here(config))
+    claim_memory(config, network.mesh)
     batch = workload.random_batch(network)
     state = jax.block_until_ready(workload.starting_state(network))
-    figures: Figures = _attention_of(network, state.sparsity) | {"remat": describe_remat(network.resolved)}
+    figures: Figures = _attention_of(network, next_parameters(network, state)) | {
+        "remat": describe_remat(network.config)
+    }
     figures |= _time_training(network, state, batch, repeats)
     flops = training_flops(config.model, network.tokens, figures["density"], frozen=bool(config.lora.rank))
     return figures | {"model_tflops": config.data.batch_size * flops / figures["step_seconds"] / 1e12}
@@ -164,24 +174,25 @@ def _measure_sampling(config: RunConfig, repeats: int) -> Figures:
     claim_memory(network.config, network.mesh, training=False)
     parameters = workload.sampling_parameters(network)
     seconds = _time_sampling(network, parameters, workload.random_batch(network), repeats)
-    return _attention_of(network, parameters.sparsity) | {"sampling_seconds": seconds}
+    return _attention_of(network, parameters) | {"sampling_seconds": seconds}
 
 
-def _attention_of(network: Network, sparsity: SparsityState | None) -> Figures:
-    backend = network.backends[network.config.attention_kinds[0]]
-    return {"backend": backend, "density": float(network.layer_density(sparsity).mean())}
+def _attention_of(network: Network, parameters: Parameters) -> Figures:
+    backend = network.backends.of_kinds[network.config.attention_kinds[0]]
+    return {"backend": backend, "density": float(network.layer_density(parameters.pattern).mean())}
 
 
 def _time_training(network: Network, state: TrainState, batch: Batch, repeats: int) -> Figures:
     seconds = []
-    for _ in range(1 + repeats + (state.sparsity is not None)):
+    for _ in range(1 + repeats + bool(state.predictors)):
         started = time.perf_counter()
-        state, _ = train_step(network, state, batch)
+        state, metrics = train_step(network, state, batch)
         seconds.append(time.perf_counter() - started)
     timed = seconds[1 : 1 + repeats]
     median = statistics.median(timed)
     figures = {"step_seconds": median, "spread": (max(timed) - min(timed)) / median, "first_step_seconds": seconds[0]}
-    return figures | ({} if state.sparsity is None else {"profile_seconds": max(seconds[-1] - median, 0)})
+    figures["density"] = metrics["density"]  # which a kind may have logged
+    return figures | ({"profile_seconds": max(seconds[-1] - median, 0)} if state.predictors else {})
 
 
 def _time_sampling(network: Network, parameters: Parameters, batch: Batch, repeats: int) -> float:

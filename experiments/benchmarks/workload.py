@@ -32,7 +32,7 @@ def at_each_size(options: flags.FlagValues, config: RunConfig) -> list[RunConfig
 
 
 def sparse_from_the_start(config: RunConfig, timed_steps: int, overrides: list[str]) -> RunConfig:
-    """Returns the config whose every step trains the model in stage 2, with no warm-up of the predictors before it.
+    """Returns the config whose every step trains the model sparsely, with no warm-up of the predictors before it.
 
     The profiler runs only before and after the timed steps, which follow the first.
     """
@@ -45,28 +45,22 @@ def sparse_from_the_start(config: RunConfig, timed_steps: int, overrides: list[s
 
 
 def starting_state(network: Network) -> TrainState:
-    """Returns random weights in stage 2, through which gradients flow as they do in a real run."""
+    """Returns random weights, through which gradients flow as they do in a real run."""
     model, given = network.config.model, None
     if network.config.lora.rank:
         # A new model's output layer is zero. Frozen under a LoRA, it would make every gradient zero too.
         rng = np.random.default_rng(network.config.seed)
         kernel = rng.normal(0, model.width**-0.5, (model.width, model.patch_values)).astype(np.float32)
         given = Parts[Tree]({}, [{}] * model.layers, {"out": {"kernel": kernel}})
-    state = initial_state(network, given)
-    if state.sparsity is None:
-        return state
-    return state._replace(sparsity=network.stages.advance(state.sparsity, step=1))
+    return initial_state(network, given)
 
 
 def sampling_parameters(network: Network) -> Parameters:
-    """Returns random weights in stage 2, which are placed as those of a pretrained model are."""
+    """Returns random weights with a sparse pattern, placed as those of a pretrained model are."""
     config, key = network.config, jax.random.key(network.config.seed)
     weights = frozen_weights(network, draw_weights(config.model, key, config.layers, config.lora))
     predictors = network.mesh.replicate(new_predictors(config, key))
-    if not predictors:
-        return Parameters(weights, None, None)
-    sparsity = network.stages.initial_state(len(predictors), config.model.heads)
-    return Parameters(weights, predictors, network.stages.advance(sparsity, step=1))
+    return Parameters(weights, predictors, config.schedule.pattern(config.schedule.start(), network.dispatcher))
 
 
 def random_batch(network: Network) -> Batch:

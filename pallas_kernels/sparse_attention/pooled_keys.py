@@ -9,7 +9,7 @@ from pallas_kernels.backends import count_multiprocessors
 from pallas_kernels.shapes import Array, Float, Int
 from pallas_kernels.sparse_attention.readers import Readers
 from pallas_kernels.sparse_attention.selection import Selection, selection_mask
-from pallas_kernels.tiles import TILE, count_runs, pad_to_multiple, run_lengths, split_runs
+from pallas_kernels.tiles import TILE, count_runs, pad_to_multiple, run_means
 
 type _Means = Float[Array, "B granules H D"]
 
@@ -39,13 +39,7 @@ class PooledKeys(NamedTuple):
 
 def granule_means(x: Float[Array, "B M H D"], granule: int, key_counts: Int[Array, "B H granules"] | None) -> _Means:
     """Averages each granule's real keys or values. With no `key_counts`, only the last granule may be short."""
-    by_granule = split_runs(x, granule, axis=1)
-    if key_counts is None:
-        counts = run_lengths(x.shape[1], granule)[:, None, None]
-    else:
-        counts = key_counts.swapaxes(1, 2)[..., None]
-        by_granule = jnp.where(jnp.arange(granule)[:, None, None] < counts[:, :, None], by_granule, 0)
-    return (by_granule.sum(axis=2, dtype=jnp.float32) / jnp.maximum(counts, 1)).astype(x.dtype)
+    return run_means(x, granule, None if key_counts is None else key_counts.swapaxes(1, 2)).astype(x.dtype)
 
 
 class PooledCopies(NamedTuple):

@@ -84,6 +84,12 @@ def no_effect(key: str, reason: str) -> InputError:
     return InputError(f"{key} would have no effect: {reason}")
 
 
+def wrong_result(owner: object, method: str, wanted: str, found: object) -> InputError:
+    """Returns the error for a method of a user's class that gave the wrong thing."""
+    described = getattr(found, "shape", None) or (found if isinstance(found, int | float) else type(found).__name__)
+    return InputError(f"{type(owner).__name__}.{method} must give {wanted}, not {described}")
+
+
 def unknown_name(what: str, name: str, known: Collection[str]) -> InputError:
     """Returns the error for a name that is not among the `known` ones, with any that are spelt like it."""
     close = difflib.get_close_matches(name, known, n=3, cutoff=0.7)

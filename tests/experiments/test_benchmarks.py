@@ -90,7 +90,7 @@ def test_step_times_training_and_sampling_in_both_arms(tmp_path):
 @pytest.mark.parametrize("module", [step, offload])
 def test_no_arm_of_a_config_with_a_warm_up_times_it(tmp_path, monkeypatch, module):
     def measure(*arguments):
-        raise SystemExit(f"{next(x for x in arguments if hasattr(x, 'lora')).warmup_steps} steps of warm-up")
+        raise SystemExit(f"{next(x for x in arguments if hasattr(x, 'lora')).schedule.warmup_steps} steps of warm-up")
 
     monkeypatch.setattr(module, "_measure", measure)
     monkeypatch.setattr(offload, "_link_speed", lambda config: 1)

@@ -80,6 +80,8 @@ OTHER_VALUES = {
     "logging.writers": ("tensorboard", "wandb"),
     "logging.profile_steps": (1,),
     "sampler.solver": "unipc",
+    "sampler.attention": "dense",
+    "data.version": 2,
     "sampler.levels": (0.9, 0.5),
     "sampler.schedule": "fastwan",
     "model.loras": ("/other.safetensors",),

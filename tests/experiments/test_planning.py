@@ -20,6 +20,7 @@ from sparsereel.experiments.command_line import load_config
 from sparsereel.parallel.tile_exchange import TileExchange
 from sparsereel.planning.resources import attention_at, count_all_weights
 from sparsereel.planning.storage import count_weights
+from sparsereel.sparsity.pattern import NO_PATTERN
 from tests.gpu_compiler import needs_linux, run_python
 from tests.training.setups import flags, needs_eight_devices
 
@@ -43,14 +44,14 @@ def recording(tmp_path):
 @pytest.mark.parametrize("name", ["smoke", "wan_1_3b"])
 def test_weights_are_counted_exactly(name):
     config = load_config(name, flags(model__layers=2))
-    weights = abstract_state(Network(config)).parameters().weights
+    weights = abstract_state(Network(config)).parameters(NO_PATTERN).weights
     assert count_weights(config.model) == sum(leaf.size for leaf in jax.tree.leaves(weights))
 
 
 @pytest.mark.parametrize("settings", [{"attention__deformable_form": "published"}, {"attention__convolution": "on"}])
 def test_local_weights_are_counted_exactly(settings, capsys):
     arguments = flags(attention__kind="deformable,swin,dsv", **settings)
-    weights = abstract_state(Network(config := load_config("smoke", arguments))).parameters().weights
+    weights = abstract_state(Network(config := load_config("smoke", arguments))).parameters(NO_PATTERN).weights
     assert count_all_weights(config) == sum(leaf.size for leaf in jax.tree.leaves(weights))
     cli.main(["plan", "--config=smoke", *arguments])
     kinds = re.findall(r"^ +\d +([a-z]+)", capsys.readouterr().out, re.MULTILINE)
@@ -84,7 +85,9 @@ def test_plan_gives_a_sampling_step_with_and_without_guidance(capsys):
 
 
 def test_a_matchers_weights_are_counted_exactly():
-    weights = abstract_state(Network(config := load_config("smoke", flags(attention__kind="matched")))).parameters()
+    weights = abstract_state(Network(config := load_config("smoke", flags(attention__kind="matched")))).parameters(
+        NO_PATTERN
+    )
     assert count_all_weights(config) == sum(leaf.size for leaf in jax.tree.leaves(weights.weights))
 
 

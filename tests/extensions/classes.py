@@ -6,7 +6,9 @@ import json
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 
+from pallas_kernels import block_sparse_attention
 from sparsereel.attention import AttentionKind, ListedAttention
 from sparsereel.sparsity import LowRankRule, SelectionRule, run_centres
 from sparsereel.training import FlowMatching, MetricWriter, Optimizer
@@ -109,3 +111,53 @@ class Recorder(MetricWriter):
 class BrokenWriter(MetricWriter):
     def write(self, step, metrics):
         raise ConnectionError("the server is away")
+
+
+@dataclasses.dataclass(frozen=True)
+class Gated(AttentionKind):
+    """Each tile reads itself alone. A gate on the output has a loss of its own, which pulls it towards `target`."""
+
+    takes_any_order = True
+    target: float = 0.0
+    says: str = ""
+
+    def module(self, model, rngs):
+        return nnx.Linear(1, 1, kernel_init=nnx.initializers.zeros, bias_init=nnx.initializers.ones, rngs=rngs)
+
+    def attend(self, inputs, module, context):
+        rows = len(inputs.q), inputs.q.shape[2], -(-inputs.q.shape[1] // 128)
+        indices = jnp.broadcast_to(jnp.arange(rows[2])[:, None], (*rows, 1))
+        out = block_sparse_attention(*inputs[:3], indices, jnp.ones(rows, int), **context.kernel_options)
+        gate = module.bias[0]
+        if self.says != "nothing":
+            context.log(density=1 / rows[2], gate=gate, layer=context.layer, step=context.step)
+            context.log(timestep=context.timesteps if self.says == "a vector" else context.timesteps.mean())
+        if self.target:
+            context.add_loss(((gate - self.target) ** 2 * (1 + context.timesteps / 1000)).mean())
+        return gate * out
+
+
+class SelfDistillation(FlowMatching):
+    def inputs(self, batch, noise, model):
+        inputs, _ = super().inputs(batch, noise, model)
+        return inputs, model.predict(inputs, dense=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Faulty(FlowMatching):
+    fault: str = ""
+
+    def inputs(self, batch, noise, model):
+        inputs, target = super().inputs(batch, noise, model)
+        faults = {
+            "alone": inputs,
+            "video": (inputs._replace(tokens=batch.video), target),
+            "target": (inputs, target[0]),
+        }
+        return faults.get(self.fault, (inputs, target))
+
+    def weights(self, levels):
+        return levels[:, None] if self.fault == "weights" else levels
+
+    def loss(self, prediction, target, noise):
+        return prediction.mean((1, 2)) if self.fault == "loss" else super().loss(prediction, target, noise)

@@ -42,6 +42,17 @@ from tests.extensions.test_seams import OWN
         ),
         ({"logging__writers": (f"{OWN}:Lion",)}, "must name a subclass of MetricWriter"),
         ({"attention__kind": f"{OWN}:DropsTheHeads"}, "DropsTheHeads.attend must give an array like q"),
+        ({"attention__kind": f"{OWN}:Gated", "attention__options__says": "a vector"}, "Gated.attend .* for timestep"),
+        *(
+            ({"objective__kind": f"{OWN}:Faulty", "objective__options__fault": fault}, f"Faulty.{message}")
+            for fault, message in {
+                "alone": "inputs must give a ModelInputs and a target",
+                "video": "inputs must give tokens of shape",
+                "target": "inputs must give a target like the prediction",
+                "weights": "weights must give a factor for each of 2 samples",
+                "loss": "loss must give one float",
+            }.items()
+        ),
         ({"attention__kind": f"{OWN}:ListsATileTwice"}, "ListsATileTwice.lists gave bad lists.* the same index twice"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -24,7 +24,7 @@ slow = pytest.mark.slow
 
 def copied(state):
     """All that learns."""
-    return jax.tree.map(np.array, (state.model, state.predictors, state.sparsity, state.gradient_norm))
+    return jax.tree.map(np.array, (state.model, state.predictors, state.measured, state.gradient_norm))
 
 
 def spoil_noise(monkeypatch, calls):
@@ -63,7 +63,6 @@ def test_a_skipped_step_changes_nothing_and_the_next_one_learns(monkeypatch, cha
     if changes.get("mesh__context", 1) > jax.device_count():
         pytest.skip("needs two devices")
     network, state = after_a_step(**changes)
-    state = state._replace(sparsity=network.stages.advance(state.sparsity, 2))
     before, batch = copied(state), random_batch(network.config)
     spoil_noise(monkeypatch, [1])
     state, metrics = train_step(network, state, batch)

@@ -12,7 +12,8 @@ from sparsereel.runs.checkpoints.arrays import Checkpoint
 
 folder = pathlib.Path(sys.argv[1])
 arrays = {f"a{n}": jnp.asarray(np.random.rand(20_000)) for n in range(40)}
-state = TrainState(**dict.fromkeys(TrainState._fields) | {"step": 1, "model": arrays})
+from sparsereel.sparsity.measured import Measured
+state = TrainState(1, arrays, [], Measured.nothing(0, 1))
 
 def save(*_):
     with CheckpointWriter(folder, 0, keep=1) as writer:

@@ -42,7 +42,9 @@ def digest(tree):
 
 def learned(run):
     checkpoint = Checkpoint.newest(Path(run) / "checkpoints", with_moments=True)
-    return [checkpoint.read([part]) for part in ("model", "predictors", "sparsity")]
+    return [checkpoint.read([part]) for part in ("model", "predictors", "sparsity")], checkpoint.metadata.get(
+        "measured"
+    )
 
 
 def _pixels():

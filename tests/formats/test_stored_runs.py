@@ -9,7 +9,6 @@ import pytest
 
 from sparsereel.analysis import read_metrics, read_trace
 from sparsereel.data.prepared import index
-from sparsereel.engine.network import Network
 from sparsereel.runs.checkpoints.arrays import Checkpoint
 from sparsereel.runs.datasets import open_dataset
 from sparsereel.runs.exports.predictor_file import read_predictors
@@ -52,7 +51,7 @@ def test_a_stored_runs_exports_open_whole(expected):
         .changed({"mesh.context": 1, "predictor.init_from": "exports/run.predictor.safetensors"})
     )
     assert digest(list(read_weights(Path("exports/run.safetensors"))[1])) == expected["weights"]
-    assert digest(read_predictors(Network(config))[0]) == expected["predictors"]
+    assert digest(read_predictors(config)[0]) == expected["predictors"]
     trace = read_trace("exports/trace")
     assert len(trace.heads) == config.model.layers * config.model.heads and trace.example.attention.std() > 0
 

@@ -9,7 +9,7 @@ import pytest
 from sparsereel.engine import programs
 from sparsereel.experiments import cli
 from sparsereel.planning.host import POOL_LIMIT
-from sparsereel.planning.storage import count_block_weights, count_weights
+from sparsereel.planning.storage import count_parts, count_weights
 from tests.training.setups import flags, smoke
 
 SMALL = {"model__layers": 2, "model__remat": "inputs", "model__vocabulary": 0}
@@ -47,7 +47,7 @@ def test_blocks_that_get_no_gradient_are_noticed(bench, monkeypatch):
 
     monkeypatch.setattr(programs, "block_backward", frozen)
     (row,), model = bench("--arms=stream"), smoke(**SMALL).model
-    assert row["trained_share"] == pytest.approx(1 - 2 * count_block_weights(model) / count_weights(model))
+    assert row["trained_share"] == pytest.approx(1 - 2 * count_parts(model).block / count_weights(model))
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from sparsereel.launch import environment
 from sparsereel.planning import fit, host
 from sparsereel.planning.fit import Machine, claim_memory, refusal
 from sparsereel.planning.host import GIB, POOL_LIMIT
-from sparsereel.planning.resources import attention_at, needs, schedule, usable_bytes
+from sparsereel.planning.resources import attention_at, needs, step_time, usable_bytes
 from sparsereel.training import train
 from tests.training.setups import flags, smoke
 
@@ -130,7 +130,7 @@ def test_the_pool_holds_the_real_state():
 def test_bytes_moved_for_each_weight():
     def moved(**changes):
         config = wan_14b(offload__inputs="gpu", **changes)
-        return [round(size / 14.2885e9, 2) for size in schedule(config, attention_at(config, 0.1))[1:]]
+        return [round(size / 14.2885e9, 2) for size in step_time(config, attention_at(config, 0.1))[1:]]
 
     assert moved() == [2 + 6, 6]
     assert moved(optimizer__clip_rule="exact", optimizer__state="float32") == [4 + 4 + 2 + 12, 2 + 12]

@@ -15,7 +15,7 @@ from sparsereel.engine.inspection import layer_selections
 from sparsereel.engine.network import Network
 from sparsereel.engine.state import abstract_state
 from sparsereel.training.objectives import noisy_inputs
-from sparsereel.training.step import train_step
+from sparsereel.training.step import next_parameters, train_step
 from tests.training.setups import (
     assert_close,
     block_inputs,
@@ -42,13 +42,17 @@ def network_of(**settings):
     return Network(config)
 
 
+DISPATCHED = {"sparsity__density": 0, "sparsity__break_even": 1}
+
+
 def set_up(**settings):
     """A dense layer and a sparse one, whose heads have different budgets."""
     # Under this seed no two granules score within rounding of each other, which would let a mesh rank them otherwise.
-    network = network_of(**UNEVEN | {"model__layers": 2, "sparsity__switch_step": 1, "seed": 1} | settings)
+    network = network_of(**UNEVEN | {"model__layers": 2, "sparsity__switch_step": 1, "seed": 1} | DISPATCHED | settings)
     state, heads = shaken_state(network), network.config.model.heads
-    budgets = np.ceil(np.resize([0.2, 0.7, 0.1, 0.3, 0.1], (2, heads)) * network.stages.granules).astype(np.int32)
-    return network, state._replace(sparsity=state.sparsity._replace(sparse=np.array([False, True]), budgets=budgets))
+    densities = np.resize(np.float32([0.2, 0.7, 0.1, 0.3, 0.1]), (2, heads))
+    densities[0] = 1
+    return network, state._replace(measured=state.measured._replace(calibrated=densities[: len(state.predictors)]))
 
 
 def measure(network, state):
@@ -180,7 +184,7 @@ def test_a_sequence_group_of_three():
     network, state = set_up(parallel__strategy="sequence", mesh__context=4)
     config = dataclasses.replace(network.config, mesh=dataclasses.replace(network.config.mesh, context=3))
     network = Network(config, type(network.mesh).create(config.mesh, network.tokens, jax.devices()[:3]))
-    assert_same(measure(network, shaken_state(network)._replace(sparsity=state.sparsity))[0], on_one_device())
+    assert_same(measure(network, shaken_state(network)._replace(measured=state.measured))[0], on_one_device())
 
 
 @pytest.mark.slow
@@ -188,16 +192,16 @@ def test_a_sequence_group_of_three():
 @pytest.mark.parametrize("capacities", [(1, 12), (6, 1)], ids=["room", "round"])
 def test_an_overflow_is_redone_with_more_room(capacities, adjacent):
     network, state = set_up(parallel__strategy="hybrid", mesh__context=4)
-    plan = network.with_worst_case_plan(state.parameters()).plan
+    plan = network.with_worst_case_plan(next_parameters(network, state)).plan
     dense, sparse = plan.layers
     tight = sparse._replace(split=sparse.split._replace(capacities=capacities, heads_adjacent=adjacent))
     plan = dataclasses.replace(plan, layers=(dense, tight), placement=(7, 0, 11, 3, 9, 5, 1, 10, 4, 8, 2, 6))
     result, gradients = differentiated(
-        network, state._replace(plan=plan).parameters(), random_batch(network.config), NOISE
+        network, next_parameters(network, state._replace(plan=plan)), random_batch(network.config), NOISE
     )
 
     alone, state = set_up()
-    expected, wanted = differentiated(alone, state.parameters(), random_batch(alone.config), NOISE)
+    expected, wanted = differentiated(alone, next_parameters(alone, state), random_batch(alone.config), NOISE)
     assert_close((result.loss, gradients), (expected.loss, wanted), 1e-4)
     assert result.plan.layers[0] == dense and min(result.plan.layers[1].split.capacities) > 1
 
@@ -239,7 +243,8 @@ def test_recorded_selections_do_not_depend_on_the_mesh():
     def record(**mesh):
         network, state = set_up(**mesh)
         inputs, _ = noisy_inputs(network.model.config, random_batch(network.config), NOISE)
-        return layer_selections(network, state.parameters(), inputs)[1], state.sparsity.budgets[1]
+        parameters = next_parameters(network, state)
+        return layer_selections(network, parameters, inputs)[1], parameters.pattern.budgets[1]
 
     (whole, budgets), (shared, _) = record(), record(parallel__strategy="hybrid", mesh__context=4)
     np.testing.assert_array_equal(shared, whole)
@@ -253,9 +258,7 @@ def test_saved_activations_fall_with_the_context(strategy):
         shape = {"data__frames": 16, "model__heads": 8, "model__head_dim": 8, "sparsity__switch_step": 1}
         network = network_of(**shape, parallel__strategy=strategy, mesh__context=context)
         state = abstract_state(network)
-        parameters = network.with_worst_case_plan(
-            state._replace(sparsity=network.stages.advance(state.sparsity, 1)).parameters()
-        )
+        parameters = network.with_worst_case_plan(next_parameters(network, state))
         forward = programs.block_forward.lower(*block_inputs(network, parameters, random_batch(network.config)))
         return forward.compile().memory_analysis().output_size_in_bytes
 
@@ -273,6 +276,6 @@ def test_a_local_layer_works_on_its_own_share_of_the_heads_and_channels(kind, op
     network = network_of(
         attention__kind=kind, attention__convolution="on", model__heads=7, model__head_dim=8, mesh__context=4
     )
-    parameters = network.with_worst_case_plan(abstract_state(network).parameters())
+    parameters = network.with_worst_case_plan(next_parameters(network, abstract_state(network)))
     programs.block.eval_shape(*block_inputs(network, parameters, random_batch(network.config)))
     assert set(sizes) == {2, 14}

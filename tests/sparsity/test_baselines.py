@@ -6,7 +6,6 @@ import pytest
 from scipy.special import softmax
 
 from sparsereel.analysis import read_metrics
-from sparsereel.engine.network import Network
 from sparsereel.runs.exports.predictor_file import read_predictors, write_predictors
 from sparsereel.runs.workdir import Workdir
 from sparsereel.sparsity.attention import SparseOptions, predicted_attention
@@ -57,9 +56,11 @@ def test_a_run_with_nothing_to_learn_resumes_samples_and_hands_its_profile_on(tm
     assert (last["step"], last["density"], last["skipped_steps"]) == (5, 0.5, 0)
     assert (last["layer_recall"] == [1] * 4) == (kind == "oracle")
     assert sample(tmp_path, "a cockatoo").std() > 0
-    write_predictors(file := tmp_path / "p.safetensors", config, *Workdir(tmp_path).saved_weights().predictors(), "run")
-    predictors, sparsity = read_predictors(Network(smoke(predictor__init_from=file, **settings)))
-    assert len(predictors) == 4 and sparsity.sparse.all()
+    write_predictors(
+        file := tmp_path / "p.safetensors", config, *Workdir(tmp_path).saved_weights().predictors(), 5, "run"
+    )
+    predictors, measured = read_predictors(smoke(predictor__init_from=file, **settings))
+    assert len(predictors) == 4 and measured.switch_step and measured.profiles
 
 
 @pytest.mark.slow

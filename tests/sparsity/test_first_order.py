@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import block_sparse_attention
-from sparsereel.sparsity import first_order
+from sparsereel.sparsity.attention import SparseOptions, listed_attention
 from tests.training.setups import assert_close
 
 TOKENS, DIM = 421, 8  # the last tile and the last granule are partial
@@ -21,8 +21,8 @@ def problem(granule, kept, sharpness):
 
 
 def attend(arrays, lists, granule, corrects=True):
-    out, lse = block_sparse_attention(*arrays, *lists, granule=granule, dropped_keys="pooled", return_lse=True)
-    return first_order.corrected(out, lse, *arrays, lists, granule) if corrects else out
+    options = SparseOptions("auto", granule, lists[0].shape[-1], dropped_keys="first_order" if corrects else "pooled")
+    return listed_attention(*arrays, lists, options)
 
 
 def by_definition(arrays, lists, granule):

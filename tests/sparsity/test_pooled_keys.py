@@ -15,8 +15,8 @@ slow = pytest.mark.slow
 
 def test_the_dispatcher_and_the_plan_count_their_cost():
     pooled, ignored = (smoke(sparsity__dropped_keys=keys) for keys in ("pooled", "ignored"))
-    assert Network(pooled).stages.dispatcher.break_even == Network(ignored).stages.dispatcher.break_even - 1 / 64
-    assert Network(pooled.changed({"sparsity.break_even": 0.5})).stages.dispatcher.break_even == 0.5
+    assert Network(pooled).dispatcher.break_even == Network(ignored).dispatcher.break_even - 1 / 64
+    assert Network(pooled.changed({"sparsity.break_even": 0.5})).dispatcher.break_even == 0.5
     cost, without, denser = (
         attention_at(*case)[0] for case in ((pooled, 0.5), (ignored, 0.5), (ignored, 0.5 + 1 / 64))
     )

@@ -17,10 +17,12 @@ from sparsereel.engine.state import abstract_state, initial_state
 from sparsereel.experiments.command_line import load_config
 from sparsereel.model.blocks import Positions
 from sparsereel.model.parts import Parts
+from sparsereel.runs.restore import starting_state
 from sparsereel.sampling.denoising import generate, random_noise
 from sparsereel.sampling.videos import to_frames
+from sparsereel.sparsity.pattern import NO_PATTERN
 from sparsereel.training.objectives import loss_and_gradient, noisy_inputs, objective_of
-from sparsereel.training.step import learn
+from sparsereel.training.step import learn, next_parameters
 
 needs_eight_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices, as on a CPU")
 
@@ -50,13 +52,12 @@ def random_batch(config):
 def shaken_state(network):
     """Every weight is random: the output layer starts at zero, which would hide the others' gradients."""
     rng = np.random.default_rng(0)
-    shapes = abstract_state(network).parameters().weights
+    shapes = abstract_state(network).parameters(NO_PATTERN).weights
 
     def draw(path, leaf):
         return (path[-1].key == "scale") + rng.standard_normal(leaf.shape, np.float32) / leaf.shape[0] ** 0.5
 
-    state = initial_state(network, jax.tree.map_with_path(draw, shapes))
-    return state._replace(sparsity=state.sparsity and network.stages.advance(state.sparsity, step=1))
+    return initial_state(network, jax.tree.map_with_path(draw, shapes))
 
 
 def assert_close(got, want, tolerance):
@@ -73,7 +74,7 @@ def sampled(network, state, prompt):
     texts = Texts(network.config.model.text_length, network.config.model.vocabulary)
     wanted, negative = (Conditions.of_text(texts[text][None]) for text in (prompt, ""))
     video = generate(
-        network.config, lambda _: (network, state.parameters()), wanted, negative, random_noise(network, 0)
+        network.config, lambda _: (network, next_parameters(network, state)), wanted, negative, random_noise(network, 0)
     )
     return to_frames(video, None, None).astype(int)
 
@@ -81,7 +82,7 @@ def sampled(network, state, prompt):
 def differentiated(network, parameters, batch, noise):
     """One pass's results, and its gradients."""
     inputs, target = noisy_inputs(network.model.config, batch, noise)
-    prediction, backward, reports = network.vjp(parameters, inputs, phase=np.float32(0.5))
+    prediction, backward, reports = network.vjp(parameters, inputs, offset=np.float32(0.5))
     loss, d_prediction = loss_and_gradient(objective_of(network.config), prediction, target, noise)
     backward(d_prediction, into=(held := Store(network.config)))
     return types.SimpleNamespace(loss=loss, plan=reports.plan), Parts.of(held.parts)
@@ -89,7 +90,8 @@ def differentiated(network, parameters, batch, noise):
 
 def step_gradients(network, state):
     """The next step's results, its gradients and their norm."""
-    profile = state.sparsity is not None and network.stages.wants_profile(state.sparsity, state.step + 1)
+    schedule, step = network.config.schedule, state.step + 1
+    profile = schedule.wants_profile(range(step, step + 1), schedule.phase(step, state.measured))
     batch, held = random_batch(network.config), Store(network.config)
     result, norm, _ = learn(network, state, batch, Accumulator(network.config, state.step + 1, held), profile=profile)
     return result, Parts.of(held.parts), norm
@@ -100,5 +102,13 @@ def block_inputs(network, parameters, batch):
     inputs, _ = noisy_inputs.eval_shape(network.model.config, batch, fixed_noise(len(batch.video), 3))
     layout = network.layout(parameters)
     x, embeddings = programs.stem.eval_shape(network.model, parameters.weights.stem, inputs, layout.placement)
-    spec, routing = network.layer(parameters, 0, phase=np.float32(0))
+    spec, routing = network.layer(parameters, 0, offset=np.float32(0))
     return spec, BlockInputs(parameters.weights.blocks[0], x, embeddings, Positions(layout.rotary)), routing
+
+
+def shaken_parameters(network):
+    return next_parameters(network, shaken_state(network))
+
+
+def started_state(workdir, network, fingerprint):
+    return starting_state(workdir, network.config, network, fingerprint)

@@ -10,12 +10,13 @@ import pytest
 from sparsereel.analysis import plot_offsets, read_metrics
 from sparsereel.engine.network import Network
 from sparsereel.errors import InputError
-from sparsereel.runs.restore import read_parameters, starting_state
+from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.workdir import Workdir
+from sparsereel.sparsity.pattern import NO_PATTERN
 from sparsereel.training import export, sample, train
 from sparsereel.training.step import train_step
 from tests.offload.test_steps import LEAN, assert_equal, outcome
-from tests.training.setups import assert_close, random_batch, shaken_state, smoke, step_gradients
+from tests.training.setups import assert_close, random_batch, shaken_state, smoke, started_state, step_gradients
 
 slow = pytest.mark.slow
 SETTINGS = {"attention__kind": "deformable,dsv", "attention__deformable_window": (3, 3, 3), "model__layers": 2}
@@ -71,7 +72,9 @@ def test_the_plot_shows_the_offsets(finished):
 def test_a_checkpoint_is_adapted_to_other_kinds(finished, tmp_path, caplog, mode):
     def started(source, kind):
         network = Network(config(model__init_from=source, attention__kind=kind, offload__mode=mode))
-        return jax.device_get(starting_state(Workdir(tmp_path / "new"), network, "").parameters().weights.blocks)
+        return jax.device_get(
+            started_state(Workdir(tmp_path / "new"), network, "").parameters(NO_PATTERN).weights.blocks
+        )
 
     trained, (kept, adapted) = weights_of(finished).blocks, started(finished, "deformable")
     added = adapted.pop("local")
@@ -99,7 +102,7 @@ def test_frozen_offsets_keep_their_weights(settings):
 @slow
 def test_a_matched_run_learns_its_features_and_plots_its_offsets(finished, tmp_path, caplog):
     settings = config(attention__kind="matched", model__init_from=finished, attention__match_reach=2)
-    start = starting_state(Workdir(tmp_path), Network(settings), "").model.blocks[0].weights["local"]["matcher"]
+    start = started_state(Workdir(tmp_path), Network(settings), "").model.blocks[0].weights["local"]["matcher"]
     train(settings, tmp_path)
     end = weights_of(tmp_path).blocks[0]["local"]["matcher"]
     assert (end["features"] != start["features"]).any() and "no use for ['offsets']" in caplog.text

@@ -9,7 +9,7 @@ from sparsereel.model.config import REMAT_POLICIES
 from sparsereel.planning import remat
 from sparsereel.planning.remat import with_remat
 from sparsereel.planning.resources import attention_at, device_memory
-from tests.training.setups import shaken_state, smoke
+from tests.training.setups import shaken_parameters, smoke
 
 WAN = load_config("wan_1_3b", [])
 
@@ -50,7 +50,7 @@ def test_a_named_policy_stands_and_streaming_keeps_only_inputs():
 
 def test_each_layer_runs_under_its_own_policy():
     network = Network(smoke(model__remat="inputs, products"))
-    parameters = shaken_state(network).parameters()
+    parameters = shaken_parameters(network)
     assert [network.layer(parameters, layer)[0].remat for layer in range(4)] == ["inputs", "products"] * 2
 
 
@@ -60,7 +60,7 @@ def test_a_run_resolves_it_for_its_own_machine(monkeypatch, host_bytes, policy):
     if network.mesh.devices.devices.flat[0].platform != "cpu":
         pytest.skip("a GPU's own memory decides")
     monkeypatch.setattr(remat, "host_memory", lambda shared: host_bytes)
-    assert set(Network(smoke()).resolved.remat) == {policy}
+    assert set(remat.with_remat_here(smoke()).remat) == {policy}
 
 
 @pytest.mark.parametrize(

@@ -19,11 +19,12 @@ from sparsereel.experiments.benchmarks.attention.lists import make_lists, record
 from sparsereel.experiments.configs import BUNDLED_CLIPS
 from sparsereel.runs.checkpoints.arrays import Checkpoint
 from sparsereel.runs.checkpoints.folder import saved_steps
-from sparsereel.runs.restore import read_parameters, starting_state
+from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.workdir import Workdir
+from sparsereel.sparsity.pattern import NO_PATTERN
 from sparsereel.training import export, loop, sample, train
 from sparsereel.training.step import train_step
-from tests.training.setups import flags, smoke
+from tests.training.setups import flags, smoke, started_state
 
 # Budgets from the profiler, and an automatic switch, so that a resumed run needs all of DSV's state.
 SETTINGS = {
@@ -100,7 +101,7 @@ def test_the_last_dense_step_is_validated_and_saved_as_dense(tmp_path, caplog):
     for kind in ("dsv", "dense"):
         train(config(steps=3, attention__kind=kind, validation__sample_every=0), tmp_path / kind)
     dsv, dense = (read_metrics(tmp_path / kind)[-1]["validation_loss"] for kind in ("dsv", "dense"))
-    assert dsv == pytest.approx(dense, rel=1e-6) and saved_state(tmp_path / "dsv", 3).sparsity.stage == 1
+    assert dsv == pytest.approx(dense, rel=1e-6) and read_metrics(tmp_path / "dsv")[-1]["stage"] == 1
     assert caplog.text.count("no layer is sparse after 3 steps: sparsity.min_dense_steps is 3") == 1
     assert "OCDBT" not in caplog.text and "read only" not in caplog.text
     with pytest.raises(InputError, match="it has no predictors for"):
@@ -168,14 +169,14 @@ def test_the_papers_predictor_trains_resumes_and_samples(tmp_path):
 
 
 def test_init_from_takes_the_weights_alone(finished, tmp_path):
-    state = starting_state(Workdir(tmp_path), Network(config(model__init_from=finished)), "")
-    averaged = saved_state(finished, 6).parameters(averaged=True).weights
-    jax.tree.map(np.testing.assert_array_equal, state.parameters().weights, averaged)
-    assert (state.step, state.sparsity.stage) == (0, 1)
+    state = started_state(Workdir(tmp_path), Network(config(model__init_from=finished)), "")
+    averaged = saved_state(finished, 6).parameters(NO_PATTERN, averaged=True).weights
+    jax.tree.map(np.testing.assert_array_equal, state.parameters(NO_PATTERN).weights, averaged)
+    assert (state.step, state.measured.profiles) == (0, 0)
     with pytest.raises(InputError, match=r"feed_forward.* has shape \(96, 48\), and this config needs \(64, 48\)"):
-        starting_state(Workdir(tmp_path), Network(config(model__init_from=finished, model__ffn_dim=64)), "")
+        started_state(Workdir(tmp_path), Network(config(model__init_from=finished, model__ffn_dim=64)), "")
     with pytest.raises(InputError, match=r"has model.heads=3, not 6"):  # every weight has the same shape
-        starting_state(
+        started_state(
             Workdir(tmp_path), Network(config(model__init_from=finished, model__heads=6, model__head_dim=8)), ""
         )
 
@@ -184,9 +185,11 @@ def test_init_from_takes_the_weights_alone(finished, tmp_path):
 def test_exported_weights_start_a_run_as_they_would_be_sampled(finished, tmp_path, dtype, tolerance):
     file = tmp_path / "warm.safetensors"
     cli.main(["export", f"--workdir={finished}", "--format=weights", f"--dtype={dtype}", f"--out={file}"])
-    state = starting_state(Workdir(tmp_path), Network(config(model__init_from=file)), "")
+    state = started_state(Workdir(tmp_path), Network(config(model__init_from=file)), "")
     want = read_parameters(Workdir(finished), Network(config())).weights
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=tolerance), state.parameters().weights, want)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=tolerance), state.parameters(NO_PATTERN).weights, want
+    )
     assert (b'"BF16"' in file.read_bytes()) == (dtype == "bfloat16")
     assert config().data.videos.encode() not in file.read_bytes()
 
@@ -203,7 +206,7 @@ def test_init_from_names_what_is_wrong_with_a_file(finished, tmp_path):
         (file.name, {"model__heads": 6, "model__head_dim": 8}, "has model.heads=3, not 6"),
     ):
         with pytest.raises(InputError, match=message):
-            starting_state(Workdir(tmp_path), Network(config(model__init_from=tmp_path / name, **settings)), "")
+            started_state(Workdir(tmp_path), Network(config(model__init_from=tmp_path / name, **settings)), "")
 
 
 def test_sampling_follows_prompt_seed_guidance_and_predictor(finished):

@@ -19,16 +19,17 @@ from sparsereel.errors import InputError
 from sparsereel.geometry.token_order import from_tokens
 from sparsereel.model import DiT
 from sparsereel.model.parts import Parts
-from sparsereel.planning.schedule import training_flops
+from sparsereel.planning.timing import training_flops
 from sparsereel.sparsity.attention import SparseOptions, count_slots
 from sparsereel.training import OptimizerConfig
 from sparsereel.training.objectives import noisy_inputs
-from sparsereel.training.step import train_step
+from sparsereel.training.step import next_parameters, train_step
 from tests.training.setups import (
     assert_close,
     block_inputs,
     differentiated,
     random_batch,
+    shaken_parameters,
     shaken_state,
     smoke,
     step_gradients,
@@ -40,13 +41,13 @@ HOPPER_SHAPE = {"model__head_dim": 64, "model__dtype": "bfloat16", "data__frames
 
 def one_pass(**settings):
     network = Network(smoke(**settings))
-    result, gradients = differentiated(network, shaken_state(network).parameters(), random_batch(network.config), NOISE)
+    result, gradients = differentiated(network, shaken_parameters(network), random_batch(network.config), NOISE)
     return result.loss, gradients
 
 
 def test_gradients_are_those_of_the_whole_model():
     config = smoke()
-    batch, weights = random_batch(config), shaken_state(Network(config)).parameters().weights
+    batch, weights = random_batch(config), shaken_parameters(Network(config)).weights
     graph = nnx.graphdef(nnx.eval_shape(lambda: DiT(config.model, rngs=nnx.Rngs(0))))
     (tokens, timesteps, *_), target = noisy_inputs(config.model, batch, NOISE)
     video, target = (from_tokens(x, config.grid, config.model.patch) for x in (tokens, target))
@@ -58,7 +59,7 @@ def test_gradients_are_those_of_the_whole_model():
         return jnp.square(model(video, timesteps, batch.conditions.per_sample["text"]) - target).mean()
 
     whole, network = jax.jit(jax.value_and_grad(loss))(weights), Network(config)
-    result, gradients = differentiated(network, shaken_state(network).parameters(), batch, NOISE)
+    result, gradients = differentiated(network, shaken_parameters(network), batch, NOISE)
     assert_close((result.loss, gradients), whole, 1e-4)
 
 
@@ -77,7 +78,7 @@ def test_single_keys_train_through_both_stages():
     for _ in range(3):
         state, metrics = train_step(network, state, batch)
     assert metrics["stage"] == 2 and 0 < metrics["density"] < 0.3
-    assert metrics["density"] == pytest.approx(state.sparsity.budgets.mean() / network.tokens, abs=0.02)
+    assert metrics["density"] == pytest.approx(next_parameters(network, state).pattern.density.mean(), abs=0.02)
 
 
 def test_the_dispatchers_table_is_not_used_for_another_granule():
@@ -119,7 +120,9 @@ def test_accumulation_gives_the_whole_batchs_gradients():
 def block_programs(config, sparse_backend):
     """A block's forward and backward programs, traced, and the activations between them."""
     network = Network(config)
-    spec, inputs, routing = block_inputs(network, abstract_state(network).parameters(), random_batch(config))
+    spec, inputs, routing = block_inputs(
+        network, next_parameters(network, abstract_state(network)), random_batch(config)
+    )
     spec = spec._replace(
         sparse=sparse_backend and SparseOptions(sparse_backend, 128, 4, config.attention.deterministic)
     )
@@ -180,13 +183,13 @@ def test_lists_hold_any_budget_in_a_few_sizes():
 
 
 def test_new_budgets_compile_nothing(caplog):
-    network = Network(smoke(sparsity__switch_step=1))
+    network = Network(smoke(sparsity__switch_step=1, sparsity__density=0, sparsity__dispatch=False))
     state, batch = shaken_state(network), random_batch(network.config)
     for _ in range(2):
         state, _ = train_step(network, state, batch)
-    budgets = np.array([[1, 2, 3], [4, 1, 1], [2, 2, 2], [1, 1, 1]], np.int32)
+    measured = state.measured._replace(calibrated=np.float32([[1, 2, 3], [4, 1, 1], [2, 2, 2], [1, 1, 1]]) / 4)
     with jax.log_compiles():
-        _, metrics = train_step(network, state._replace(sparsity=state.sparsity._replace(budgets=budgets)), batch)
+        _, metrics = train_step(network, state._replace(measured=measured), batch)
         assert "Compiling" not in caplog.text
         jax.jit(lambda x: x + 1)(1)
         assert "Compiling" in caplog.text

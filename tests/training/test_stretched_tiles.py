@@ -21,7 +21,7 @@ from tests.training.setups import (
     flags,
     needs_eight_devices,
     random_batch,
-    shaken_state,
+    shaken_parameters,
     smoke,
 )
 
@@ -34,7 +34,7 @@ CHOOSING = {"sparsity__tile_stretches": (1, 16), "validation__sample_every": 0, 
 def write_model(path, channels):
     """Writes a model in which a query attends to the keys that share its position in these channels."""
     config = smoke()
-    weights = jax.tree.map(np.array, shaken_state(Network(config)).parameters().weights)
+    weights = jax.tree.map(np.array, shaken_parameters(Network(config)).weights)
     for block in weights.blocks:
         for name in ("query", "key"):
             block["self_attention"][name]["kernel"][:] = 0
@@ -83,7 +83,7 @@ def test_a_stretch_changes_which_keys_are_read_and_nothing_else(changes):
     def outcome(stretch, density, **changes):
         settings = {"sparsity__switch_step": 1, "sparsity__tile_stretches": (stretch,), "sparsity__density": density}
         network = Network(smoke(**settings, **changes))
-        batch, parameters = random_batch(network.config), shaken_state(network).parameters()
+        batch, parameters = random_batch(network.config), shaken_parameters(network)
         result, gradients = differentiated(network, parameters, batch, fixed_noise(2, 3))
         return jax.device_get((result.loss, gradients))
 
@@ -125,7 +125,7 @@ def test_the_stretch_goes_with_exported_predictors(by_place, tmp_path):
     export(run, weights := tmp_path / "a.safetensors", format="weights")
     taken = {"model__init_from": weights, "predictor__init_from": tmp_path / "a.predictor.safetensors"}
     np.testing.assert_array_equal(sample(None, "a kite", config=smoke(**taken)), sample(run, "a kite"))
-    for allowed, wanted in (((1, 16), 16), ((4,), 4), ((1,), None)):
+    for allowed, wanted in (((1, 16), 16), ((4,), 4), ((1,), 1)):
         train(smoke(**settings | taken | {"sparsity__tile_stretches": allowed}, steps=1), tmp_path / str(wanted))
         assert stretch_of(tmp_path / str(wanted)) == wanted
 
@@ -143,7 +143,7 @@ def test_a_profile_and_a_recording_know_where_the_tokens_lie(run, tmp_path):
 def test_layers_that_read_the_grid_keep_their_cubes(tmp_path):
     settings = {"attention__kind": "dsv,swin", "sparsity__tile_stretches": (16,)}
     network = Network(smoke(**settings))
-    assert network.tile_stretch(shaken_state(network).parameters()) == 1
+    assert shaken_parameters(network).pattern.stretch == 1
     with pytest.raises(SystemExit, match="tiles are stretched only if every layer is dense or dsv"):
         cli.main(["train", "--config=smoke", f"--workdir={tmp_path}", *flags(**settings)])
 

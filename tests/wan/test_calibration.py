@@ -6,12 +6,20 @@ import numpy as np
 import pytest
 
 from sparsereel.analysis import read_metrics
+from sparsereel.diffusion.flow import fixed_noise
+from sparsereel.engine.network import Network
 from sparsereel.errors import InputError
 from sparsereel.experiments import cli
+from sparsereel.runs.datasets import load_batch, open_dataset
+from sparsereel.runs.restore import read_trained
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import export, sample, train
-from sparsereel.training.calibration import DENSITIES, frontier
-from tests.training.setups import flags, needs_eight_devices
+from sparsereel.training.buckets import BucketNetworks
+from sparsereel.training.measuring import calibration, error_report
+from sparsereel.training.measuring.calibration import DENSITIES, frontier
+from sparsereel.training.measuring.error_report import output_error, predicted_output, typical_inputs
+from sparsereel.training.objectives import noisy_inputs
+from tests.training.setups import flags, needs_eight_devices, random_batch, shaken_parameters, smoke
 from tests.wan import variants
 from tests.wan.setups import results
 from tests.wan.test_everyday import SPARSE, apart, text_model
@@ -75,7 +83,7 @@ def test_the_budgets_last_through_profiles_resuming_and_an_exported_predictor(ro
     for tolerance in (0.9, 0):  # a run that takes the predictors finds budgets by its own settings
         train(calibrating(root, tolerance, **taken), tmp_path / str(tolerance))
     assert 0 < calibration_of(tmp_path / "0.9").mean() < calibration_of(run).mean()
-    assert calibration_of(tmp_path / "0") is None
+    assert not calibration_of(tmp_path / "0").any()
 
 
 @slow
@@ -151,3 +159,43 @@ def test_a_run_whose_density_overruled_its_tolerance_samples_at_the_profilers_bu
     train(config := calibrating(root, sparsity__density=0.1), tmp_path)
     assert not calibration_of(tmp_path).any()
     assert apart(sample(tmp_path, "a kite", config=config.changed({"sparsity.density": 0})), sample(tmp_path, "a kite"))
+
+
+def errors_at(run, frames):
+    """The relative error of the run's learned pattern, on a video of so many frames."""
+    config = Workdir(run).read_config().changed({"data.frames": frames, "sampler.attention": "learned"})
+    networks = BucketNetworks(config, dataset := open_dataset(config))
+    parameters = read_trained(Workdir(run), networks.base).parameters(networks.base)
+    for network, inputs in typical_inputs(networks, 0, dataset, batches=2):
+        dense = predicted_output(network, parameters.all_dense(), inputs)
+        yield from np.sqrt(np.divide(*output_error(network, parameters, inputs, dense).T))
+
+
+@slow
+def test_the_tolerance_holds_on_a_video_with_a_third_of_the_tokens(run):
+    assert 0 < max(errors_at(run, frames=1)) <= TOLERANCE
+
+
+def test_the_report_is_measured_on_other_clips_and_noise_than_calibration(root, monkeypatch):
+    config, steps = calibrating(root), []
+    networks = BucketNetworks(config, dataset := open_dataset(config))
+    monkeypatch.setattr(error_report, "load_batch", lambda *own: steps.append(own[2]) or load_batch(*own[:2], 1))
+    (_, used), (_, fresh) = (next(typical_inputs(networks, 0, dataset, 4, fresh=own)) for own in (False, True))
+    assert steps == [1, 5] and used.timesteps == fresh.timesteps and (used.tokens != fresh.tokens).all()
+
+
+@slow
+def test_rounding_is_not_taken_for_sparsity():
+    network = Network(smoke(model__layers=30, model__dtype="bfloat16", sparsity__dropped_keys="pooled"))
+    parameters = shaken_parameters(network)
+    # Attention hardly reaches the output, except in one late layer.
+    for layer, block in enumerate(parameters.weights.blocks):
+        block["self_attention"]["out"]["kernel"] *= 1 if layer == 25 else 0.01
+    inputs, _ = noisy_inputs(network.model.config, random_batch(network.config), fixed_noise(2, 3))
+    sample = calibration._Sample(network, parameters.all_dense(), inputs)
+    first_alone = sample.probe().keeping(np.arange(30) == 0)
+    dense = predicted_output(network, parameters.all_dense(), inputs)
+    raw = np.divide(*output_error(network, parameters._replace(pattern=first_alone), inputs, dense).T).max()
+    errors = sample.layer_errors()
+    print(raw**0.5, np.sqrt(errors).round(4), np.sqrt(sample._rounding[:, 0]).round(4))
+    assert raw > 0.005**2 and errors[0] < raw / 4 and errors.argmax() == 25

@@ -12,12 +12,12 @@ from sparsereel.errors import InputError
 from sparsereel.experiments.command_line import load_config
 from sparsereel.geometry.token_order import from_tokens
 from sparsereel.model import load_wan
-from sparsereel.planning.resources import attention_at, needs, schedule
+from sparsereel.planning.resources import attention_at, needs, step_time
 from sparsereel.runs.datasets import open_dataset
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import TrainedModel, export, sample, sampled_clips, train
 from sparsereel.training.objectives import objective_of
-from sparsereel.training.step import train_step
+from sparsereel.training.step import next_parameters, train_step
 from tests.training.setups import flags, needs_eight_devices, smoke
 from tests.wan import variants
 from tests.wan.scripts.stand_in_vae import decoded
@@ -47,7 +47,7 @@ def test_the_target_stays_the_dense_starting_models_output_while_the_sparse_one_
     for steps in (1, 30):
         for _ in range(steps):
             state, metrics = train_step(network, state, batch)
-        model = TrainedModel(network, state.parameters(), state.base)
+        model = TrainedModel(network, next_parameters(network, state), state.base)
         inputs, target = objective_of(config).inputs(batch, noise, model)
         errors.append(np.square(model.predict(inputs) - target).mean())
     noisy, target = (from_tokens(x, config.grid, (1, 2, 2)) for x in (inputs.tokens, target))
@@ -148,8 +148,8 @@ def test_the_plan_counts_the_teachers_pass_and_a_copy_only_without_lora():
             1.42e9 * weight_bytes, rel=0.03
         )
         assert (
-            schedule(taught, attention_at(taught, 0.1)).seconds
-            > 1.3 * schedule(plain, attention_at(plain, 0.1)).seconds
+            step_time(taught, attention_at(taught, 0.1)).seconds
+            > 1.3 * step_time(plain, attention_at(plain, 0.1)).seconds
         )
 
 

@@ -20,11 +20,18 @@ from sparsereel.model.wan.checkpoint import WanCheckpoint
 from sparsereel.offload.host import is_on_host
 from sparsereel.planning.resources import _storage
 from sparsereel.runs.datasets import open_dataset
-from sparsereel.runs.restore import starting_state
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import sample, train
 from sparsereel.training.buckets import BucketNetworks
-from tests.training.setups import assert_close, block_inputs, differentiated, needs_eight_devices
+from sparsereel.training.measuring.calibration import measure
+from sparsereel.training.step import next_parameters
+from tests.training.setups import (
+    assert_close,
+    block_inputs,
+    differentiated,
+    needs_eight_devices,
+    started_state,
+)
 from tests.wan.setups import random_adapters, results, wan_config, weights_of, write_mixed_clips
 
 pytestmark = pytest.mark.slow
@@ -52,7 +59,8 @@ def test_an_adapters_gradients_follow_from_those_of_the_merged_matrix(root):
     )
 
     def gradients(config, parts):
-        parameters = initial_state(network := Network(config), iter(parts)).parameters()
+        network = Network(config)
+        parameters = next_parameters(network, initial_state(network, iter(parts)))
         return differentiated(network, parameters, batch, fixed_noise(1, 3))[1]
 
     found = gradients(config, parts)
@@ -92,7 +100,7 @@ def test_a_lora_run_is_the_same_on_any_mesh_and_offload(root, plain, tmp_path, s
     assert abs(sample(plain, "a kite", config=config).astype(int) - sample(plain, "a kite", config=alone)).max() <= 1
 
     network = Network(config)
-    for state in (starting_state(Workdir(tmp_path / "new"), network, ""), abstract_state(network)):
+    for state in (started_state(Workdir(tmp_path / "new"), network, ""), abstract_state(network)):
         matrix = state.base.weights.blocks[0]["feed_forward"]["up"]["kernel"]
         assert (matrix.sharding.memory_kind == "pinned_host") == config.offload.streams
         assert np.prod(matrix.sharding.shard_shape(matrix.shape)) * config.mesh.size == matrix.size
@@ -115,7 +123,7 @@ def test_a_full_budget_is_reported_to_have_no_error(root, plain, tmp_path):
 def test_a_frozen_matrixs_gradient_is_never_computed(root):
     def products(rank):
         network = Network(config := wan_config(root, attention__kind="dense", lora__rank=rank))
-        parameters = abstract_state(network).parameters()
+        parameters = next_parameters(network, abstract_state(network))
         batch = Batch(np.zeros((1, *config.latent_size, 16), "f"), Conditions.of_text(np.zeros((1, 12, 24), "f")))
         spec, inputs, routing = block_inputs(network, parameters, batch)
         _, activations, _ = programs.block_forward.eval_shape(spec, inputs, routing)
@@ -147,14 +155,15 @@ def test_each_bucket_compiles_once_and_sets_its_own_budgets(root, mixed, tmp_pat
         assert ("layer_recall" in row) == (frames > 1)  # a still's attention sets no budget
 
 
-@pytest.mark.parametrize(("need", "stage"), [(0.6, 1), (0.3, 2)])
-def test_a_short_bucket_switches_only_when_the_configs_own_size_would(root, mixed, need, stage):
+@pytest.mark.parametrize(("need", "switch_step"), [(0.6, 0), (0.3, 1)])
+def test_a_short_bucket_switches_only_when_the_configs_own_size_would(root, mixed, need, switch_step):
     capped = {"sparsity__cap_density": 0.25, "sparsity__cap_keys": 128, "sparsity__dispatch": False}
-    config = wan_config(root, **mixed, **capped, sparsity__density=0, sparsity__min_dense_steps=0)
-    networks = BucketNetworks(Network(config), dataset := open_dataset(config))
-    state = networks.base.stages.initial_state(layers=2, heads=2)
-    state = state._replace(tile_density=need * state.tile_density, recall=np.ones(2))
-    assert {networks.at(size).stages.advance(state, 1).stage for size in dataset.buckets} == {stage}
+    by_mass = {"sparsity__density": 0, "sparsity__tolerance": 0, "predictor__warmup_steps": 0}
+    config = wan_config(root, **mixed, **capped, **by_mass, sparsity__min_dense_steps=0)
+    networks = BucketNetworks(config, dataset := open_dataset(config))
+    state = abstract_state(networks.base)
+    measured = state.measured._replace(tile_density=need * state.measured.tile_density, recall=np.ones(2))
+    assert measure(networks, state._replace(measured=measured), dataset).switch_step == switch_step
 
 
 @pytest.mark.parametrize("context", [1, pytest.param(2, marks=needs_eight_devices)])

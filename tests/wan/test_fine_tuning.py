@@ -19,11 +19,12 @@ from sparsereel.model.tensor_format import exporting_run
 from sparsereel.model.wan.checkpoint import WanCheckpoint
 from sparsereel.runs.datasets import open_dataset
 from sparsereel.runs.origin import new_origin, write_origin
-from sparsereel.runs.restore import read_parameters, starting_state
+from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.workdir import Workdir
+from sparsereel.sparsity.pattern import NO_PATTERN
 from sparsereel.training import export, sample, train, validation
 from sparsereel.training.buckets import BucketNetworks
-from tests.training.setups import flags, smoke
+from tests.training.setups import flags, smoke, started_state
 from tests.wan.setups import SETTINGS, WAN, WEIGHTS, results, wan_config, weights_of, with_scheduler
 
 slow = pytest.mark.slow
@@ -162,21 +163,21 @@ def test_a_merge_into_bfloat16_states_what_it_loses(root, run, tmp_path, caplog)
 @pytest.mark.slow
 def test_a_new_run_carries_a_lora_on_or_merges_it(root, run, tmp_path):
     def started(**changes):
-        return starting_state(Workdir(tmp_path), Network(wan_config(root, model__init_from=run, **changes)), "")
+        return started_state(Workdir(tmp_path), Network(wan_config(root, model__init_from=run, **changes)), "")
 
     carried = started()
     assert carried.base.digest
-    np.testing.assert_equal(jax.device_get(carried.parameters().weights.flat()), weights_of(run))
+    np.testing.assert_equal(jax.device_get(carried.parameters(NO_PATTERN).weights.flat()), weights_of(run))
     merged = [lora.merged(part, wan_config(root).lora) for part in weights_of(run)]
-    np.testing.assert_equal(jax.device_get(started(lora__rank=0).parameters().weights.flat()), merged)
+    np.testing.assert_equal(jax.device_get(started(lora__rank=0).parameters(NO_PATTERN).weights.flat()), merged)
     export(run, file := tmp_path / "merged.safetensors", format="weights")
-    from_file = starting_state(Workdir(tmp_path), Network(wan_config(root, model__init_from=file, lora__rank=0)), "")
-    np.testing.assert_equal(jax.device_get(from_file.parameters().weights.flat()), merged)
+    from_file = started_state(Workdir(tmp_path), Network(wan_config(root, model__init_from=file, lora__rank=0)), "")
+    np.testing.assert_equal(jax.device_get(from_file.parameters(NO_PATTERN).weights.flat()), merged)
     with pytest.raises(InputError, match=r"has lora.rank=4 and lora.alpha=16.0. Keep those"):
         started(lora__rank=8)
     unnamed = wan_config(root, model__init_from=run).changed({"model.pretrained": ""})
     with pytest.raises(InputError, match=r"is a LoRA on .*pipeline, so name that in model.pretrained"):
-        starting_state(Workdir(tmp_path), Network(unnamed), "")
+        started_state(Workdir(tmp_path), Network(unnamed), "")
 
 
 @pytest.mark.slow
@@ -285,7 +286,9 @@ def test_on_a_gpu_validation_videos_are_decoded_there_before_training_goes_on(ro
     monkeypatch.setattr(Worker, "has_gpu", lambda worker: seen.append(worker._use_gpu) or True)
     network, folder, dataset = Network(config), Workdir(tmp_path), open_dataset(config)
     with validation.Samples(config, dataset, folder) as samples:
-        samples.write(BucketNetworks(network, dataset), starting_state(Workdir(run), network, dataset.fingerprint()))
+        samples.write(
+            BucketNetworks(network.config, dataset), started_state(Workdir(run), network, dataset.fingerprint())
+        )
         assert len(folder.sample_files(4)) == 2
     assert seen == [True]
 

@@ -30,7 +30,7 @@ from sparsereel.sampling.loading import for_pretrained
 from sparsereel.sampling.model import SampledModel
 from sparsereel.sampling.requests import EncodedRequests, Request
 from sparsereel.training import export, sample, train
-from sparsereel.training.validation import held_out_loss
+from sparsereel.training.measuring.validation import held_out_loss
 from tests.training.setups import flags, needs_eight_devices
 from tests.wan import variants
 from tests.wan.setups import write_moving_clip

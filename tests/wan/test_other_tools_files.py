@@ -21,7 +21,7 @@ from sparsereel.model import load_wan
 from sparsereel.model.wan.checkpoint import WanCheckpoint
 from sparsereel.model.wan.expert_names import expert_named, path_of_expert
 from sparsereel.runs.starting_weights import starting_weights
-from sparsereel.sampling.loading import for_pretrained, parameter_reader
+from sparsereel.sampling.loading import for_pretrained, model_reader
 from tests import FIXTURES
 from tests.training.setups import flags
 from tests.wan.test_family import LORAS, Q, output, parts
@@ -188,7 +188,7 @@ def test_a_small_update_survives_the_precision_that_it_is_held_in(tmp_path, monk
         if route == "training":
             weights = frozen_weights(Network(config), starting_weights(config).parts)
         else:
-            weights = parameter_reader(None, Network(for_pretrained(config), training=False))().weights
+            weights = model_reader(None, Network(for_pretrained(config), training=False))().weights
         return held_matrix(weights.blocks[0]["feed_forward"]["down"]["kernel"]).T
 
     merged = held(str(lora))

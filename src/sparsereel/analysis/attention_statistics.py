@@ -16,13 +16,12 @@ from jax import lax
 
 from pallas_kernels import TILE
 from pallas_kernels.shapes import Array, Bool, Float, Int
-from pallas_kernels.tiles import count_runs
+from pallas_kernels.tiles import count_runs, run_means
 from sparsereel.geometry.token_order import Grid, token_positions
 from sparsereel.sparsity.baselines import PooledRule
 from sparsereel.sparsity.mass import exact_scores, mass_by_budget, tile_mass
 from sparsereel.sparsity.predictor import Predictor
-from sparsereel.sparsity.rules import AttentionInputs, SelectionContext, run_means
-from sparsereel.sparsity.shard import WHOLE
+from sparsereel.sparsity.rules import AttentionInputs, SelectionContext
 
 NEAR, FAR = 5, 10  # distances on the token grid, as in DSV
 _TOP_SHARE = 0.1
@@ -181,5 +180,5 @@ def _critical_keys(weights: Float[Array, "Q N"], mass: float) -> tuple[Bool[Arra
 def _nearness(probe: Probe, tiles: Int[Array, " S"]) -> Float[Array, "S granules"]:
     """Scores each key block by how near it lies to each query tile on the token grid."""
     positions = jnp.asarray(probe.positions, jnp.float32)[None]
-    centres, granule_centres = (run_means(positions, run, WHOLE)[0] for run in (TILE, probe.granule))
+    centres, granule_centres = (run_means(positions, run)[0] for run in (TILE, probe.granule))
     return -jnp.square(centres[tiles, None] - granule_centres).sum(-1)

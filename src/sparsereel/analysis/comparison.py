@@ -5,7 +5,7 @@ An arm is one of the configs that a sweep compares. docs/sweeps.md defines the f
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from sparsereel.data.video.reader import survey
 from sparsereel.errors import InputError
 from sparsereel.evaluation.folders import Evaluator, find_videos
 from sparsereel.evaluation.pixel_measures import psnr, ssim
+from sparsereel.extensions import is_users
 from sparsereel.files import read_json
 
 type Videos = Int[np.ndarray, "videos T Y X 3"]
@@ -70,6 +71,9 @@ def compare(workdir: str | Path, features: str = "") -> tuple[pd.DataFrame, Mism
     finished = {run: config for run, config in configs.items() if run.workdir.has_finished(config)}
     mismatches = find_mismatches(finished)
     logs = {run: _read_log(run) for run in finished if run not in mismatches.left_out}
+    mismatches.doubts.extend(
+        _unequal_terms({arm: (configs[run], logs[run]) for (arm, _), run in runs.items() if run in logs})
+    )
     evaluated = _evaluate(list(logs), features, mismatches.doubts)
     for remark in (*mismatches.left_out.values(), *mismatches.doubts):
         _logger.warning("%s", remark)
@@ -166,10 +170,27 @@ def _read_log(run: SweepRun) -> _Log:
     last, validated = rows.iloc[-1].copy(), rows.dropna(subset="validation_loss")
     if validated.empty:
         raise InputError(f"{run.path} has no held-out loss to compare: that takes two clips or more")
-    if last.step == run.config.warmup_steps:  # its steps were dense, and it was scored at the budgets that they set
+    config = run.config
+    if is_users(config.attention.kind) and last.density == 1 and last[["stage", "attention_density"]].isna().all():
+        last["density"] = math.nan  # The kind has not said what it reads.
+    if config.predictor.warmup_steps and config.schedule.ends_warm_up(last.step):
+        # Its steps were dense, and it was scored at the budgets that they set.
         last["density"] = read_json(run.workdir.warmup_report)["density"]
         return _Log(last, validated, math.nan)
     return _Log(last, validated, rows.mass_kept[rows.step > 0.9 * last.step].mean())
+
+
+def _unequal_terms(arms: Mapping[str, tuple[RunConfig, _Log]]) -> Iterator[str]:
+    """Yields a remark wherever an arm with a class of the user's own is not measured as the others are."""
+    stretched = [arm for arm, (_, log) in arms.items() if log.last.tile_stretch > 1]
+    for arm, (config, log) in arms.items():
+        if is_users(config.attention.kind) and math.isnan(log.last.density):
+            yield f"{arm} has no density, since its kind neither defines `density` nor calls `context.log(density=...)`"
+        if stretched and arm not in stretched and any(map(is_users, (config.attention.kind, config.predictor.kind))):
+            yield (
+                f"{stretched[0]} ran on stretched tiles, and {arm} on cubes. A class of your own keeps cubes unless "
+                "it sets takes_any_order, and sparsity.tile_stretches=(1,) gives them to every arm"
+            )
 
 
 def _own_figures(log: _Log, videos: Videos | None, shortest: float) -> dict[str, float]:

@@ -15,7 +15,6 @@ from PIL import Image
 
 from pallas_kernels import fp8
 from pallas_kernels.shapes import Float
-from sparsereel.attention import Dense
 from sparsereel.conditions import FIRST_FRAME, Conditions
 from sparsereel.data.config import GIVEN_FRAMES_BY_COUNT
 from sparsereel.diffusion.flow import TIMESTEPS
@@ -42,6 +41,7 @@ from sparsereel.model.wan.pipeline import (
 from sparsereel.runs.datasets import check_encoders
 from sparsereel.runs.workdir import Workdir
 from sparsereel.sampling.denoising import generate, random_noise, velocity_of
+from sparsereel.sampling.loading import as_asked
 from sparsereel.sampling.model import SampledModel
 from sparsereel.sampling.requests import EncodedRequests, Request
 from sparsereel.training import RunConfig
@@ -79,7 +79,7 @@ def compare_with_diffusers(
     With no `workdir`, both load `model.pretrained`. Otherwise sparsereel loads the run, and diffusers loads its
     `exported` folder or LoRA file. These stages attend densely. If the run's samples do not, that is one more.
     """
-    model, sampler = SampledModel(workdir, config, given), config.sampler_in_effect
+    model, sampler = SampledModel(workdir, config), config.sampler_in_effect
     check_encoders(config)
     if config.sampler.has_levels or sampler.solver == "fresh_noise" or config.model.loras:
         raise InputError("parity covers neither sampler.levels, sampler.schedule, fresh_noise nor model.loras")
@@ -144,22 +144,22 @@ def differences_from_dense(
     Returns a difference for the model, or for each expert, unless it reads every key.
     """
     own = Workdir(workdir).read_config_for_inference().settings
-    config = config.changed({key: own[key] for key in SETTINGS if key not in given})
-    if all(type(kind) is Dense for kind in config.attention_kinds):
+    config = as_asked(config.changed({key: own[key] for key in SETTINGS if key not in given}), given)
+    if config.is_dense:
         return []
     blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), config.condition_shapes(1))
     conditions = in_patches(Conditions({**blank.per_sample, "text": text}, blank.per_token), config.model.patch)
-    model = SampledModel(workdir, config, given)
+    model = SampledModel(workdir, config)
 
     def of_expert(expert: str) -> list[Difference]:
         network, parameters = model.load(config, expert)
-        if (density := network.layer_density(parameters.sparsity).mean()) == 1:
+        if (density := network.layer_density(parameters.pattern).mean()) == 1:
             return []
         dense = Network(network.config.changed({"attention.kind": "dense"}), network.mesh, training=False)
         highest = np.full(1, TIMESTEPS * network.config.model.level_range[1], np.float32)
         inputs = random_noise(network, config.seed), highest, conditions
         shown = velocity_of(network, parameters)(*inputs)
-        exported = velocity_of(dense, Parameters(parameters.weights, None, None))(*inputs)
+        exported = velocity_of(dense, Parameters(parameters.weights))(*inputs)
         whose = f"the {expert}-noise expert's output" if expert else "the output"
         found = _difference(f"{whose} at density {density:.2f}, as `sample` has it", shown, np.asarray(exported), 1e-4)
         return [found._replace(is_of_attention=True)]

@@ -5,18 +5,19 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from tqdm.auto import tqdm
 
 from sparsereel.analysis.attention_statistics import Probe, Queries, Statistics, follow_query, measure
 from sparsereel.analysis.pictures import grid_pictures
 from sparsereel.analysis.trace import Example, Trace
+from sparsereel.attention import Dense
 from sparsereel.attention.kind import LayerContext
 from sparsereel.config.run import RunConfig
 from sparsereel.data.batches import Dataset
@@ -32,6 +33,7 @@ from sparsereel.parallel.mesh import BY_SAMPLE
 from sparsereel.parallel.processes import all_devices
 from sparsereel.planning.exhaustion import explaining_exhaustion
 from sparsereel.planning.fit import claim_memory
+from sparsereel.progress_bars import progress_bar
 from sparsereel.runs.changes import check_can_sample
 from sparsereel.runs.checkpoints.arrays import MOMENTS
 from sparsereel.runs.checkpoints.folder import whole_steps
@@ -39,7 +41,7 @@ from sparsereel.runs.datasets import open_commonest_size
 from sparsereel.runs.metrics import read_rows
 from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.workdir import Workdir
-from sparsereel.sampling.loading import for_pretrained, parameter_reader
+from sparsereel.sampling.loading import for_pretrained, model_reader
 from sparsereel.sparsity.rules import AttentionInputs
 from sparsereel.training.objectives import noisy_inputs
 
@@ -58,15 +60,15 @@ def profile(
     tiles: int = TILES,
     query: Sequence[int] | None = None,
     head: int | None = None,
-    given: Collection[str] = (),
+    save_layer: int | None = None,
 ) -> Trace:
-    """Measures the attention of every dense or DSV layer of a model, and returns the measurements as a trace.
+    """Measures the attention of every layer of a model, and returns the measurements as a trace.
 
     It profiles a run's checkpoints at `steps`, by default all of them, or with no `workdir` the config's
     `model.pretrained`. Each is run on `clips` held-out crops at each noise level, and measured on `tiles` query tiles
     of each. The trace's example follows `query`, by default the middle token, in `head`, by default each layer's
-    sparsest. The default noise levels are spread over those that the model, or its expert, serves. The config keys
-    in `given` must have an effect.
+    sparsest. The default noise levels are spread over those that the model, or its expert, serves. With `save_layer`,
+    the trace also holds that layer's queries, keys and values on the example's clip.
     """
     if workdir is None and (config is None or steps):
         raise InputError("with no work directory, a profile needs a config with model.pretrained, and takes no steps")
@@ -84,6 +86,8 @@ def profile(
         )
     if head not in (None, *range(config.model.heads)):
         raise InputError(f"head must be from 0 to {config.model.heads - 1}, not {head}")
+    if save_layer not in (None, *range(config.model.layers)):
+        raise InputError(f"save_layer must be from 0 to {config.model.layers - 1}, not {save_layer}")
     if run:
         check_can_sample(run, config)
     steps = whole_steps(run.checkpoints, steps, unread=MOMENTS) if run else [0]
@@ -92,14 +96,14 @@ def profile(
     profiler = _Profiler(Network(config, training=False), dataset, _query_on(config.grid, query))
     claim_memory(profiler.network.config, profiler.network.mesh, training=False)
     tables: list[tuple[pd.DataFrame, pd.DataFrame]] = []
-    bar = tqdm(total=len(steps) * len(levels) * clips, desc="profiling", unit="pass", delay=1, leave=False)
+    bar = progress_bar(total=len(steps) * len(levels) * clips, desc="profiling", unit="pass")
     with explaining_exhaustion(profiler.network.config, profiler.network.mesh, training=False), bar:
         for step in steps:
             parameters = None  # so that two checkpoints are never held at once
             if run:
-                parameters = read_parameters(run, profiler.network, step, given)
+                parameters = read_parameters(run, profiler.network, step)
             else:
-                parameters = parameter_reader(None, profiler.network, given)()
+                parameters = model_reader(None, profiler.network)().parameters(profiler.network)
             for level, clip in itertools.product(levels, range(clips)):
                 tables += profiler.measure(parameters, clip, level, tiles, step)
                 bar.update()
@@ -110,6 +114,7 @@ def profile(
         if head is not None:
             candidates = candidates[candidates["head"] == head]
         example = profiler.example(parameters, example_level, candidates)  # type: ignore[arg-type]
+        qkv = {} if save_layer is None else profiler.qkv(parameters, example_level, save_layer)  # type: ignore[arg-type]
     about = {"grid": list(config.grid), "granule": config.sparsity.granule, "mass": config.sparsity.mass}
     about |= {"clips": clips, "tiles": tiles, "device": all_devices()[0].device_kind}
     about |= {
@@ -118,22 +123,18 @@ def profile(
         "example_caption": dataset.validation_clip(0).caption,
     }
     curves = curves.groupby([*_KEYS, "density"], as_index=False).mean()
-    return Trace(about=about, heads=heads, curves=curves, history=_history(run), example=example)
+    return Trace(about=about, heads=heads, curves=curves, history=_history(run), example=example, qkv=qkv)
 
 
 @dataclasses.dataclass
 class _Profiler:
-    """Runs a network on held-out clips, and measures the attention of its dense and DSV layers."""
+    """Runs a network on held-out clips, and measures its layers' attention."""
 
     network: Network
     dataset: Dataset
     query: Grid
 
     def __post_init__(self) -> None:
-        config = self.network.config
-        self._layers = [layer for layer, own in enumerate(config.layers) if own.kind.follows_planner]
-        if not self._layers:
-            raise InputError(f"attention.kind={config.attention.kind} has no dense or DSV layer to profile")
         if not self.dataset.held_out_clips:
             logging.getLogger(__name__).warning("no clip of this size is held out, so these are training clips")
             self.dataset.held_out_clips = self.dataset.training_clips
@@ -144,12 +145,17 @@ class _Profiler:
         """Yields each layer's rows of `Trace.heads` and of `Trace.curves`, for one clip at one noise level."""
         probe, heads = self._probe(parameters), np.arange(self.network.config.model.heads)
         queries = Queries.draw(probe, tiles, np.random.default_rng(clip))
-        budgets = np.rint(self.network.densities(parameters.sparsity)[1] * probe.granules).astype(np.int32)
+        budgets = np.rint(self.network.densities(parameters.pattern)[1] * probe.granules).astype(np.int32)
         found: dict[int, Statistics] = self._apply_to_layers(
             parameters, clip, level, measure, lambda layer: (budgets[layer], queries)
         )
         density = np.tile(probe.budgets / probe.granules, len(heads))
         for layer, (figures, curves) in found.items():
+            kind = self.network.config.layers[layer].kind
+            if not (kind.predicts or type(kind) is Dense):  # Only the kind itself knows which keys it reads.
+                known = kind.density(probe.grid) if kind.knows_density else math.nan
+                figures |= {"density": jnp.full(len(heads), known), "mass_kept": jnp.full(len(heads), math.nan)}
+            figures["density"] = figures.pop("logged_density", figures["density"])
             keys = {"step": step, "noise_level": level, "layer": layer}
             points: dict[str, Any] = {"head": heads.repeat(len(probe.budgets)), "density": density}
             points |= {name: curve.ravel() for name, curve in curves.items()}
@@ -167,8 +173,8 @@ class _Profiler:
         frames, maps = np.arange(query_frame % stride, probe.grid[0], stride), []
         for layer, (weights, ranking) in found.items():
             budget = round((1 - chosen.tile_sparsity[layer]) * probe.granules)
-            if parameters.sparsity is not None and layer in network.predicted_layers:
-                budget = parameters.sparsity.budgets[network.predicted_layers.index(layer), heads[layer]]
+            if layer in np.compress(parameters.pattern.is_sparse, network.predicted_layers):
+                budget = parameters.pattern.budgets[network.predicted_layers.index(layer), heads[layer]]
             selected = np.isin(np.arange(len(weights)) // probe.granule, np.argsort(-ranking, kind="stable")[:budget])
             on_grid = np.empty((2, *probe.grid), np.float32)
             on_grid[:, *probe.positions.T] = weights * len(weights), selected
@@ -189,26 +195,38 @@ class _Profiler:
             selected > 0,
         )
 
+    def qkv(self, parameters: Parameters, level: float, layer: int) -> dict[str, np.ndarray]:
+        """Returns one layer's queries, keys and values, with the position of each of their tokens."""
+        found = self._apply_to_layers(parameters, 0, level, _inputs_of, lambda _: (), [layer])[layer]
+        return found | {"positions": self._probe(parameters).positions}
+
     def _probe(self, parameters: Parameters) -> Probe:
         config = self.network.config
-        return Probe(config.grid, config.sparsity.granule, config.sparsity.mass, self.network.tile_stretch(parameters))
+        return Probe(config.grid, config.sparsity.granule, config.sparsity.mass, parameters.pattern.stretch)
 
     def _apply_to_layers(
-        self, parameters: Parameters, clip: int, level: float, function: Callable[..., Any], more: Callable[[int], Any]
+        self,
+        parameters: Parameters,
+        clip: int,
+        level: float,
+        function: Callable[..., Any],
+        more: Callable[[int], Any],
+        layers: list[int] | None = None,
     ) -> dict[int, Any]:
-        """Runs the model on a noised clip, and returns the result of `function` for each profiled layer.
+        """Runs the model on a noised clip, and returns the result of `function` for these layers, or for all.
 
         It is called as `function(probe, attention_inputs, predictor, is_sparse, *more(layer))`.
         """
         noise = jax.tree.map(lambda x: x[clip:], fixed_noise(clip + 1, 1))._replace(levels=np.float32(level)[None])
         batch = self.dataset.validation_batch(range(clip, clip + 1))
         inputs, _ = noisy_inputs(self.network.model.config, batch, noise)
-        layers = iter(self._layers)
+        layers = layers or list(range(self.network.config.model.layers))
+        numbers = iter(layers)
 
         def apply(spec: LayerSpec, *block: Any) -> Any:
-            return _on_whole_video(spec, self._probe(parameters), function, *block, more(next(layers)))
+            return _on_whole_video(spec, self._probe(parameters), function, *block, more(next(numbers)))
 
-        return visit(self.network, parameters, inputs, self._layers, apply)
+        return visit(self.network, parameters, inputs, layers, apply)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -228,9 +246,18 @@ def _on_whole_video(
     def run(block: Block, inputs: AttentionInputs, context: LayerContext, *more: Any) -> Any:
         whole, predictor = jax.tree.map(context.shard.whole, inputs), context.on_whole_video().predictor
         result = function(probe, whole, predictor, context.sparse is not None, *more)
+        if isinstance(result, Statistics) and not spec.attention.is_packaged:
+            block.local(inputs, context)  # for the density that it may log
+            if "density" in context.report.scalars:
+                logged = jnp.float32(context.shard.mean(context.report.scalars["density"]))
+                result.heads["logged_density"] = jnp.full_like(result.heads["density"], logged)
         return jax.tree.map(lambda x: x[None], result)
 
     return jax.tree.map(lambda x: x[0], programs.inspect_block(spec, run, inputs, routing, *more, results=BY_SAMPLE))
+
+
+def _inputs_of(probe: Probe, inputs: AttentionInputs, *_: object) -> dict[str, jax.Array]:
+    return {name: getattr(inputs, name).astype(jnp.float32) for name in "qkv"}
 
 
 def _query_on(grid: Grid, query: Sequence[int] | None) -> Grid:

@@ -17,7 +17,7 @@ from sparsereel.errors import InputError
 from sparsereel.files import replacing
 from sparsereel.geometry.token_order import Grid
 from sparsereel.runs.datasets import open_commonest_size
-from sparsereel.runs.restore import read_parameters
+from sparsereel.runs.restore import read_trained
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training.objectives import noisy_inputs
 
@@ -69,15 +69,16 @@ def record_selections(workdir: str | Path, samples: int) -> Recording:
     run = Workdir(workdir)
     config, dataset = open_commonest_size(run.read_config_for_inference())
     network = Network(config, training=False)
-    parameters = read_parameters(run, network)
-    if parameters.sparsity is None or len(network.predicted_layers) < config.model.layers:
+    if len(network.predicted_layers) < config.model.layers:
         raise InputError(f"{run.path} was trained with {config.attention.kind} attention, and this needs dsv alone")
-    sparsity = parameters.sparsity._replace(sparse=np.ones_like(parameters.sparsity.sparse))
+    trained = read_trained(run, network)
+    pattern = config.changed({"sparsity.dispatch": False}).schedule.pattern(trained.measured, network.dispatcher)
+    parameters = trained.parameters(network)._replace(pattern=pattern)
     noise, recorded = fixed_noise(samples, config.flow.shift, config.model.level_range), []
     for sample in range(samples):
         clip = dataset.training_batch(config.seed, step=sample + 1, share=slice(1))
         own_noise: Noise = jax.tree.map(lambda x, sample=sample: x[sample : sample + 1], noise)
         inputs, _ = noisy_inputs(network.model.config, clip, own_noise)
-        recorded.append(list(layer_selections(network, parameters._replace(sparsity=sparsity), inputs).values()))
-    density, selections = network.densities(sparsity)[1], np.concatenate(recorded, axis=1)
-    return Recording(config.grid, config.model.head_dim, density, selections, network.tile_stretch(parameters))
+        recorded.append(list(layer_selections(network, parameters, inputs).values()))
+    density, selections = pattern.density, np.concatenate(recorded, axis=1)
+    return Recording(config.grid, config.model.head_dim, density, selections, pattern.stretch)

@@ -12,7 +12,15 @@ from sparsereel.config.run import RunConfig
 from sparsereel.runs.metrics import read_rows
 from sparsereel.runs.workdir import Workdir, read_stored_config
 
-_COMPARED = ("step", "validation_loss", "train_seconds", "density", "mass_kept", "dense_validation_loss")
+_COMPARED: tuple[str, ...] = (
+    "step",
+    "validation_loss",
+    "train_seconds",
+    "density",
+    "mass_kept",
+    "dense_validation_loss",
+)
+_COMPARED += ("stage", "attention_density", "tile_stretch")
 
 
 class SweepRun(NamedTuple):
@@ -44,7 +52,7 @@ class SweepRun(NamedTuple):
         return RunConfig.from_dict(read_stored_config(self.config_file))
 
     def compared_metrics(self) -> pd.DataFrame:
-        """Returns the six columns that runs are compared by, with NaN for gaps. A row takes 48 bytes of memory."""
+        """Returns only the columns that runs are compared by, with NaN for gaps, so that a long log fits in memory."""
         file = self.workdir.metrics_file
         rows = read_rows(file) if file.is_file() else ()
         values = np.fromiter((tuple(map(row.get, _COMPARED)) for row in rows), np.dtype((float, len(_COMPARED))))

@@ -14,6 +14,7 @@ from sparsereel.files import read_json, replacing, write_json
 
 FORMAT_VERSION = 1
 IN_A_RUN = "profile"  # the default folder, in a work directory
+_QKV = "qkv.npz"
 _INDEX, _EXAMPLE, _TABLES = "trace.json", "example.npz", ("heads", "curves", "history")
 
 
@@ -39,6 +40,7 @@ class Trace:
     curves: pd.DataFrame  # by those and density
     history: pd.DataFrame  # by step and layer: what training's own profiler logged
     example: Example
+    qkv: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # one layer's, with their positions
 
     def save(self, folder: str | Path) -> None:
         """Writes the trace into a folder that is new, is empty or holds an earlier trace."""
@@ -50,6 +52,11 @@ class Trace:
                 getattr(self, name).to_csv(partial, index=False, float_format="%.5g")
         with replacing(folder / _EXAMPLE) as partial:
             np.savez_compressed(partial, **self.example._asdict())
+        if self.qkv:
+            with replacing(folder / _QKV) as partial:
+                np.savez(partial, allow_pickle=False, **self.qkv)
+        else:
+            (folder / _QKV).unlink(missing_ok=True)  # or it would pass for this trace's
 
 
 def check_destination(folder: Path) -> None:
@@ -76,7 +83,8 @@ def read_trace(path: str | Path) -> Trace:
             with np.load(folder / _EXAMPLE) as arrays:
                 example = Example(**arrays)
             tables = {name: pd.read_csv(folder / f"{name}.csv") for name in _TABLES}
-            return Trace(about=about, example=example, **tables)
+            qkv = dict(np.load(folder / _QKV)) if (folder / _QKV).is_file() else {}
+            return Trace(about=about, example=example, qkv=qkv, **tables)
     except (FileNotFoundError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"the trace in {folder} is damaged, so profile again: {error}") from error
     raise InputError(f"{folder} has format version {version}, which needs a newer sparsereel")

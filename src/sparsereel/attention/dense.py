@@ -18,7 +18,7 @@ from sparsereel.sparsity import AttentionConfig, AttentionInputs
 class Dense(AttentionKind):
     """Runs on cuDNN where it can. Under a mesh, the planner shares it out by heads (Ulysses), by queries, or both."""
 
-    shards_itself = follows_planner = True
+    shards_itself = follows_planner = takes_any_order = True
 
     def attend(self, inputs: AttentionInputs, module: Any, context: LayerContext) -> Float[Array, "B N H D"]:
         if context.exchange is None:

@@ -9,23 +9,23 @@ from sparsereel.attention.kind import AttentionKind, LayerContext
 from sparsereel.parallel import ClusterConfig
 from sparsereel.parallel.costs import Cost, Workload
 from sparsereel.sparsity import AttentionInputs
-from sparsereel.sparsity.attention import predicted_attention
+from sparsereel.sparsity.attention import listed_attention
 
 
 @dataclasses.dataclass(frozen=True)
 class DSV(AttentionKind):
     """The `predictor` and `sparsity` sections of the config decide which keys it reads, and from which step."""
 
-    shards_itself = follows_planner = predicts = True
+    shards_itself = follows_planner = takes_any_order = predicts = True
 
     def attend(self, inputs: AttentionInputs, module: Any, context: LayerContext) -> Float[Array, "B N H D"]:
         predictor, sparse, report = context.predictor, context.sparse, context.report
         if predictor is None or sparse is None:
             return Dense().attend(inputs, None, context)
         if context.exchange is None:
-            out, report.lists = predicted_attention(inputs, predictor, sparse)
-        else:
-            out, report.lists, report.demand = context.exchange.predicted(inputs, predictor, sparse)
+            lists, report.lists = predictor.select(inputs)
+            return listed_attention(inputs.q, inputs.k, inputs.v, lists, sparse)
+        out, report.lists, report.demand = context.exchange.predicted(inputs, predictor, sparse)
         return out
 
     def cost(self, work: Workload, cluster: ClusterConfig, planned: Cost) -> Cost:

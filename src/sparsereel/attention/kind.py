@@ -29,20 +29,35 @@ class AttentionReport:
 
     demand: Int[Array, " capacities"] | None = None  # for room in the exchange of key tiles
     lists: ListCheck | None = None
+    scalars: dict[str, Float[Array, ""]] = dataclasses.field(default_factory=dict)
+    loss: Float[Array, ""] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerContext:
-    """Tells `AttentionKind.attend` about its layer. A kind of your own needs no more than the first three fields."""
+    """Tells `AttentionKind.attend` about its layer and its step, and takes what that has to report."""
 
     grid: Grid  # the video's frames, rows and columns of tokens
     kernel_options: dict[str, Any]  # `backend` and `deterministic`, for the operators of `pallas_kernels`
+    # The next four are traced arrays, so that one compiled block serves every layer and step.
+    layer: Int[Array, ""] | None = None  # counting from 0
+    step: Int[Array, ""] | None = None  # of training, counting from 1. In sampling it is that of the weights.
+    timesteps: Float[Array, " B"] | None = None  # from 0, clean, to 1000
+    words: Int[Array, "B L"] | None = None  # the captions' word numbers, in a model with no text encoder
     shard: Shard = WHOLE  # this device's part of the video, for a kind that `shards_itself`
-    words: Int[Array, "B L"] | None = None  # the captions' word numbers, for a kind that `reads_words`
+    is_replaced: bool = False  # whether dense attention runs in the kind's place
     predictor: Predictor | None = None  # of a DSV layer
     sparse: SparseOptions | None = None  # None while a DSV layer attends densely
     exchange: ParallelAttention | None = None  # how the planner shares this layer out, under context parallelism
     report: AttentionReport = dataclasses.field(default_factory=AttentionReport)
+
+    def log(self, **scalars: Float[Array, ""] | float) -> None:
+        """Logs each scalar's mean over the layers as `attention_NAME`. One named `density` becomes the layer's own."""
+        self.report.scalars |= scalars  # type: ignore[arg-type]
+
+    def add_loss(self, loss: Float[Array, ""]) -> None:
+        """Adds a scalar, the mean over these samples, to the loss that training minimises."""
+        self.report.loss = loss if self.report.loss is None else self.report.loss + loss
 
     def on_whole_video(self) -> "LayerContext":
         """Returns the context for inputs that have been gathered."""
@@ -57,10 +72,11 @@ class AttentionKind(abc.ABC):
     # Under a mesh, `attend` is given the gathered video, and every device repeats its work. A class that defines
     # `attend` may set this to be given one device's tokens, and then reaches the others through `context.shard`.
     shards_itself: ClassVar[bool] = False
-    predicts: ClassVar[bool] = False  # whether its layers have a predictor, a profile and DSV's two stages
+    predicts: ClassVar[bool] = False  # whether its layers have a predictor, and follow the sparsity schedule
     follows_planner: ClassVar[bool] = False  # whether it shards itself through `context.exchange`
     convolves: ClassVar[bool] = False  # whether `attention.convolution=auto` gives its layers the local convolution
-    reads_words: ClassVar[bool] = False  # whether it is given `context.words`, in a model with no text encoder
+    # A class whose `attend` does not use `context.grid` may set this. Its tiles are then stretched as DSV's are.
+    takes_any_order: ClassVar[bool] = False
     module_name: ClassVar[str] = "module"  # under which checkpoints hold its weights
 
     @abc.abstractmethod
@@ -72,7 +88,7 @@ class AttentionKind(abc.ABC):
         return None
 
     def density(self, grid: Grid) -> float:
-        """Returns the share of the keys that a query reads, on average. The metrics and the FLOP counts use it."""
+        """Returns the mean share of the keys that a query reads. One that depends on the data goes to `context.log`."""
         return 1.0
 
     def cost(self, work: Workload, cluster: ClusterConfig, planned: Cost) -> Cost:
@@ -88,6 +104,10 @@ class AttentionKind(abc.ABC):
         return sparse_backend(config.backend, q, rank=1, granule=128)
 
     @property
+    def knows_density(self) -> bool:
+        return self.predicts or overrides(self, "density", of=AttentionKind) or self.uses_exchange
+
+    @property
     def has_module(self) -> bool:
         return overrides(self, "module", of=AttentionKind)
 
@@ -99,6 +119,10 @@ class AttentionKind(abc.ABC):
     @property
     def uses_exchange(self) -> bool:
         return self.follows_planner and self.is_given_shards
+
+    @property
+    def reads_grid(self) -> bool:
+        return not (self.takes_any_order and self._is_declared_for_attend("takes_any_order"))
 
     @property
     def knows_cost(self) -> bool:

@@ -2,10 +2,10 @@
 
 import collections
 import dataclasses
-import functools
-import math
+import numbers
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from pallas_kernels.shapes import Array, Float
@@ -19,8 +19,8 @@ from sparsereel.attention.kind import AttentionKind, LayerContext
 from sparsereel.attention.matched import Matched
 from sparsereel.attention.swin import Swin
 from sparsereel.attention.window import Window
-from sparsereel.errors import InputError
-from sparsereel.geometry.token_order import from_grid
+from sparsereel.errors import wrong_result
+from sparsereel.geometry.token_order import Grid, from_grid
 from sparsereel.model import ModelConfig
 from sparsereel.parallel import ClusterConfig
 from sparsereel.parallel.costs import Cost, Workload
@@ -54,12 +54,21 @@ class LayerKind:
         present = {self.kind.module_name: self.kind.has_module, "convolution": self.convolves}
         return {name for name, is_present in present.items() if is_present}
 
-    def count_weights(self, model: ModelConfig) -> int:
-        return _count_weights(self, model) if self.weight_names else 0
+    @property
+    def is_packaged(self) -> bool:
+        return type(self.kind) in KINDS.values()
+
+    def density(self, grid: Grid) -> float:
+        density = self.kind.density(grid)
+        if not (isinstance(density, numbers.Real) and 0 <= float(density) <= 1):
+            raise wrong_result(self.kind, "density", "a number from 0 to 1", density)
+        return float(density)
 
     def cost(self, work: Workload, cluster: ClusterConfig, planned: Cost) -> Cost:
         """Adds the convolution's time, traffic and memory to the kind's cost."""
         cost = self.kind.cost(work, cluster, planned)
+        if not isinstance(cost, Cost):
+            raise wrong_result(self.kind, "cost", "a Cost", cost)
         if not self.convolves:
             return cost
         working = _CONVOLUTION_ARRAYS * costs.video_bytes(work) / work.devices
@@ -72,7 +81,10 @@ class LayerAttention(nnx.Module):
 
     def __init__(self, layer: LayerKind, model: ModelConfig, rngs: nnx.Rngs) -> None:
         self.kind = layer.kind
-        setattr(self, self.kind.module_name, self.kind.module(model, rngs))
+        module = self.kind.module(model, rngs)
+        if not isinstance(module, nnx.Module | None):
+            raise wrong_result(self.kind, "module", "an NNX module", module)
+        setattr(self, self.kind.module_name, module)
         self.convolution = None
         if layer.convolves:  # at zero, so that adding it to trained weights changes nothing at first
             self.convolution = nnx.data(DepthwiseConvolution(_CONVOLUTION_SIDES, model.width, rngs, zero=True))
@@ -91,14 +103,18 @@ class LayerAttention(nnx.Module):
 
     def __call__(self, inputs: AttentionInputs, context: LayerContext) -> Float[Array, "B N H D"]:
         """Returns the attention's output for this device's tokens, before the projection."""
-        kind, shard = self.kind, context.shard
-        if not kind.is_given_shards:
+        kind = Dense() if context.is_replaced else self.kind
+        shard, report = context.shard, context.report
+        gathers = context.is_replaced or not kind.is_given_shards
+        if gathers:
             inputs, context = jax.tree.map(shard.whole, inputs), context.on_whole_video()
-        out = kind.attend(inputs, getattr(self, kind.module_name), context)
+        out = kind.attend(inputs, getattr(self, self.kind.module_name), context)
         if getattr(out, "shape", None) != inputs.q.shape:
-            found = getattr(out, "shape", type(out).__name__)
-            raise InputError(f"{type(kind).__name__}.attend must give an array like q, {inputs.q.shape}, not {found}")
-        return (out if kind.is_given_shards else shard.part(out)).astype(inputs.q.dtype)
+            raise wrong_result(kind, "attend", f"an array like q, {inputs.q.shape}", out)
+        for name, value in (report.scalars | ({} if report.loss is None else {"add_loss": report.loss})).items():
+            if not jnp.isscalar(value) or isinstance(value, str):
+                raise wrong_result(kind, "attend", f"a scalar for {name}", value)
+        return (shard.part(out) if gathers else out).astype(inputs.q.dtype)
 
 
 def layer_kinds(config: AttentionConfig, layers: int) -> list[LayerKind]:
@@ -112,9 +128,3 @@ def layer_kinds(config: AttentionConfig, layers: int) -> list[LayerKind]:
         found.append(LayerKind(kind.in_turn(turns[kind]), convolves))
         turns[kind] += 1
     return found
-
-
-@functools.cache
-def _count_weights(layer: LayerKind, model: ModelConfig) -> int:
-    shapes = jax.eval_shape(lambda: nnx.to_pure_dict(nnx.state(layer.build(model, nnx.Rngs(0)))))
-    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(shapes))

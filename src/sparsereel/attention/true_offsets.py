@@ -32,8 +32,6 @@ class CaptionReader(nnx.Module):
 class TrueOffsets(Deformable):
     """Moves every window by the clip's true motion, which shows what offsets could gain on the motion set."""
 
-    reads_words = True
-
     def module(self, model: ModelConfig, rngs: nnx.Rngs) -> CaptionReader:
         if not (model.vocabulary and self.is_tiled):
             raise InputError("the true offsets need attention.deformable_form=tiled, and a model with no text encoder")

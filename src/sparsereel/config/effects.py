@@ -8,7 +8,6 @@ import fnmatch
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from sparsereel.attention import Dense
 from sparsereel.config.run import RunConfig
 from sparsereel.errors import no_effect
 from sparsereel.extensions import is_users
@@ -30,7 +29,8 @@ _PLANNER = "parallel.strategy parallel.placement cluster.devices_per_node cluste
 _PLANNER += "cluster.network_gb_per_second cluster.attention_tflops cluster.host_memory_gb"
 _FORWARD_PASS = (
     f"{_SIZE} {_ENCODERS} {_ARCHITECTURE} {_KINDS} {_SELECTION} {_PLANNER} model.eps model.init_from attention.backend "
-    "sparsity.mass sparsity.budget_rule sparsity.cap_* predictor.init_from mesh.context offload.mode offload.prefetch"
+    "sparsity.mass sparsity.budget_rule sparsity.cap_* sparsity.tile_stretches predictor.init_from "
+    "mesh.context offload.mode offload.prefetch"
 )
 _TRAINING_STEP = (
     f"seed {_SIZE} data.batch_size {_ARCHITECTURE} model.eps model.remat lora.* attention.* sparsity.* predictor.* "
@@ -44,7 +44,7 @@ _READ_BY = {
     "checkpoint.* logging.*",
     "sample": f"{_FORWARD_PASS} seed data.fps flow.shift sampler.* mesh.data model.boundary",
     "parity": f"{_FORWARD_PASS} seed flow.shift sampler.* mesh.data model.boundary data.given_frames",
-    "profile": f"{_FORWARD_PASS} {_PREPARATION} data.videos model.expert",
+    "profile": f"{_FORWARD_PASS} {_PREPARATION} data.videos model.expert sampler.attention",
     "export": f"model.pretrained {_ENCODERS}",
     "plan": (
         f"{_SIZE} data.batch_size {_ARCHITECTURE} model.remat lora.rank {_KINDS} {_SELECTION} optimizer.accumulation "
@@ -53,6 +53,11 @@ _READ_BY = {
         "parallel.strategy parallel.placement cluster.* offload.*"
     ),
     "bench": f"{_TRAINING_STEP} sampler.guidance sampler.solver cluster.* data.given_frames",
+}
+# A profile measures by these, and a predictor file must agree with the second.
+_READ_IN_ANY_CASE = {
+    ("profile", "sparsity.granule"),
+    *((name, "sparsity.mass") for name in ("profile", "sample", "parity")),
 }
 
 
@@ -65,89 +70,22 @@ class _Condition(NamedTuple):
     but_not_in: str = ""  # the commands that read these keys in any case
 
 
-def _predicts(config: RunConfig) -> bool:
-    return config.predicts
-
-
-def _kind_takes(name: str) -> Callable[[RunConfig], bool]:
-    return lambda config: any(hasattr(kind, name) for kind in config.attention_kinds)
-
-
-def _optimizer_takes(name: str) -> Callable[[RunConfig], bool]:
-    return lambda config: hasattr(config.update_rule.optimizer, name)
-
-
-def _names_a_class(section: str) -> Callable[[RunConfig], bool]:
-    return lambda config: is_users(getattr(config, section).kind)
-
-
 NO_SPARSE_LAYER = (
     "no layer selects its keys. That takes dsv in attention.kind and, to run a pretrained model, either "
     "predictor.init_from, or sparsity.density with predictor.kind=pooled"
 )
-_DSV_ALONE = "sparsity.density sparsity.budget_rule sparsity.cap_* sparsity.dropped_keys sparsity.dispatch "
-_DSV_ALONE += "sparsity.break_even sparsity.switch_* sparsity.min_dense_steps sparsity.profile_* sparsity.smoothing"
-_DSV_ALONE += " sparsity.dense_finish sparsity.tolerance sparsity.mean_density sparsity.tile_stretches"
+# The keys that the packaged classes take as fields, with what to say if no class in use has that field.
+_FIELDS_OF_KINDS = {"window_share": "window", "swin_window": "swin", "match_reach": "matched"}
+_FIELDS_OF_KINDS |= dict.fromkeys(("deformable_window", "deformable_form", "freeze_offsets"), "deformable")
+# What depends on another section of the config. The schedule and the classes speak for themselves, in `_unused`.
 _CONDITIONS = (
-    _Condition("sparsity.mass sparsity.granule", _predicts, NO_SPARSE_LAYER, but_not_in="profile"),
-    _Condition(f"{_DSV_ALONE} predictor.* sampler.dense_steps", _predicts, NO_SPARSE_LAYER),
-    _Condition("attention.window_share", _kind_takes("window_share"), "attention.kind has no window layer"),
-    _Condition("attention.swin_window", _kind_takes("swin_window"), "attention.kind has no swin layer"),
+    _Condition("attention.backend", lambda c: not c.is_dense, "every layer attends densely"),
+    _Condition("sampler.attention", lambda c: c.predicts or c.sampler.attention != "learned", NO_SPARSE_LAYER),
     _Condition(
-        "attention.deformable_* attention.freeze_offsets",
-        _kind_takes("deformable_window"),
-        "attention.kind has no deformable layer",
-    ),
-    _Condition("attention.match_reach", _kind_takes("match_reach"), "attention.kind has no matched layer"),
-    _Condition("attention.backend", lambda c: c.attention_kinds != [Dense()], "every layer attends densely"),
-    _Condition(
-        "sparsity.cap_* sparsity.budget_rule sparsity.dispatch sparsity.break_even sparsity.tolerance "
-        "sparsity.mean_density",
-        lambda c: not c.sparsity.density,
-        "sparsity.density fixes every budget. Set it to 0 to leave them to the profiler",
-    ),
-    _Condition(
-        "sparsity.tolerance sparsity.dispatch sparsity.break_even",
-        lambda c: not c.sparsity.mean_density,
-        "sparsity.mean_density says how much is read. Set it to 0 first",
-    ),
-    _Condition(
-        "sparsity.tolerance",
-        lambda c: c.calibrates or not c.sparsity.tolerance,
-        "it measures a trained model. From random weights, sparsity.switch_step says when to",
-    ),
-    _Condition(
-        "sparsity.tile_stretches",
-        lambda c: c.can_stretch_tiles or c.sparsity.tile_stretches == (1,),
-        "tiles are stretched only if every layer is dense or dsv, with a built-in predictor and no convolution",
-    ),
-    _Condition(
-        "sparsity.cap_* sparsity.budget_rule sparsity.mass",
-        lambda c: not c.calibrates,
-        "sparsity.tolerance or mean_density sets the budgets. Set both to 0 to leave them to the profiler",
-        but_not_in="sample parity profile",  # these take a checkpoint's or a predictor file's budgets as they are
-    ),
-    _Condition("sparsity.break_even", lambda c: c.sparsity.dispatch, "sparsity.dispatch is off"),
-    _Condition(
-        "sparsity.switch_recall sparsity.min_dense_steps",
-        lambda c: not (c.sparsity.switch_step or c.warmup_steps),
-        "sparsity.switch_step or predictor.warmup_steps fixes the first sparse step",
-    ),
-    _Condition("sparsity.switch_recall", lambda c: not c.calibrates, "a run goes sparse as soon as it has calibrated"),
-    _Condition(
-        "sparsity.switch_step",
-        lambda c: not 0 < c.sparsity.switch_step <= c.warmup_steps,
-        "that step is within predictor.warmup_steps",
-    ),
-    _Condition("predictor.*learning_rate", lambda c: c.selection_rule.has_weights, "this predictor has no weights"),
-    _Condition("predictor.rank", lambda c: hasattr(c.selection_rule, "rank"), "this predictor has no rank"),
-    *(
-        _Condition(f"{section}.options.*", _names_a_class(section), f"{section}.kind names no class of your own")
-        for section in ("attention", "predictor", "optimizer", "objective")
-    ),
-    *(
-        _Condition(f"optimizer.{name}", _optimizer_takes(name), "this optimizer.kind does not take it")
-        for name in ("b1", "b2", "weight_decay")
+        "sampler.dense_steps sparsity.density sparsity.dropped_keys sparsity.cap_*",
+        lambda c: c.sampler.attention != "dense",
+        "the sample attends densely",
+        but_not_in="train plan bench",
     ),
     _Condition(
         "logging.options.*",
@@ -186,9 +124,7 @@ _CONDITIONS = (
     ),
     _Condition(
         "validation.batches",
-        lambda c: (
-            (c.data.validation_share and c.validation.every) or c.warmup_steps or c.calibrates or c.chooses_stretch
-        ),
+        lambda c: (c.data.validation_share and c.validation.every) or c.schedule.runs_batches,
         "data.validation_share or validation.every is 0",
     ),
     _Condition("validation.prompts", lambda c: c.validation.sample_every, "validation.sample_every is 0"),
@@ -236,10 +172,42 @@ def why_no_effect(key: str, command: str, config: RunConfig | None) -> str | Non
     if not _matches(key, _READ_BY[command]):
         readers = [other for other, keys in _READ_BY.items() if _matches(key, keys)]
         return f"{command} does not read it. It is for {', '.join(readers)}"
+    if config is None or (command, key) in _READ_IN_ANY_CASE:
+        return None
+    if reason := _unused(key, config):
+        return reason
     for condition in _CONDITIONS:
-        applies = _matches(key, condition.keys) and command not in condition.but_not_in.split()
-        if applies and config is not None and not condition.holds(config):
+        if (
+            _matches(key, condition.keys)
+            and command not in condition.but_not_in.split()
+            and not condition.holds(config)
+        ):
             return condition.otherwise
+    return None
+
+
+def _unused(key: str, config: RunConfig) -> str | None:
+    """Asks the object that is built from this key whether it uses it, and returns the reason if it does not."""
+    section, _, name = key.partition(".")
+    if not config.predicts and (section in ("sparsity", "predictor") or key == "sampler.dense_steps"):
+        is_for_any_kind = key == "sparsity.tile_stretches" or (
+            name == "min_dense_steps" and config.schedule.can_stretch
+        )
+        if config.is_dense or not is_for_any_kind:
+            return NO_SPARSE_LAYER
+    if section == "sparsity":
+        return next((reason for names, reason in config.schedule.unused_keys() if _matches(name, names)), None)
+    if name.startswith("options.") and section != "logging" and not is_users(getattr(config, section).kind):
+        return f"{section}.kind names no class of your own"
+    if section == "attention" and name in _FIELDS_OF_KINDS:
+        is_used = any(hasattr(kind, name) for kind in config.attention_kinds)
+        return None if is_used else f"attention.kind has no {_FIELDS_OF_KINDS[name]} layer"
+    if key == "predictor.rank" and not hasattr(config.selection_rule, name):
+        return "this predictor has no rank"
+    if _matches(key, "predictor.*learning_rate") and not config.selection_rule.has_weights:
+        return "this predictor has no weights"
+    if _matches(key, "optimizer.b? optimizer.weight_decay") and not hasattr(config.update_rule.optimizer, name):
+        return "this optimizer.kind does not take it"
     return None
 
 

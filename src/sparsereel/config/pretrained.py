@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sparsereel import hub
+from sparsereel.config.conversion import flatten
 from sparsereel.config.run import RunConfig, convert_section
 from sparsereel.config.variants import PIXELS_AT_480P, size_of, variant_of
 from sparsereel.data.config import SIZE_KEYS, DataConfig
@@ -33,17 +34,18 @@ _WANS_HEAD_DIM = 128
 
 def with_pretrained(config: RunConfig) -> RunConfig:
     """Returns the config with its checkpoint's architecture, and with a definite size and sampler."""
-    values = dataclasses.asdict(config)
-    return resolve_config(with_folder_settings(values, [key for key in SIZE_KEYS if not values["data"][key]]))
+    if not config.data.has_size:
+        left_open = [name for name in SIZE_KEYS if not getattr(config.data, name)]
+        stored = folder_settings(dataclasses.asdict(config))
+        config = config.changed({key: value for key, value in stored.items() if key[5:] in left_open})
+    return resolve_config(dataclasses.asdict(config))
 
 
-def with_folder_settings(values: Mapping[str, Any], open_keys: Collection[str]) -> Mapping[str, Any]:
-    """Returns nested settings in which these keys of `data` are those of the first prepared folder that it names."""
-    for name, _ in convert_section(values, "data").folders if open_keys else ():
-        if name and is_prepared(folder := Path(name).expanduser()):
-            stored = read_stored(folder).settings
-            return {**values, "data": values["data"] | {key: stored[key] for key in stored.keys() & open_keys}}
-    return values
+def folder_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keys with which the first prepared folder that some nested settings name was made."""
+    folders = (Path(name).expanduser() for name, _ in convert_section(values, "data").folders if name)
+    folder = next(filter(is_prepared, folders), None)
+    return {} if folder is None else flatten(read_stored(folder).settings, "data.")
 
 
 def resolve_config(values: Mapping[str, Any], explicit: Collection[str] = ()) -> RunConfig:

@@ -12,7 +12,7 @@ import numpy as np
 
 from pallas_kernels import TILE
 from sparsereel import extensions
-from sparsereel.attention import DSV, AttentionKind, Dense
+from sparsereel.attention import AttentionKind, Dense
 from sparsereel.attention.layer import LayerKind, layer_kinds
 from sparsereel.conditions import FIRST_FRAME, GIVEN_FRAMES, IMAGE_TOKENS, Conditions
 from sparsereel.config.conversion import convert, flatten
@@ -27,8 +27,9 @@ from sparsereel.optimizers import OPTIMIZERS, Optimizer, OptimizerConfig, Update
 from sparsereel.parallel import ClusterConfig, MeshConfig, ParallelConfig
 from sparsereel.settings import AT_ANY_TIME, ON_RESUMING, ON_SAMPLING, Options, options, section, setting
 from sparsereel.sparsity import AttentionConfig, PredictorConfig, SelectionRule, SparsityConfig
-from sparsereel.sparsity.attention import SparseOptions, first_order_cost, pooled_keys_cost
+from sparsereel.sparsity.attention import SparseOptions, passes_cost, pooled_keys_cost
 from sparsereel.sparsity.predictor import RULES
+from sparsereel.sparsity.schedule import Schedule
 
 _AXES = ("frames", "height", "width")
 _MOST_TOKENS = 2**27
@@ -192,8 +193,8 @@ class RunConfig:
         return pooled_keys_cost(self.sparsity.granule) if self.sparsity.pools_dropped_keys else 0
 
     @property
-    def first_order_cost(self) -> float:
-        return first_order_cost(math.prod(self.grid)) if self.sparsity.dropped_keys == "first_order" else 0
+    def passes_cost(self) -> float:
+        return passes_cost(math.prod(self.grid), self.sparsity.dropped_keys)
 
     @property
     def local_parts(self) -> list[set[str]]:
@@ -254,9 +255,9 @@ class RunConfig:
             sampler = dataclasses.replace(sampler, low_noise_guidance=self.variant.low_noise_guidance)
         return sampler.in_effect(takes_image=bool(self.model.condition_channels))
 
-    @property
+    @functools.cached_property
     def predicted_layers(self) -> list[int]:
-        """The DSV layers. Predictors and `SparsityState` are for these alone, in this order."""
+        """The DSV layers. Predictors, measurements and patterns are for these alone, in this order."""
         return [number for number, layer in enumerate(self.layers) if layer.kind.predicts]
 
     @property
@@ -270,47 +271,35 @@ class RunConfig:
         return getattr(self.selection_rule, "rank", self.model.head_dim) if self.predicts else self.predictor.rank
 
     @property
-    def warmup_steps(self) -> int:
-        """The number of first steps in which only the predictors learn."""
-        return self.predictor.warmup_steps if self.predictor.warmup_steps and self.predicts else 0
-
-    @property
-    def calibrates(self) -> bool:
-        """Whether the budgets are set by measuring the output's error, and not by the profiler or a fixed density.
-
-        A tolerance needs a trained model, or else a step at which the model is to count as trained.
-        """
-        sparsity = self.sparsity
-        applies = self.starts_trained or sparsity.switch_step or sparsity.mean_density
-        return bool(sparsity.asks_calibration and applies and self.predicts and not sparsity.density)
-
-    @property
     def starts_trained(self) -> bool:
         return bool(self.model.pretrained or self.model.init_from)
 
-    @property
-    def calibration_step(self) -> int:
-        """The step by which the predictors have trained and any budgets are calibrated, or 0 if none is set."""
-        if self.warmup_steps or self.sparsity.switch_step:
-            return self.warmup_steps or self.sparsity.switch_step - 1
-        learns_first = self.calibrates and self.starts_trained and not self.predictor.init_from
-        return self.sparsity.min_dense_steps if learns_first else 0
-
     def reads_grid(self, layer: int) -> bool:
         """Returns whether this layer's attention may depend on where the model's order puts each token."""
-        attention = self.layers[layer]
-        has_users_rule = attention.kind.predicts and type(self.selection_rule) not in RULES.values()
-        return attention.convolves or has_users_rule or type(attention.kind) not in (Dense, DSV)
+        attention, rule = self.layers[layer], self.selection_rule if self.predicts else None
+        rule_reads = rule is not None and not (rule.takes_any_order or type(rule) in RULES.values())
+        return attention.convolves or attention.kind.reads_grid or (attention.kind.predicts and rule_reads)
 
     @functools.cached_property
-    def can_stretch_tiles(self) -> bool:
-        """Whether the layers can take the tokens in any order."""
-        return not any(map(self.reads_grid, range(self.model.layers)))
+    def schedule(self) -> Schedule:
+        """Says when the layers are sparse, and how much they read."""
+        try:
+            can_stretch = not (self.is_dense or any(map(self.reads_grid, range(self.model.layers))))
+        except InputError:  # An export needs only the timeline, and so not the class of a user's rule.
+            can_stretch = False
+        return Schedule(
+            config=self.sparsity,
+            predictor=self.predictor,
+            steps=self.steps,
+            layers=len(self.predicted_layers),
+            heads=self.model.heads,
+            starts_trained=self.starts_trained,
+            can_stretch=can_stretch,
+        )
 
     @property
-    def chooses_stretch(self) -> bool:
-        """Whether training measures which of `sparsity.tile_stretches` suits the model."""
-        return self.predicts and self.can_stretch_tiles and len(self.sparsity.tile_stretches) > 1
+    def is_dense(self) -> bool:
+        return all(type(kind) is Dense for kind in self.attention_kinds)
 
     @property
     def distils(self) -> bool:
@@ -331,11 +320,6 @@ class RunConfig:
     def starting_precision(self) -> str:
         """The type in which training holds the matrices that it starts from: frozen, or else as the optimizer's."""
         return self.model.precision if self.lora.rank else np.dtype(self.optimizer.matrix_dtype).name
-
-    @property
-    def first_dense_step(self) -> int:
-        """The step at which `sparsity.dense_finish` begins, or the one after the last."""
-        return self.steps + 1 - math.ceil(round(self.sparsity.dense_finish * max(self.steps - self.warmup_steps, 0), 6))
 
     @property
     def micro_batch_size(self) -> int:

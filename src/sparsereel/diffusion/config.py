@@ -63,11 +63,13 @@ class SamplerConfig:
     levels: tuple[float, ...] = ()  # These noise levels, as they are, take the place of `steps` and the shift.
     schedule: str = ""  # This names a distilled checkpoint's levels and solver, with no guidance.
     negative_prompt: str = ""
+    attention: str = "auto"  # "auto" attends as the run ends, "dense" reads every key, and "learned" is sparse.
     dense_steps: int = 0  # For this many first steps, sparse layers attend to every key.
 
     def __post_init__(self) -> None:
         require_at_least(0, "sampler", self, "steps", "dense_steps")
         require_one_of(("euler", "unipc", "fresh_noise", "auto"), "sampler", self, "solver")
+        require_one_of(("auto", "dense", "learned"), "sampler", self, "attention")
         for name in ("guidance", "low_noise_guidance"):
             if getattr(self, name) != MODELS_OWN:
                 require_between(0, float("inf"), "sampler", self, name, ends="[)")

@@ -29,7 +29,7 @@ def layer_scores(
     network: Network, parameters: Parameters, inputs: ModelInputs, granule: int
 ) -> list[Float[np.ndarray, "B H tiles granules"]]:
     """Returns the scores that each DSV layer's predictor ranks, for every query tile and for granules of this size."""
-    if parameters.predictors is None:
+    if not parameters.predictors:
         raise InputError("a model without DSV layers has no predictor to rank its keys")
 
     def score(spec: LayerSpec, *block: Any) -> Array:
@@ -41,7 +41,7 @@ def layer_scores(
 
 def layer_selections(network: Network, parameters: Parameters, inputs: ModelInputs) -> dict[int, Selections]:
     """Returns the key tiles that the sparse layers read for the first sample, by layer."""
-    sparse, _ = network.densities(parameters.sparsity)
+    sparse, _ = network.densities(parameters.pattern)
     return visit(network, parameters, inputs, np.flatnonzero(sparse).tolist(), _selections)
 
 

@@ -4,36 +4,33 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import BackendError, fp8
-from pallas_kernels.dense import dense_backend
 from pallas_kernels.shapes import Array, Bool, Float, Int
-from pallas_kernels.tiles import TILE, count_runs
+from pallas_kernels.tiles import TILE
+from sparsereel.attention import Dense
 from sparsereel.config.run import RunConfig
 from sparsereel.engine import programs
+from sparsereel.engine.backends import choose_backends
 from sparsereel.engine.backward import ForwardPass, GradientConsumer, backward_pass
 from sparsereel.engine.first_frame import predicted_tokens, with_first_frame_pinned
 from sparsereel.engine.layout import Layout, lay_out
-from sparsereel.engine.programs import BlockInputs, LayerReport, LayerSpec, PredictorSpec, Routing, ShardedModel
-from sparsereel.errors import InputError
+from sparsereel.engine.programs import BlockInputs, LayerReport, LayerSpec, Moment, PredictorSpec, Routing, ShardedModel
 from sparsereel.model.blocks import ModelInputs, Positions
 from sparsereel.model.parts import Parts, Tree
 from sparsereel.offload.host import to_device, to_host
 from sparsereel.offload.prefetcher import LayerPrefetcher
 from sparsereel.parallel.mesh import DeviceMesh
 from sparsereel.parallel.plan import ParallelPlan
-from sparsereel.planning.remat import with_remat_here
 from sparsereel.planning.resources import make_planner, make_sampling_planner
-from sparsereel.sparsity.attention import count_slots, sparse_backend
-from sparsereel.sparsity.dispatcher import Dispatcher
+from sparsereel.sparsity.attention import count_slots
+from sparsereel.sparsity.pattern import NO_PATTERN, Pattern
 from sparsereel.sparsity.rules import Weights
-from sparsereel.sparsity.stages import SparsityState, Stages
 
 _logger = logging.getLogger(__name__)
 
@@ -42,15 +39,16 @@ class Parameters(NamedTuple):
     """Holds everything that decides the network's output."""
 
     weights: Parts[Tree]
-    predictors: list[Weights] | None  # None without DSV layers, like `sparsity`
-    sparsity: SparsityState | None
+    predictors: Sequence[Weights] = ()  # of the DSV layers
+    pattern: Pattern = NO_PATTERN
     plan: ParallelPlan | None = None
+    step: int = 0  # of training, or 0 for weights that come from no run
 
     def all_dense(self) -> "Parameters":
-        """Returns the parameters under which DSV's layers read every key."""
-        if self.sparsity is None:
-            return self
-        return self._replace(sparsity=self.sparsity._replace(sparse=np.zeros_like(self.sparsity.sparse)))
+        return self._replace(pattern=self.pattern.all_dense())
+
+    def only_dsv_dense(self) -> "Parameters":
+        return self._replace(pattern=self.pattern.keeping(False))
 
 
 class Reports(NamedTuple):
@@ -79,37 +77,21 @@ class Network:
     """Runs a config's model, at one video size, on its mesh. Making one checks the backends, and compiles nothing."""
 
     def __init__(self, config: RunConfig, mesh: DeviceMesh | None = None, *, training: bool = True) -> None:
+        """For training, resolve any `model.remat=auto` first, or the blocks will keep only their inputs."""
         config.check_attention()
-        if config.model.fp8 and (reason := fp8.unsupported_device_reason()):
-            raise InputError(f"model.fp8 cannot run here: {reason}")
-        self.config, self.tokens, granule = config, math.prod(config.grid), config.sparsity.granule
+        self.config = config
+        self.tokens = math.prod(config.grid)
+        self.predicted_layers = config.predicted_layers
         self.mesh = mesh or DeviceMesh.create(config.mesh, self.tokens)
-        # The estimates of memory and time take this config, in which `model.remat=auto` is resolved.
-        self.resolved = with_remat_here(config, self.mesh) if training else config
-        self.planner = make_planner(self.resolved) if training else make_sampling_planner(config)
+        self.planner = make_planner(config) if training else make_sampling_planner(config)
+        self.backends = choose_backends(config, self.planner.work.samples)
+        self.dispatcher = self.backends.dispatcher
         # Remat is each layer's own, so it stays out of the key under which all the layers are compiled.
         model = dataclasses.replace(config.model.computation, remat="auto")
         self.model = ShardedModel(model, self.mesh, config.lora)
-        self._remat = self.resolved.remat
-        self.predicted_layers = config.predicted_layers
-        # A device's share under head-wise parallelism. Under other splits the operators check their own sizes.
-        heads = count_runs(model.heads, config.mesh.context)
-        q = jax.ShapeDtypeStruct((self.planner.work.samples, self.tokens, heads, model.head_dim), model.dtype)
-        try:
-            self.sparse_backend = sparse_backend(
-                config.attention.backend, q, config.selection_rank, granule, config.sparsity.density or 1
-            )
-            self.backends = {kind: kind.backend(config.attention, q, config.grid) for kind in config.attention_kinds}
-        except BackendError as error:
-            raise InputError(f"attention.backend: {error}") from error
-        self.dense_backend = dense_backend(model.head_dim, q.dtype)
-        # Beside XLA's slow attention, the first-order term costs next to nothing.
-        pooling = config.pooled_keys_cost + config.first_order_cost * (self.sparse_backend != "xla")
-        dispatcher = Dispatcher.create(
-            self.sparse_backend, self.dense_backend, self.tokens, config.sparsity.break_even, pooling
-        )
-        self.stages = Stages(config.sparsity, dispatcher, count_runs(self.tokens, granule))
-        self._own_density = np.array([layer.kind.density(config.grid) for layer in config.layers], float)
+        self._remat = config.remat
+        self._reads_grid = list(map(config.reads_grid, range(model.layers)))
+        self._kinds_density = np.array([layer.density(config.grid) for layer in config.layers])
         self._lay_out = functools.lru_cache(1)(functools.partial(lay_out, self.mesh, config.grid, model.head_dim))
 
     @functools.cached_property
@@ -117,22 +99,27 @@ class Network:
         """The network that runs this one's frozen weights by themselves, with dense attention."""
         return Network(self.config.for_teacher, self.mesh, training=False)
 
-    def predict(
-        self, parameters: Parameters, inputs: ModelInputs, *, phase: Array | None = None, profile: bool = False
-    ) -> tuple[Float[Array, "B N P"], Reports]:
-        """Runs the model forward alone. `phase` and `profile` are as in `vjp`."""
-        forward, reports = self.forward(parameters, inputs, programs.block, phase, profile)
+    def predict(self, parameters: Parameters, inputs: ModelInputs) -> tuple[Float[Array, "B N P"], Reports]:
+        """Runs the model forward alone."""
+        forward, reports = self.forward(parameters, inputs, programs.block)
         return self.finish(forward), reports
 
     def vjp(
-        self, parameters: Parameters, inputs: ModelInputs, *, phase: Array | None = None, profile: bool = False
+        self,
+        parameters: Parameters,
+        inputs: ModelInputs,
+        *,
+        offset: Array | None = None,
+        profile: bool = False,
+        is_frozen: bool = False,
     ) -> tuple[Float[Array, "B N P"], Backward, Reports]:
         """Runs the model forward, and returns its prediction, its backward pass and its reports, like `jax.vjp`.
 
-        With a `phase` in [0, 1), which picks a sample of the queries, the reports hold the predictors' gradients. With
-        `profile` they also hold a profile of each DSV layer's attention.
+        With an `offset` in [0, 1), which picks a sample of the queries, the reports hold the predictors' gradients.
+        With `profile` they also hold a profile of each DSV layer. A frozen model keeps nothing for a backward pass.
         """
-        forward, reports = self.forward(parameters, inputs, programs.block_forward, phase, profile)
+        run_block = programs.block if is_frozen else programs.block_forward
+        forward, reports = self.forward(parameters, inputs, run_block, offset, profile)
         return self.finish(forward), Backward(self, forward), reports
 
     def forward(
@@ -140,7 +127,7 @@ class Network:
         parameters: Parameters,
         inputs: ModelInputs,
         run_block: RunBlock,
-        phase: Array | None = None,
+        offset: Array | None = None,
         profile: bool = False,
     ) -> tuple[ForwardPass, Reports]:
         """Runs the stem, and then `run_block` on each layer. It starts over until no exchange of keys overflows."""
@@ -151,11 +138,11 @@ class Network:
         inputs = layout.entering(with_first_frame_pinned(inputs, self.config.grid, self.model.config.patch))
         placement, rotary = layout.placement, layout.rotary
         index = None if inputs.timestep_index is None else programs.placed(self.model, inputs.timestep_index, placement)
-        reads_words = self.model.config.vocabulary and any(kind.reads_words for kind in self.config.attention_kinds)
-        positions = Positions(rotary, index, inputs.conditions.per_sample["text"] if reads_words else None)
+        positions = Positions(rotary, index)
         while True:
             kept, reports, prefetcher = [], [], LayerPrefetcher(offload)
-            specs, routings = zip(*(self.layer(parameters, n, phase) for n in range(len(weights.blocks))), strict=True)
+            layers = (self.layer(parameters, n, offset, inputs) for n in range(len(weights.blocks)))
+            specs, routings = zip(*layers, strict=True)
             arriving = prefetcher.prefetch([weights.stem, *zip(weights.blocks, routings, strict=True)])
             x, embeddings = prefetcher.track(programs.stem(self.model, next(arriving), inputs, placement))
             for spec, (block, routing) in zip(specs, arriving, strict=True):
@@ -187,70 +174,65 @@ class Network:
         """Returns the tokens whose prediction counts, or None for all. Those of a pinned first frame do not."""
         return predicted_tokens(inputs, self.config.grid)
 
-    def layer(self, parameters: Parameters, layer: int, phase: Array | None = None) -> tuple[LayerSpec, Routing]:
+    def layer(
+        self, parameters: Parameters, layer: int, offset: Array | None = None, inputs: ModelInputs | None = None
+    ) -> tuple[LayerSpec, Routing]:
         """Returns what is static about a block under these parameters, and the data that routes its attention."""
-        config, attention, parallel = self.config, self.config.layers[layer], parameters.plan
-        grid = config.grid if config.reads_grid(layer) else None
-        spec = LayerSpec(self.model, attention, grid, config.attention.backend, config.attention.deterministic)
-        spec = spec._replace(remat=self._remat[layer])
+        config, pattern, parallel = self.config, parameters.pattern, parameters.plan
+        attention = config.layers[layer]
+        spec = LayerSpec(
+            self.model,
+            attention,
+            config.grid if self._reads_grid[layer] else None,
+            config.attention.backend,
+            config.attention.deterministic,
+            remat=self._remat[layer],
+            is_replaced=pattern.replaces_kinds and not (attention.kind.predicts or type(attention.kind) is Dense),
+        )
         routing = Routing(placement=self.layout(parameters).placement)
+        if inputs is not None and not attention.is_packaged:
+            routing = routing._replace(moment=Moment.of(inputs, layer, parameters.step or config.steps))
         if parallel is not None and attention.kind.uses_exchange:
             spec = spec._replace(split=parallel.layers[layer].split)
             routing = routing._replace(head_places=np.array(parallel.layers[layer].head_places, np.int32))
-        if parameters.predictors is None or parameters.sparsity is None or not attention.kind.predicts:
+        if not attention.kind.predicts:
             return spec, routing
-        own, granule, rule = self.predicted_layers.index(layer), config.sparsity.granule, config.selection_rule
-        budgets = self.stages.granules_read(parameters.sparsity)[own]
+        number, granule, rule = self.predicted_layers.index(layer), config.sparsity.granule, config.selection_rule
+        budgets = pattern.budgets[number]
         spec = spec._replace(predictor=PredictorSpec(rule, granule, config.predictor.tiles, config.predictor.queries))
         # Without cuDNN, dense attention is the sparse operator on every tile, so one compiled block serves both.
-        is_same = (
-            parallel is None and self.dense_backend == self.sparse_backend and granule == TILE and rule.fills_budgets
-        )
-        if parameters.sparsity.sparse[own] or is_same:
-            spec = spec._replace(sparse=config.sparse_options(count_slots(self.stages.granules, int(budgets.max()))))
-        return spec, routing._replace(predictor=parameters.predictors[own], budgets=budgets, phase=phase)
+        is_same = parallel is None and self.backends.dense == self.backends.sparse and granule == TILE
+        if pattern.is_sparse[number] or (is_same and rule.fills_budgets):
+            spec = spec._replace(sparse=config.sparse_options(count_slots(pattern.granules, int(budgets.max()))))
+        return spec, routing._replace(predictor=parameters.predictors[number], budgets=budgets, offset=offset)
 
     def layout(self, parameters: Parameters) -> Layout:
         plan = parameters.plan
-        return self._lay_out(None if plan is None else plan.placement, self.tile_stretch(parameters))
+        return self._lay_out(None if plan is None else plan.placement, parameters.pattern.stretch)
 
-    def tile_stretch(self, parameters: Parameters) -> int:
-        """Returns how many times as long in frames as in rows or columns the layers' tiles are."""
-        stretch = None if parameters.sparsity is None else parameters.sparsity.tile_stretch
-        return int(stretch) if stretch and self.config.can_stretch_tiles else 1
-
-    def densities(
-        self, sparsity: SparsityState | None
-    ) -> tuple[Bool[np.ndarray, " layers"], Float[np.ndarray, "layers H"]]:
+    def densities(self, pattern: Pattern) -> tuple[Bool[np.ndarray, " layers"], Float[np.ndarray, "layers H"]]:
         """Returns which layers the planner shares out as sparse ones, and each head's budget as a density."""
         model = self.model.config
         sparse, density = np.zeros(model.layers, bool), np.ones((model.layers, model.heads))
-        if sparsity is not None:
-            sparse[self.predicted_layers] = sparsity.sparse
-            density[self.predicted_layers] = self.stages.granules_read(sparsity) / self.stages.granules
+        sparse[self.predicted_layers] = pattern.is_sparse
+        density[self.predicted_layers] = pattern.density
         return sparse & [layer.kind.uses_exchange for layer in self.config.layers], density
 
-    def layer_density(self, sparsity: SparsityState | None) -> Float[np.ndarray, " layers"]:
+    def layer_density(self, pattern: Pattern) -> Float[np.ndarray, " layers"]:
         """Returns the share of the keys that each layer reads, under any kind, if its lists fill their budgets."""
-        density = self._own_density.copy()
-        if sparsity is not None:
-            density[self.predicted_layers] = self.stages.layer_density(sparsity)
+        density = np.where(pattern.replaces_kinds, 1.0, self._kinds_density)
+        density[self.predicted_layers] = pattern.density.mean(axis=1)
         return density
 
     def needs_plan(self, parameters: Parameters) -> bool:
-        sparse, _ = self.densities(parameters.sparsity)
+        sparse, _ = self.densities(parameters.pattern)
         return self.config.mesh.context > 1 and not self.planner.applies(parameters.plan, sparse)
 
     def with_worst_case_plan(self, parameters: Parameters) -> Parameters:
         """Returns the parameters under a plan that needs no recording and cannot overflow."""
         if self.config.mesh.context == 1:
             return parameters._replace(plan=None)
-        return parameters._replace(plan=self.planner.worst_case_plan(*self.densities(parameters.sparsity)))
-
-    def resized(self, parameters: Parameters) -> Parameters:
-        """Rescales budgets that were learned at another video size to this network's size."""
-        sparsity = None if parameters.sparsity is None else self.stages.resized(parameters.sparsity)
-        return parameters._replace(sparsity=sparsity, plan=None)
+        return parameters._replace(plan=self.planner.worst_case_plan(*self.densities(parameters.pattern)))
 
     def fill_mesh(self, inputs: ModelInputs) -> ModelInputs:
         """Repeats samples until the data axis divides them."""

@@ -22,9 +22,9 @@ from sparsereel.engine.precision import cast_matrices
 from sparsereel.geometry.token_order import Grid
 from sparsereel.model import ModelConfig
 from sparsereel.model.blocks import Block, Embeddings, ModelInputs, OutputLayer, Positions, Stem, TimestepIndex
-from sparsereel.model.layers import HIDDEN, PROJECTION
 from sparsereel.model.lora import NO_LORA, LoraConfig, is_adapted, split_frozen, with_frozen_base
 from sparsereel.model.parts import Tree, bind
+from sparsereel.model.remat import REMAT_POLICIES
 from sparsereel.parallel.attention import ParallelAttention
 from sparsereel.parallel.mesh import BY_SAMPLE, BY_SAMPLE_AND_TOKEN, BY_TOKEN, SHARED, DeviceMesh
 from sparsereel.parallel.mesh_shards import TileShard
@@ -32,28 +32,15 @@ from sparsereel.parallel.plan import Split
 from sparsereel.sparsity import AttentionInputs, SelectionContext, SelectionRule, SparsityConfig
 from sparsereel.sparsity.attention import SparseOptions, saves_attention, saves_selection
 from sparsereel.sparsity.lists import ListCheck
+from sparsereel.sparsity.measured import Profile
 from sparsereel.sparsity.predictor import Predictor, PredictorGradients
 from sparsereel.sparsity.profiler import profile_attention
 from sparsereel.sparsity.rules import Weights
 from sparsereel.sparsity.shard import Shard
-from sparsereel.sparsity.stages import Profile
 
 type Placement = Int[Array, " tiles"] | None
 type Tokens = Float[Array, "B N W"]
 
-
-def _saves_products(*names: str) -> Callable[..., bool]:
-    policies = jax.checkpoint_policies
-    return policies.save_from_both_policies(saves_attention, policies.save_only_these_names(*names))
-
-
-# What each `model.remat` keeps for the backward pass, besides a block's input.
-_REMAT_POLICIES = {
-    "inputs": saves_selection,
-    "attention": saves_attention,
-    "projections": _saves_products(PROJECTION),
-    "products": _saves_products(PROJECTION, HIDDEN),
-}
 
 _program = functools.partial(jax.jit, static_argnums=0)
 
@@ -87,6 +74,7 @@ class LayerSpec(NamedTuple):
     sparse: SparseOptions | None = None  # None in a DSV layer that attends densely, and under the other kinds
     split: Split | None = None  # how the planner shares the layer out, under context parallelism
     remat: str = "inputs"
+    is_replaced: bool = False  # whether dense attention runs in the place of the layer's kind
 
 
 class BlockInputs(NamedTuple):
@@ -94,6 +82,22 @@ class BlockInputs(NamedTuple):
     x: Tokens
     embeddings: Embeddings
     positions: Positions
+
+
+class Moment(NamedTuple):
+    """Holds what a kind of one's own is told of where it runs. `LayerContext` describes the fields."""
+
+    layer: np.int32
+    step: np.int32
+    timesteps: Float[Array, " B"]
+    words: Int[Array, "B L"] | None
+
+    @classmethod
+    def of(cls, inputs: ModelInputs, layer: int, step: int) -> "Moment":
+        timesteps, text = jnp.asarray(inputs.timesteps), inputs.conditions.per_sample["text"]
+        timesteps = timesteps.max(axis=1) if timesteps.ndim == 2 else timesteps  # A pinned frame's is 0.
+        by_sample = jnp.broadcast_to(timesteps, len(inputs.tokens))
+        return cls(np.int32(layer), np.int32(step), by_sample, text if text.ndim == 2 else None)
 
 
 class Routing(NamedTuple):
@@ -104,7 +108,8 @@ class Routing(NamedTuple):
     predictor: Weights | None = None
     budgets: Int[np.ndarray, " H"] | None = None
     # It picks the queries that the predictor learns from. With None the predictor does not learn.
-    phase: Float[Array, ""] | None = None
+    offset: Float[Array, ""] | None = None
+    moment: Moment | None = None  # The packaged kinds have no use for it.
 
 
 class LayerReport(NamedTuple):
@@ -113,6 +118,8 @@ class LayerReport(NamedTuple):
     predictor: PredictorGradients | None = None
     lists: ListCheck | None = None  # under a rule whose lists need not fill its budgets
     demand: Int[Array, " capacities"] | None = None  # on the split's capacities, if it has any
+    scalars: dict[str, Float[Array, ""]] | None = None  # that its kind has logged
+    loss: Float[Array, ""] | None = None  # that its kind has added
     profile: Profile | None = None
 
 
@@ -158,10 +165,16 @@ def block_forward(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tup
     """Runs a block, and also returns the activations that `block_backward` needs besides `inputs`."""
     run = on_shards(_run_block, spec, routing, (BY_SAMPLE_AND_TOKEN, SHARED))
     # The two passes are separate programs, so XLA cannot merge the recomputation away and needs no barrier.
-    run = jax.checkpoint(run, policy=_REMAT_POLICIES[spec.remat], prevent_cse=False)
+    run = jax.checkpoint(run, policy=_checkpoint_policy(spec.remat), prevent_cse=False)
+
+    def with_loss(*inputs: Any) -> tuple[tuple[Tokens, Array | None], LayerReport]:
+        y, report = run(*inputs)
+        return (y, report.loss), report
+
     # Returning the inputs among the activations would copy them, weights and all.
-    y, activations, report = jax.vjp(run, *inputs, has_aux=True, saveable_args=False, in_nzs=(True, True, True, False))
-    return y, activations, report
+    differentiate: Any = functools.partial(jax.vjp, has_aux=True, saveable_args=False, in_nzs=(True, True, True, False))
+    (y, loss), pullback, report = differentiate(with_loss, *inputs)
+    return y, (pullback, jax.tree.map(jnp.ones_like, loss)), report
 
 
 @functools.partial(jax.jit, donate_argnames="d_y")
@@ -169,7 +182,8 @@ def block_backward(
     inputs: BlockInputs, activations: Any, d_y: Tokens, d_embeddings: Embeddings
 ) -> tuple[Tree, Tokens, Embeddings]:
     """Returns the gradients of the weights and of x, and `d_embeddings` with this block's share added."""
-    d_weights, d_x, share, _ = dataclasses.replace(activations, args_res=list(inputs))(d_y)
+    pullback, d_loss = activations
+    d_weights, d_x, share, _ = dataclasses.replace(pullback, args_res=list(inputs))((d_y, d_loss))
     if is_adapted(inputs.weights):  # the frozen gradients are never computed, since nothing uses them
         return cast_matrices(split_frozen(d_weights)[0], d_x.dtype), d_x, d_embeddings
     return cast_matrices(d_weights, d_x.dtype), d_x, jax.tree.map(jnp.add, d_embeddings, share)
@@ -177,14 +191,14 @@ def block_backward(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def block_profile(spec: LayerSpec, sparsity: SparsityConfig, inputs: BlockInputs, routing: Routing) -> Profile:
-    """Measures the attention of a DSV layer, on the queries that `routing.phase` picks."""
+    """Measures the attention of a DSV layer, on the queries that `routing.offset` picks."""
 
-    def profile(block: Block, inputs: AttentionInputs, context: LayerContext, phase: Array) -> Profile:
+    def profile(block: Block, inputs: AttentionInputs, context: LayerContext, offset: Array) -> Profile:
         assert context.predictor is not None
-        return profile_attention(context.predictor, inputs, phase, sparsity)
+        return profile_attention(context.predictor, inputs, offset, sparsity)
 
     with jax.named_scope("profile_attention"):
-        return inspect_block(spec, profile, inputs, routing, routing.phase, results=SHARED)
+        return inspect_block(spec, profile, inputs, routing, routing.offset, results=SHARED)
 
 
 @_program
@@ -220,7 +234,7 @@ def inspect_block(
     def run(spec: LayerSpec, shard: Shard, data: tuple[Any, ...], weights: Tree, *arguments: Any) -> Any:
         routing, *shared = data
         block = _bind_block(spec, weights)
-        context = _context(spec, shard, routing, positions=arguments[-1])
+        context = _context(spec, shard, routing)
         return measure(block, block.attention_inputs(*arguments)[0], context, *shared)
 
     return on_shards(run, spec, routing, results, (routing, *shared))(*inputs)
@@ -230,7 +244,7 @@ def on_shards(
     function: Callable[..., Any], spec: LayerSpec, routing: Routing, results: Any, shared: Any = None
 ) -> Callable[..., Any]:
     """Returns `function(spec, shard, shared, *block inputs)` as a function of a block's inputs on the whole mesh."""
-    specs = BY_SAMPLE_AND_TOKEN, BY_SAMPLE, Positions(BY_TOKEN, BY_SAMPLE_AND_TOKEN, BY_SAMPLE)  # type: ignore[arg-type]
+    specs = BY_SAMPLE_AND_TOKEN, BY_SAMPLE, Positions(BY_TOKEN, BY_SAMPLE_AND_TOKEN)  # type: ignore[arg-type]
     return spec.model.mesh.mapped(
         functools.partial(function, spec), routing.placement, shared or routing, specs, results
     )
@@ -247,21 +261,30 @@ def _run_block(
 ) -> tuple[Tokens, LayerReport]:
     if spec.model.lora.rank:  # so that the kernels sum no gradient that would be dropped
         weights, embeddings = with_frozen_base(weights), jax.lax.stop_gradient(embeddings)
-    context = _context(spec, shard, routing, positions)
+    context = _context(spec, shard, routing)
     y, inputs = _bind_block(spec, weights)(x, embeddings, positions, context)
     gradients = None
-    if spec.predictor and context.predictor and routing.phase is not None:
+    if spec.predictor and context.predictor and routing.offset is not None:
         with jax.named_scope("train_predictor"):
             sample = spec.predictor.sampled_tiles, spec.predictor.sampled_queries
-            gradients = context.predictor.gradients(inputs, routing.phase, *sample)
-    return y, LayerReport(gradients, shard.mean(context.report.lists), context.report.demand)
+            gradients = context.predictor.gradients(inputs, routing.offset, *sample)
+    report = context.report
+    scalars, loss = shard.mean(jax.tree.map(jnp.float32, (report.scalars, report.loss)))
+    return y, LayerReport(gradients, shard.mean(report.lists), report.demand, scalars, loss)
+
+
+@functools.cache
+def _checkpoint_policy(name: str) -> Callable[..., bool]:
+    remat, policies = REMAT_POLICIES[name], jax.checkpoint_policies
+    attention = saves_attention if remat.keeps_attention else saves_selection
+    return policies.save_from_both_policies(attention, policies.save_only_these_names(*remat.matmuls))
 
 
 def _bind_block(spec: LayerSpec, weights: Tree) -> Block:
     return bind(Block, spec.model.config, weights, spec.attention, spec.model.lora)
 
 
-def _context(spec: LayerSpec, shard: Shard, routing: Routing, positions: Positions) -> LayerContext:
+def _context(spec: LayerSpec, shard: Shard, routing: Routing) -> LayerContext:
     predictor = exchange = None
     if spec.predictor is not None and routing.predictor is not None:
         granule = spec.predictor.granule
@@ -277,11 +300,16 @@ def _context(spec: LayerSpec, shard: Shard, routing: Routing, positions: Positio
     if spec.split is not None:
         assert isinstance(shard, TileShard)
         exchange = ParallelAttention.create(shard, spec.split, jnp.asarray(routing.head_places))
+    told: dict[str, Any] = {}
+    if moment := routing.moment:
+        timesteps, words = jax.tree.map(shard.own_samples, (moment.timesteps, moment.words))
+        told = moment._replace(timesteps=timesteps, words=words)._asdict()
     return LayerContext(
+        **told,
         grid=spec.grid,  # type: ignore[arg-type]
         kernel_options={"backend": spec.backend, "deterministic": spec.deterministic},
         shard=shard,
-        words=positions.words,
+        is_replaced=spec.is_replaced,
         predictor=predictor,
         sparse=spec.sparse,
         exchange=exchange,

@@ -15,11 +15,11 @@ _logger = logging.getLogger(__name__)
 
 def replan(network: Network, parameters: Parameters, inputs: ModelInputs) -> ParallelPlan:
     """Returns a new plan for context parallelism. That costs a forward pass if any layer is sparse."""
-    sparse, density = network.densities(parameters.sparsity)
+    sparse, density = network.densities(parameters.pattern)
     recorded = layer_selections(network, parameters, inputs) if sparse.any() else {}
 
     def decide() -> dict[str, Any]:
-        plan, costs = network.planner.plan(sparse, density, recorded, parameters.plan, network.tile_stretch(parameters))
+        plan, costs = network.planner.plan(sparse, density, recorded, parameters.plan, parameters.pattern.stretch)
         if not network.planner.fits(costs):
             _logger.warning("by the memory model, no split fits cluster.memory_gb: `sparsereel plan` has the figures")
         return plan.to_json()

@@ -15,9 +15,10 @@ from sparsereel.model import lora
 from sparsereel.model.parts import Parts, Tree, draw_weights
 from sparsereel.offload import host
 from sparsereel.parallel.plan import ParallelPlan
+from sparsereel.sparsity.measured import Measured
+from sparsereel.sparsity.pattern import Pattern
 from sparsereel.sparsity.predictor import init_predictor
 from sparsereel.sparsity.rules import Weights
-from sparsereel.sparsity.stages import SparsityState
 
 
 @jax.tree_util.register_dataclass
@@ -35,8 +36,8 @@ class TrainState(NamedTuple):
 
     step: int  # steps done
     model: Parts[WeightsAndMoments]  # under LoRA, the adapters and local parts alone
-    predictors: list[WeightsAndMoments] | None  # None without DSV layers, like `sparsity`
-    sparsity: SparsityState | None
+    predictors: list[WeightsAndMoments]  # of the DSV layers
+    measured: Measured
     plan: ParallelPlan | None = None  # None without context parallelism, and before its first step
     gradient_norm: float = 0.0  # that of the last step that had a finite one
     skipped: int = 0  # steps whose loss or gradients were not finite
@@ -45,22 +46,22 @@ class TrainState(NamedTuple):
     base: Base | None = None
     bucket_plans: dict[str, ParallelPlan] | None = None  # for videos of other sizes than the config's
 
-    def parameters(self, *, averaged: bool = False) -> Parameters:
+    def parameters(self, pattern: Pattern, *, averaged: bool = False) -> Parameters:
         """Returns what a forward pass needs. With `averaged`, the weights are their moving average, if one is kept."""
         weights = self.working.flat() if self.working else [part.weights for part in self.model.flat()]
         if averaged and self.model.stem.average is not None:
             weights = [part.average for part in self.model.flat()]
         if self.base:  # a teacher's copy is hidden by the trained weights, which have all the same names
             weights = list(map(lora.joined, self.base.weights.flat(), weights))
-        predictors = None if self.predictors is None else [predictor.weights for predictor in self.predictors]
-        return Parameters(Parts.of(weights), predictors, self.sparsity, self.plan)
+        predictors = [predictor.weights for predictor in self.predictors]
+        return Parameters(Parts.of(weights), predictors, pattern, self.plan, self.step)
 
 
 def initial_state(
     network: Network,
     weights: Parts[Tree] | Iterator[Tree] | None = None,
     digest: str = "",
-    stored_predictors: tuple[list[Weights], SparsityState] | None = None,
+    stored_predictors: tuple[list[Weights], Measured] | None = None,
 ) -> TrainState:
     """Returns a fresh state, with random weights and predictors unless some are given.
 
@@ -83,15 +84,13 @@ def initial_state(
             copy = jax.tree.map(jnp.copy, host.to_device(lora.split_frozen(part)[1]))
             frozen.append(_freeze(network, number, copy, is_saved=not digest))
         parts.append(_start_part(network, part))
-    predictor_weights, sparsity = stored_predictors or (new_predictors(config, predictor_key), _start_sparsity(network))
-    if stored_predictors and sparsity is not None:
-        sparsity = network.stages.inherited(sparsity)
-    predictors = list(map(start_predictor, predictor_weights)) or None
-    predictors = mesh.replicate(predictors)
+    predictor_weights, inherited = stored_predictors or (new_predictors(config, predictor_key), None)
+    predictors = mesh.replicate(list(map(start_predictor, predictor_weights)))
     if config.offload.active:
         predictors = jax.device_put(predictors, mesh.sharding())  # as after a step, or the next would compile again
     base = Base(Parts.of(frozen), digest) if frozen else None
-    return with_working_copy(config, TrainState(0, Parts.of(parts), predictors, sparsity, base=base))
+    state = TrainState(0, Parts.of(parts), predictors, config.schedule.start(inherited), base=base)
+    return with_working_copy(config, state)
 
 
 def frozen_weights(network: Network, parts: Iterable[Tree]) -> Parts[Tree]:
@@ -116,7 +115,7 @@ def abstract_state(network: Network, *, with_moments: bool = True) -> TrainState
     """
     config, mesh = network.config, network.mesh
 
-    def start() -> tuple[list[WeightsAndMoments], list[Tree], list[WeightsAndMoments] | None]:
+    def start() -> tuple[list[WeightsAndMoments], list[Tree], list[WeightsAndMoments]]:
         key, frozen = jax.random.key(0), []
         parts = list(draw_weights(config.model, key, config.layers, config.lora))
         predictors = new_predictors(config, key)
@@ -126,9 +125,9 @@ def abstract_state(network: Network, *, with_moments: bool = True) -> TrainState
             parts = trained if config.lora.rank else parts
         if with_moments:
             model = [start_weights(config.update_rule, part) for part in parts]
-            return model, frozen, list(map(start_predictor, predictors)) or None
+            return model, frozen, list(map(start_predictor, predictors))
         model = [WeightsAndMoments(cast_matrices(part, config.optimizer.matrix_dtype), None, None) for part in parts]
-        return model, frozen, [WeightsAndMoments(own, None, None) for own in predictors] or None
+        return model, frozen, [WeightsAndMoments(own, None, None) for own in predictors]
 
     def place(parts: list[Tree], on_host: bool) -> Parts[Tree]:
         parts = jax.tree.map(lambda x: x.update(sharding=mesh.weight_sharding(x)), parts)
@@ -137,7 +136,7 @@ def abstract_state(network: Network, *, with_moments: bool = True) -> TrainState
     parts, frozen, predictors = jax.eval_shape(start)
     predictors = jax.tree.map(lambda x: x.update(sharding=mesh.sharding()), predictors)
     base = Base(place(frozen, config.offload.streams)) if frozen else None
-    return TrainState(0, place(parts, config.offload.active), predictors, _start_sparsity(network), base=base)
+    return TrainState(0, place(parts, config.offload.active), predictors, config.schedule.start(), base=base)
 
 
 def with_working_copy(config: RunConfig, state: TrainState) -> TrainState:
@@ -183,11 +182,6 @@ def new_predictors(config: RunConfig, key: jax.Array) -> list[Weights]:
         return []
     keys = jax.random.split(key, len(config.predicted_layers))
     return [init_predictor(config.selection_rule, key, config.model.heads, config.model.head_dim) for key in keys]
-
-
-def _start_sparsity(network: Network) -> SparsityState | None:
-    layers = len(network.predicted_layers)
-    return network.stages.initial_state(layers, network.config.model.heads) if layers else None
 
 
 _cast_matrices = jax.jit(cast_matrices, static_argnums=1)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from sparsereel.data.video.decoding import frame_rate
 from sparsereel.data.video.media_files import animation_format, is_hidden, is_video_name
@@ -22,6 +21,7 @@ from sparsereel.evaluation.motion import motion
 from sparsereel.evaluation.pixel_measures import Video, psnr, seams, ssim
 from sparsereel.files import PARTIAL_PREFIX
 from sparsereel.ownership import is_our_video
+from sparsereel.progress_bars import progress_bar
 
 _logger = logging.getLogger(__name__)
 MOST_FRAMES, TOKEN_SIZE = 129, 16  # Wan's longest videos fit, and its tokens are 16 or 32 pixels wide
@@ -201,4 +201,4 @@ def _for_json(figures: dict[str, float]) -> dict[str, Any]:
 
 
 def _progress(files: Sequence[Path]) -> Iterator[Path]:
-    return iter(tqdm(files, desc="measuring", unit="video", delay=1, leave=False))
+    return iter(progress_bar(files, desc="measuring", unit="video"))

@@ -60,7 +60,6 @@ class Positions(NamedTuple):
 
     rotary: Rotary
     timestep_index: TimestepIndex = None
-    words: Int[Array, "B L"] | None = None  # the captions, if an attention kind reads them
 
 
 class AttentionBuilder(Protocol):

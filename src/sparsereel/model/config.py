@@ -4,9 +4,9 @@ import dataclasses
 import math
 
 from sparsereel.errors import InputError, require_at_least, require_between, require_one_of, require_positive
+from sparsereel.model.remat import REMAT_POLICIES
 from sparsereel.settings import AT_ANY_TIME, ON_RESUMING, ON_SAMPLING, setting
 
-REMAT_POLICIES = ("inputs", "attention", "projections", "products")  # each keeps more than the last
 EXPERTS = ("high", "low")  # named for their noise levels, in the order in which sampling needs them
 _STRIDE_OF_5B = (4, 16, 16)
 

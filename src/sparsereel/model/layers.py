@@ -17,10 +17,7 @@ from sparsereel.model import norms
 from sparsereel.model.config import ModelConfig
 from sparsereel.model.lora import LoraConfig
 from sparsereel.model.norms import Modulation, Operand, Tokens
-
-# Rematerialisation policies save activations by these names: those of the model's width, and the feed-forward's hidden.
-PROJECTION = "projection"
-HIDDEN = "hidden"
+from sparsereel.model.remat import HIDDEN, PROJECTION
 
 
 def linear(inputs: int, outputs: int, dtype: DTypeLike, rngs: nnx.Rngs, *, zero: bool = False) -> nnx.Linear:

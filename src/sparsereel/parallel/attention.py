@@ -26,7 +26,7 @@ from sparsereel.sparsity import first_order
 from sparsereel.sparsity.attention import SparseOptions
 from sparsereel.sparsity.lists import ListCheck, listed_mask
 from sparsereel.sparsity.predictor import Predictor, kept_for_backward
-from sparsereel.sparsity.rules import AttentionInputs, Lists, run_means, top_granules
+from sparsereel.sparsity.rules import AttentionInputs, Lists, top_granules
 
 type _Heads = Float[Array, "B N H D"]
 
@@ -66,13 +66,12 @@ class ParallelAttention(NamedTuple):
         out = self.heads.collect(out)
         if pooled is not None and options.dropped_keys == "first_order":
             shares = self.heads.collect(first_order.pooled_shares(q, lse, pooled, lengths)[..., None])[..., 0]
-            covariance = first_order.covariance(inputs.k, inputs.v, options.granule, self.shard)
-            out = first_order.with_correction(out, inputs.q, shares, covariance)
+            out = first_order.corrected(out, inputs.q, inputs.k, inputs.v, shares, options.granule, self.shard)
         return out, check, demand
 
     def _pooled_keys(self, inputs: AttentionInputs, lists: Lists, granule: int) -> PooledKeys:
         """Gathers the means of the whole video's granules, for the heads that this device holds."""
-        own_means = (run_means(x, granule, self.shard).astype(x.dtype) for x in (inputs.k, inputs.v))
+        own_means = (self.shard.run_means(x, granule).astype(x.dtype) for x in (inputs.k, inputs.v))
         k, v = (self._whole_video(self.heads.spread(x), granule) for x in own_means)
         return PooledKeys.of(k, v, run_lengths(self.shard.tokens, granule), Selection(*lists, key_counts=None))
 

@@ -30,7 +30,8 @@ class Workload:
     value_bytes: int
     rank: int
     granule: int = TILE
-    pooled_keys_cost: float = 0  # what pooled keys add to the time of each sparse head, or 0 without them
+    overhead: float = 0  # the density that would take as long as a sparse head's other work
+    pools_keys: bool = False
     keeps_output: bool = True  # attention's, from the forward pass; or else the backward pass computes it again
 
     @property
@@ -82,8 +83,8 @@ def layer_cost(
         speeds = 1e9 * np.where(near, cluster.link_gb_per_second, cluster.network_gb_per_second)
         return float((sent / speeds).sum(axis=0).max())
 
-    pooled_keys = work.pooled_keys_cost * sparse
-    means = 2 * _TRIPS / work.granule * bool(pooled_keys)  # of keys and of values
+    pools_keys = work.pools_keys and sparse
+    means = 2 * _TRIPS / work.granule * pools_keys  # of keys and of values
     to_each = (4 * _TRIPS + low_rank + means) * held / split.head_degree * tile_bytes
     peers = (np.arange(split.head_degree) + np.arange(1, split.head_degree)[:, None]) % split.head_degree
     sent, waiting = to_each * len(peers), seconds(to_each, ranks.T[peers], ranks.T)
@@ -95,7 +96,7 @@ def layer_cost(
     # cuDNN works through empty slots too.
     computing = flops * (loads.max() if sparse else split.head_slots) / (1e12 * cluster.attention_tflops)
     hidden = min(local_share * computing, _HIDDEN_AT_MOST * trading) if sparse else 0
-    computing += flops * pooled_keys * split.head_slots / (1e12 * cluster.attention_tflops)
+    computing += flops * work.overhead * sparse * split.head_slots / (1e12 * cluster.attention_tflops)
 
     if split.capacities:  # the remote keys and values, and their gradients. The buffers are gone by then
         keys = 4 * split.capacities[0] * split.head_slots
@@ -103,7 +104,7 @@ def layer_cost(
         keys = 0 if sparse or work.devices == 1 else 5 * tiles * split.head_slots
     lists = 4 * work.samples * held * list_slots
     # Each query tile has a float32 bias for each pooled key.
-    bias = 4 * work.samples * held * TILE * tiles / work.granule * bool(pooled_keys)
+    bias = 4 * work.samples * held * TILE * tiles / work.granule * pools_keys
     return Cost(
         seconds=computing + waiting + trading - hidden,
         imbalance=float(loads.max() / loads.mean()),

@@ -40,7 +40,7 @@ class DeviceMesh:
     def create(cls, config: MeshConfig, tokens: int, devices: Sequence[jax.Device] | None = None) -> "DeviceMesh":
         """Returns a mesh on which neighbouring devices share a video, to keep its exchanges within a node."""
         devices = devices or sorted(all_devices(), key=lambda device: (device.process_index, device.id))
-        _check_fits(config, devices)
+        check_fits(config, devices)
         if 1 < config.size < len(devices):
             _logger.warning("the mesh uses %d of the %d devices", config.size, len(devices))
         return cls(tokens, Mesh(np.array(devices[: config.size]).reshape(config.data, -1), (DATA, CONTEXT)))
@@ -136,7 +136,7 @@ def fits(size: int, devices: int) -> bool:
     return size == devices or (jax.process_count() == 1 and devices % size == 0)
 
 
-def _check_fits(config: MeshConfig, devices: Sequence[jax.Device]) -> None:
+def check_fits(config: MeshConfig, devices: Sequence[jax.Device]) -> None:
     count, processes = len(devices), jax.process_count()
     if fits(config.size, count):
         return

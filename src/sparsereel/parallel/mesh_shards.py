@@ -10,7 +10,7 @@ from jax import lax
 
 from pallas_kernels import TILE
 from pallas_kernels.shapes import Array, Int
-from pallas_kernels.tiles import count_runs, pad_to_multiple, split_runs
+from pallas_kernels.tiles import count_runs, pad_to_multiple, run_means, split_runs
 from sparsereel.parallel.groups import CONTEXT, DATA, Group, in_model_order, real_tokens
 from sparsereel.parallel.moves import move_rows
 from sparsereel.sparsity.shard import Shard
@@ -18,6 +18,9 @@ from sparsereel.sparsity.shard import Shard
 
 class SampleShard(Shard):
     """Stands for a device that holds some of the samples, each of them whole."""
+
+    def own_samples(self, x: Array) -> Array:
+        return x.reshape(lax.axis_size(DATA), -1, *x.shape[1:])[lax.axis_index(DATA)]
 
     def mean(self, tree: Any) -> Any:
         return lax.pmean(tree, (DATA, CONTEXT))
@@ -33,11 +36,14 @@ class TileShard(SampleShard):
     def length(self, x: Array, axis: int = 1) -> int:
         return self.tokens
 
-    def tile_lengths(self, x: Array) -> Int[Array, " tiles"]:
-        return real_tokens(self._tiles, self.tokens)
+    def run_lengths(self, x: Array, run: int = TILE) -> Int[Array, " runs"]:
+        return jnp.clip(real_tokens(self._tiles, self.tokens)[:, None] - jnp.arange(0, TILE, run), 0, run).ravel()
+
+    def run_means(self, x: Array, run: int) -> Array:
+        return run_means(x, run, self.run_lengths(x, run)[None])
 
     def mask(self, x: Array, fill: float, axis: int) -> Array:
-        real = (jnp.arange(TILE) < self.tile_lengths(x)[:, None]).ravel()
+        real = (jnp.arange(TILE) < self.run_lengths(x)[:, None]).ravel()
         return jnp.where(real.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)), x, fill)
 
     def part(self, x: Array, run: int = 1) -> Array:

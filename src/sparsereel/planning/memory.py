@@ -7,10 +7,8 @@ from pallas_kernels import TILE
 from sparsereel.parallel.costs import Cost, Workload
 from sparsereel.planning.storage import Storage
 
-# What each `model.remat` keeps of a block besides self-attention's results, in arrays of the model's and the
-# feed-forward's width. The first is the block's input, and the second cross-attention's output.
-_SAVED = {"inputs": (1, 0), "attention": (2, 0), "projections": (8, 0), "products": (8, 1)}
-_RECOMPUTED = (12, 2)  # the same, for what a block's backward pass holds at once, besides attention's arrays
+# A block's backward pass holds so many arrays of the model's and the feed-forward's width, besides attention's.
+_RECOMPUTED = (12, 2)
 _FORWARD = (8, 1)  # the same, for a forward pass that keeps nothing, with attention's arrays
 _DECODER_BYTES = 3.0e9  # torch's CUDA context, the VAE's weights, and one tile's activations
 _DECODED_COPIES = 5  # in float32: the overlapping tiles, their rows, the joined video, and its conversion to bytes
@@ -77,9 +75,9 @@ def pinned_memory(storage: Storage, work: Workload, attention: Sequence[Cost]) -
 
 def saved_activations(storage: Storage, work: Workload, attention: Sequence[Cost]) -> float:
     """Estimates the bytes that the forward pass keeps for the backward pass, in all the layers."""
-    blocks = sum(_arrays(storage, work, *_SAVED[policy]) for policy in storage.remat)
+    blocks = sum(_arrays(storage, work, policy.wide, policy.wider) for policy in storage.remat)
     if storage.keeps_last_product(work.samples):
-        blocks += _arrays(storage, work, sum(policy in ("projections", "products") for policy in storage.remat), 0)
+        blocks += _arrays(storage, work, sum(bool(policy.matmuls) for policy in storage.remat), 0)
     return blocks + sum(cost.saved_bytes for cost in attention)
 
 

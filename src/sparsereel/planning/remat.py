@@ -4,10 +4,11 @@ import collections
 import math
 import os
 
+import jax
+
 from sparsereel.config.run import RunConfig
-from sparsereel.model.config import REMAT_POLICIES
-from sparsereel.parallel.mesh import DeviceMesh
-from sparsereel.parallel.processes import barrier, largest_of_all
+from sparsereel.model.remat import REMAT_POLICIES
+from sparsereel.parallel.processes import all_devices, barrier, largest_of_all
 from sparsereel.planning.host import host_memory
 from sparsereel.planning.resources import attention_at, device_memory, longest_lists, unknown_costs, usable_bytes
 
@@ -48,16 +49,14 @@ def with_remat(config: RunConfig, device_bytes: float, *, is_shared: bool = Fals
     return using([lean])
 
 
-def with_remat_here(config: RunConfig, mesh: DeviceMesh) -> RunConfig:
-    """Resolves `auto` for the mesh's own devices. Every process must call it, and all get the same policies."""
+def with_remat_here(config: RunConfig) -> RunConfig:
+    """Resolves `auto` for this machine's devices. Every process must call it, and all get the same policies."""
     if config.model.remat != "auto":
         return config
-    device = mesh.devices.devices.flat[0]
+    device = next(own for own in all_devices() if own.process_index == jax.process_index())
     if device.platform == "cpu":
-        return with_remat(config, _smallest(host_memory(shared=True) / (2 * mesh.devices.size)))
-    if device.client.runtime_type == "compile_only_runtime":
-        return with_remat(config, usable_bytes(config))
-    limit = (mesh.devices.local_devices[0].memory_stats() or {}).get("bytes_limit")
+        return with_remat(config, _smallest(host_memory(shared=True) / (2 * config.mesh.size)))
+    limit = (device.memory_stats() or {}).get("bytes_limit")
     is_shared = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0")
     return with_remat(config, _smallest(_FILLED * limit if limit else usable_bytes(config)), is_shared=is_shared)
 

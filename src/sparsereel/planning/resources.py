@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparsereel.config.run import RunConfig
+from sparsereel.model.remat import REMAT_POLICIES
 from sparsereel.optimizers import count_moments
 from sparsereel.parallel.costs import Cost, Workload
 from sparsereel.parallel.planner import Planner
 from sparsereel.planning import host
 from sparsereel.planning.memory import Memory, decoder_bytes, forward_bytes, pinned_memory, training_memory
-from sparsereel.planning.schedule import Schedule, forward_seconds, step_schedule
-from sparsereel.planning.storage import Storage, count_largest_array, count_weights
+from sparsereel.planning.storage import Storage, count_parts, count_weights
+from sparsereel.planning.timing import StepTime, estimate_step, forward_seconds
 
 _USABLE_MEMORY = 0.9  # the rest goes to the driver, to the collectives' buffers and to fragmentation
 _POOL_SLACK = 1.04  # for the gaps between arrays
@@ -97,7 +98,7 @@ def unknown_costs(config: RunConfig) -> list[str]:
 
 def checkpoint_buffer_gb(config: RunConfig) -> int:
     """Returns how many GB of a checkpoint may be on their way to or from the disk at once, under offload."""
-    return math.ceil(2 * 4 * count_largest_array(config.model) / 1e9)
+    return math.ceil(2 * 4 * count_parts(config.model).largest / 1e9)
 
 
 def make_planner(config: RunConfig) -> Planner:
@@ -139,10 +140,10 @@ def device_memory(config: RunConfig, attention: Sequence[Cost]) -> Memory:
     return training_memory(_storage(config), _workload(config), attention)
 
 
-def schedule(config: RunConfig, attention: Sequence[Cost]) -> Schedule:
+def step_time(config: RunConfig, attention: Sequence[Cost]) -> StepTime:
     """Estimates a training step's time and its transfers, given the cost of each layer's attention."""
     teacher = attention_at(config.for_teacher, 1) if config.distils else []
-    return step_schedule(_storage(config), _workload(config), attention, config.cluster, teacher)
+    return estimate_step(_storage(config), _workload(config), attention, config.cluster, teacher)
 
 
 def sampling_step(config: RunConfig, attention: Sequence[Cost], branches: int) -> tuple[float, float]:
@@ -186,7 +187,7 @@ def _storage(config: RunConfig, *, training: bool = True) -> Storage:
     """Returns how the config stores its weights. Sampling keeps no moments, and so needs no optimizer class."""
     return Storage(
         model=config.model,
-        remat=config.remat,
+        remat=tuple(REMAT_POLICIES[name] for name in config.remat),
         frozen_in_fp8=config.model.fp8 and bool(config.model.pretrained) and not config.model.init_from,
         offload=config.offload,
         devices=config.mesh.size,
@@ -195,7 +196,7 @@ def _storage(config: RunConfig, *, training: bool = True) -> Storage:
         averaged=bool(config.optimizer.ema),
         micro_batches=config.optimizer.accumulation,
         updates_early=config.optimizer.updates_early,
-        local_weights=tuple(layer.count_weights(config.model) for layer in config.layers),
+        local_weights=tuple(count_parts(config.model, layer).local for layer in config.layers),
         lora_rank=config.lora.rank,
         has_teacher=training and config.distils,
     )
@@ -211,6 +212,7 @@ def _workload(config: RunConfig) -> Workload:
         value_bytes=jnp.dtype(config.model.dtype).itemsize,
         rank=config.selection_rank,
         granule=config.sparsity.granule,
-        pooled_keys_cost=config.pooled_keys_cost + config.first_order_cost,
+        overhead=config.pooled_keys_cost + config.passes_cost,
+        pools_keys=config.sparsity.pools_dropped_keys,
         keeps_output=set(config.remat) != {"inputs"},
     )

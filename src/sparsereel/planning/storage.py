@@ -4,39 +4,49 @@ Vectors, which are a thousandth of the weights, are taken to have the same type 
 """
 
 import dataclasses
+import functools
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
+from sparsereel.attention.layer import LayerKind
 from sparsereel.model import ModelConfig
+from sparsereel.model.lora import LoraConfig, split_frozen
+from sparsereel.model.parts import weight_shapes
+from sparsereel.model.remat import Remat
 from sparsereel.offload import OffloadConfig
 
 
-def count_block_weights(model: ModelConfig) -> int:
-    """Returns the number of weights in one transformer block, without any that its attention kind adds."""
-    for_image = model.width * (2 * model.width + 3) if model.image_dim else 0
-    return model.width * (8 * model.width + 2 * model.ffn_dim + 21) + model.ffn_dim + for_image
+class Counts(NamedTuple):
+    """Holds the numbers of a model's weights."""
+
+    ends: int  # the stem and the output layer
+    block: int  # as Wan has it
+    adapters: int  # that a LoRA adds to a block
+    local: int  # that a layer's attention adds to it
+    largest: int  # in any one array
+
+
+def count_parts(model: ModelConfig, layer: LayerKind | None = None, lora_rank: int = 0) -> Counts:
+    """Counts the weights of a model whose blocks have this attention, from the shapes that building it would give."""
+    one_block = dataclasses.replace(model.computation, layers=1, remat="auto", fp8=False)
+    return _count_parts(one_block, layer if layer and layer.weight_names else None, lora_rank)
+
+
+@functools.cache
+def _count_parts(model: ModelConfig, layer: LayerKind | None, lora_rank: int) -> Counts:
+    stem, block, head = parts = weight_shapes(model, [layer], LoraConfig(rank=lora_rank))
+    trained, frozen = split_frozen(block)
+    local = trained.pop("local", {})
+    totals = (sum(leaf.size for leaf in jax.tree.leaves(tree)) for tree in ([stem, head], frozen, trained, local))
+    return Counts(*totals, max(leaf.size for leaf in jax.tree.leaves(parts)))  # type: ignore[call-arg]
 
 
 def count_weights(model: ModelConfig) -> int:
     """Returns the number of weights in the model, without any that its attention kinds or a LoRA add."""
-    width, words = model.width, (model.vocabulary + model.text_length) * model.text_dim if model.vocabulary else 0
-    ends = (
-        width * (model.input_values + model.patch_values + model.freq_dim + model.text_dim + 8 * width + 13)
-        + model.patch_values
-    )
-    image = model.image_dim and model.image_dim * (model.image_dim + width + model.image_positions + 3) + 3 * width
-    return model.layers * count_block_weights(model) + ends + words + image
-
-
-def count_adapter_weights(model: ModelConfig, rank: int) -> int:
-    """Returns the number of weights that a LoRA of this rank adds to one block."""
-    return rank * ((22 if model.image_dim else 18) * model.width + 2 * model.ffn_dim)
-
-
-def count_largest_array(model: ModelConfig) -> int:
-    """Returns the number of values in the model's largest weight array."""
-    widest = max(6 * model.width, model.ffn_dim, model.text_dim, model.patch_values, model.freq_dim)
-    return max(model.width * widest, model.vocabulary * model.text_dim)
+    counts = count_parts(model)
+    return counts.ends + model.layers * counts.block
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +54,7 @@ class Storage:
     """Describes how a run stores its weights, their gradients and the optimizer's state."""
 
     model: ModelConfig
-    remat: tuple[str, ...]  # of each layer
+    remat: tuple[Remat, ...]  # of each layer
     frozen_in_fp8: bool
     offload: OffloadConfig
     devices: int  # in the whole mesh
@@ -57,29 +67,31 @@ class Storage:
     lora_rank: int
     has_teacher: bool = False  # a frozen model that makes the targets, which under LoRA is the base
 
+    @functools.cached_property
+    def _counts(self) -> Counts:
+        return count_parts(self.model, lora_rank=self.lora_rank)
+
     @property
     def weights(self) -> float:
         """Returns the number of trained weights on one device."""
-        adapters = self.model.layers * count_adapter_weights(self.model, self.lora_rank)
+        adapters = self.model.layers * self._counts.adapters
         return ((adapters or count_weights(self.model)) + sum(self.local_weights)) / self.devices
 
     @property
     def block_weights(self) -> float:
         """Returns the number of trained weights that the largest block has on one device."""
-        adapters = count_adapter_weights(self.model, self.lora_rank)
-        return ((adapters or count_block_weights(self.model)) + max(self.local_weights)) / self.devices
+        return ((self._counts.adapters or self._counts.block) + max(self.local_weights)) / self.devices
 
     @property
     def frozen_block(self) -> float:
         """Returns the bytes of one block's frozen weights on one device, or 0 if none are frozen."""
         itemsize = 1 if self.frozen_in_fp8 else jnp.dtype(self.model.dtype).itemsize
-        return count_block_weights(self.model) * itemsize / self.devices if self.lora_rank or self.has_teacher else 0
+        return self._counts.block * itemsize / self.devices if self.lora_rank or self.has_teacher else 0
 
     @property
     def frozen(self) -> float:
         """Returns the bytes of all frozen weights on one device. The stem and the output layer are float32."""
-        ends = count_weights(self.model) - self.model.layers * count_block_weights(self.model)
-        return self.model.layers * self.frozen_block + 4 * ends / self.devices if self.frozen_block else 0
+        return self.model.layers * self.frozen_block + 4 * self._counts.ends / self.devices if self.frozen_block else 0
 
     def keeps_last_product(self, samples: int) -> bool:
         """Returns whether the gate's gradient needs the feed-forward's output, as when it is not part of the matrix."""

@@ -34,7 +34,7 @@ def open_dataset(config: RunConfig) -> Dataset:
 def with_steps(config: RunConfig, dataset: Dataset) -> RunConfig:
     """Returns the config with the `steps` that its `epochs` take on this dataset, after any warm-up."""
     steps = math.ceil(round(config.epochs * dataset.samples_in_epoch / config.data.batch_size, 6))
-    return config.changed({"steps": config.warmup_steps + max(steps, 1)})
+    return config.changed({"steps": config.schedule.warmup_steps + max(steps, 1)})
 
 
 def _open_folder(config: RunConfig, data: DataConfig) -> Prepared:

@@ -83,7 +83,7 @@ def untrained(config: RunConfig, expert: str) -> RunConfig:
     """Returns the config of the expert that a run did not train: as it was pretrained, with dense attention."""
     if not config.model.pretrained:
         raise InputError(f"this run has no {expert}-noise expert, and no model.pretrained to take one from")
-    changes = {"model.expert": expert, "objective.min_level": 0, "objective.max_level": 1}
+    changes = {"model.expert": expert, "objective.min_level": 0, "objective.max_level": 1, "sampler.attention": "auto"}
     dense = dataclasses.replace(config, attention=AttentionConfig(kind="dense"))
     return dense.changed(changes | dict.fromkeys(STARTING_POINTS, ""))
 

@@ -3,11 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from sparsereel.sparsity.measured import Measured
+
 # What sparsereel 0.1 did, before these keys existed.
 _FIRST_RELEASE: dict[str, dict[str, Any]] = {
     "data": {"windows": "first", "deinterlace": False},
     "sparsity": {"tile_stretches": (1,)},
 }
+# Formats 1 and 2 of a predictor file had these arrays among the weights.
+STATE_ARRAYS = {"stage", "profiles", "key_density", "tile_density", "recall", "budgets", "sparse"}
+STATE_ARRAYS |= {"calibrated", "tile_stretch"}
 
 
 def migrated_config(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -17,3 +24,17 @@ def migrated_config(stored: Mapping[str, Any]) -> dict[str, Any]:
     is_first = values["data"]["windows"] == "first" and not values["data"]["deinterlace"]
     values["data"].setdefault("version", 1 if is_first else 2)
     return values
+
+
+def migrated_measurements(arrays: Mapping[str, Any]) -> Measured:
+    """Returns what formats 1 and 2 of checkpoints and predictor files held as arrays, beside decisions made from it."""
+    calibrated = arrays.get("calibrated", np.zeros_like(arrays["tile_density"]))
+    return Measured(
+        key_density=arrays["key_density"],
+        tile_density=arrays["tile_density"],
+        recall=arrays["recall"],
+        calibrated=calibrated,
+        profiles=int(arrays["profiles"]),
+        tile_stretch=int(arrays.get("tile_stretch", 0)),
+        switch_step=int(arrays["stage"] == 2 or calibrated.any()),  # A dense finish went back to stage 1.
+    )

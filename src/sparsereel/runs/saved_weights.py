@@ -10,7 +10,7 @@ from sparsereel.model import lora
 from sparsereel.model.parts import Tree, part_names
 from sparsereel.runs.checkpoints.arrays import Checkpoint
 from sparsereel.runs.checkpoints.folder import checkpoint_digest
-from sparsereel.sparsity.stages import SparsityState
+from sparsereel.sparsity.measured import Measured
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +54,11 @@ class SavedWeights:
         trained = self.trained_parts(averaged=averaged)
         return map(lora.joined, self.base_parts(precision), trained) if self.config.lora.rank else trained
 
-    def predictors(self) -> tuple[list[Tree], SparsityState]:
-        """Returns each predictor's weights, and the sparsity state."""
+    def predictors(self) -> tuple[list[Tree], Measured]:
+        """Returns each predictor's weights, and what the run had measured."""
         layers = self._read("predictors")
         weights = [layers[str(n)].get("weights", {}) for n in range(len(layers))]
-        return weights, SparsityState(**self._read("sparsity"))
+        return weights, self.checkpoint.measured() or self.config.schedule.start()
 
     def _read(self, path: str) -> Tree:
         return self.checkpoint.read(path.split("."))

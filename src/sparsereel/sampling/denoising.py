@@ -1,15 +1,17 @@
 """Denoises one video with a model that has been loaded."""
 
 import itertools
+import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm.auto import tqdm
 
 from pallas_kernels.shapes import Array, Float
+from sparsereel.attention import Dense
 from sparsereel.conditions import FIRST_FRAME, Conditions
 from sparsereel.config.run import RunConfig
 from sparsereel.diffusion.flow import TIMESTEPS
@@ -19,6 +21,9 @@ from sparsereel.engine.replanning import replan
 from sparsereel.errors import DivergedError
 from sparsereel.geometry.token_order import from_tokens
 from sparsereel.model.blocks import ModelInputs, in_patches
+from sparsereel.progress_bars import progress_bar
+
+_logger = logging.getLogger(__name__)
 
 
 def random_noise(network: Network, seed: int) -> Float[Array, "1 N P"]:
@@ -41,6 +46,7 @@ def generate(
     """
     sampler, patch = config.sampler_in_effect, config.model.patch
     wanted, negative = (in_patches(conditions, patch) for conditions in (wanted, negative))
+    started, described = time.perf_counter(), dict[str, str]()
     steps, in_use = itertools.count(), dict[tuple[str, bool], Velocity]()
 
     def velocity(tokens: Float[Array, "B N P"], timesteps: Any, conditions: Conditions) -> Float[Array, "B N P"]:
@@ -51,24 +57,38 @@ def generate(
         if (expert, is_dense) not in in_use:
             in_use.clear()  # so that one expert can leave the device before the other arrives
             network, parameters = load(expert)
-            parameters = planned_for_sampling(
-                network, parameters.all_dense() if is_dense else parameters, noise, wanted
-            )
+            described[expert] = _describe(network, parameters)
+            parameters = parameters.only_dsv_dense() if is_dense else parameters
+            parameters = planned_for_sampling(network, parameters, noise, wanted)
             in_use[expert, is_dense] = velocity_of(network, parameters)
         result = in_use[expert, is_dense](tokens, timesteps, conditions).block_until_ready()
         bar.update()
         return result
 
-    with tqdm(total=sampler.steps, desc="sampling", delay=1, leave=False, disable=not progress) as bar:
+    with progress_bar(total=sampler.steps, desc="sampling", is_shown=progress) as bar:
         tokens = denoise(velocity, noise, wanted, negative, sampler, config.flow.shift, config.model.boundary)
     video = np.array(from_tokens(np.asarray(tokens), config.grid, patch)[0])  # type: ignore[arg-type]
     if not np.isfinite(video).all():
         raise DivergedError(
             "the sample is not finite, so there is no video. Check the weights, any LoRA's strength and the guidance"
         )
+    first = f" (dense for {sampler.dense_steps} steps)" if sampler.dense_steps else ""
+    models = ", then ".join(described.values())
+    _logger.info("sampled %s%s: %d steps in %.1f s", models, first, sampler.steps, time.perf_counter() - started)
     if FIRST_FRAME in wanted.per_sample:
         video[:1] = wanted.per_sample[FIRST_FRAME][0]
     return video
+
+
+def _describe(network: Network, parameters: Parameters) -> str:
+    config, pattern = network.config, parameters.pattern
+    attention = f"{config.attention.kind} attention"
+    if all(kind.knows_density for kind in config.attention_kinds):
+        attention += f" at density {network.layer_density(pattern).mean():.3f}"
+    has_other_kinds = any(not (kind.predicts or type(kind) is Dense) for kind in config.attention_kinds)
+    is_dense = pattern.replaces_kinds or not (has_other_kinds or pattern.is_sparse.any())
+    weights = f"step {parameters.step}" if parameters.step else "the given weights"
+    return f"{weights} with {'dense attention' if is_dense else attention}"
 
 
 def velocity_of(network: Network, parameters: Parameters) -> Velocity:

@@ -1,6 +1,7 @@
 """Samples from Python: one video with `sample`, or many from a model that stays loaded with `Sampler`."""
 
 import contextlib
+import dataclasses
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Self
 import numpy as np
 from PIL import Image, ImageOps
 
+from sparsereel.config.effects import require_effect
 from sparsereel.config.pretrained import with_defaults_of
 from sparsereel.config.run import RunConfig
 from sparsereel.encoders.worker import Worker
@@ -16,8 +18,9 @@ from sparsereel.errors import InputError
 from sparsereel.model.wan.lora_source import LoraSource
 from sparsereel.parallel.processes import leader_first
 from sparsereel.runs.datasets import check_encoders
+from sparsereel.runs.exports.predictor_file import pattern_settings
 from sparsereel.runs.workdir import Workdir
-from sparsereel.sampling.loading import for_pretrained
+from sparsereel.sampling.loading import as_asked, for_pretrained
 from sparsereel.sampling.model import SampledModel
 from sparsereel.sampling.requests import EncodedRequests, Request, checked_request
 from sparsereel.sampling.videos import Frames, denoised, sample_videos, to_frames, vae_of
@@ -67,7 +70,7 @@ class Sampler:
     ) -> None:
         self.config = _config_of(workdir, config)
         self._workdir, self._loras = workdir, loras
-        self._model = SampledModel(workdir, self.config, (), step, _sources(loras), is_reused=True)
+        self._model = SampledModel(workdir, self.config, step, _sources(loras), is_reused=True)
         check_encoders(self.config)
         self._vae, self._worker = vae_of(self.config), Worker(keeps_models=True)
 
@@ -107,10 +110,19 @@ class Sampler:
 def _config_of(workdir: str | Path | None, config: RunConfig | None) -> RunConfig:
     if workdir is not None:
         run = Workdir(workdir)
-        return with_defaults_of(run.first_run.read_config(), config or run.read_config_for_inference())
+        trained = run.first_run.read_config()
+        config = with_defaults_of(trained, config or run.read_config_for_inference())
+        before, now = trained.settings, config.settings
+        changed = [key for key in now if now[key] != before.get(key)]
+        if config.predicts:
+            require_effect([key for key in changed if key.startswith("sparsity.")], "sample", config)
+        return as_asked(config, changed)
     if config is None:
         raise InputError("sampling needs a work directory, or a config with model.pretrained")
-    return for_pretrained(config)
+    # A predictor file gives the keys of its pattern that the config leaves at their defaults.
+    defaults, now = RunConfig().settings, config.settings
+    stored = pattern_settings(dataclasses.asdict(config))
+    return for_pretrained(config.changed({key: value for key, value in stored.items() if now[key] == defaults[key]}))
 
 
 def _sources(loras: Loras) -> list[LoraSource]:

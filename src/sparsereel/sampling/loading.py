@@ -8,16 +8,19 @@ import jax
 
 from sparsereel.config.pretrained import with_pretrained
 from sparsereel.config.run import RunConfig
-from sparsereel.engine.network import Network, Parameters
+from sparsereel.engine.network import Network
 from sparsereel.engine.state import freeze_blocks, frozen_weights, new_predictors
 from sparsereel.errors import InputError, no_effect
 from sparsereel.model.wan.lora_file import LoraFile, with_loras
 from sparsereel.model.wan.lora_source import LoraSource
 from sparsereel.runs.changes import check_can_sample
-from sparsereel.runs.exports.predictor_file import read_predictors
-from sparsereel.runs.restore import read_parameters
+from sparsereel.runs.exports.predictor_file import starting_predictors
+from sparsereel.runs.restore import TrainedWeights, read_trained
 from sparsereel.runs.starting_weights import starting_weights
 from sparsereel.runs.workdir import Workdir
+from sparsereel.sparsity.measured import Measured
+
+_OF_ANY_ATTENTION = {"sparsity.density", "sparsity.mass", "sparsity.granule"}  # They are 0, or describe the predictor.
 
 
 def for_pretrained(config: RunConfig, *, for_profile: bool = False) -> RunConfig:
@@ -45,51 +48,65 @@ def for_pretrained(config: RunConfig, *, for_profile: bool = False) -> RunConfig
         kind = ",".join("dense" if layer.kind.predicts else name for name, layer in pattern)
     # The optimizer's state is set for the memory model alone: the blocks' matrices are held in the computation's type.
     state = "compact" if config.model.dtype == "bfloat16" else "float32"
-    return with_pretrained(
-        config.changed({"lora.rank": 0, "attention.kind": kind, "optimizer.state": state, "objective.kind": "flow"})
-    )
+    changes = {"lora.rank": 0, "attention.kind": kind, "optimizer.state": state, "objective.kind": "flow"}
+    # No step is taken, so the predictor file alone says whether the model has gone sparse, unless a density does.
+    changes |= {"predictor.warmup_steps": 0, "sparsity.switch_step": 0, "sparsity.dense_finish": 0.0}
+    config = config.changed(changes)
+    return with_pretrained(as_asked(config, ["sparsity.density"]) if can_select else config)
 
 
-def parameter_reader(
-    workdir: str | Path | None,
-    network: Network,
-    given: Collection[str] = (),
-    step: int | None = None,
-    loras: Sequence[LoraSource] = (),
-) -> Callable[[], Parameters]:
+def as_asked(config: RunConfig, keys: Collection[str]) -> RunConfig:
+    """Makes an open `sampler.attention` sparse, if any of these chosen keys has an effect only then."""
+    settings = config.settings
+    asks = any(key in keys and settings[key] for key in ("sparsity.density", "sampler.dense_steps"))
+    asks = asks or any(key.startswith("sparsity.") for key in set(keys) - _OF_ANY_ATTENTION)
+    is_open = config.sampler.attention == "auto" and config.predicts
+    return config.changed({"sampler.attention": "learned"}) if asks and is_open else config
+
+
+def model_reader(
+    workdir: str | Path | None, network: Network, step: int | None = None, loras: Sequence[LoraSource] = ()
+) -> Callable[[], TrainedWeights]:
     """Returns a function that loads the model whenever it is called, with these LoRAs merged.
 
     The cheap checks are made at once.
     """
-    files = [LoraFile(source, network.config.model) for source in loras]
+    config = network.config
+    files = [LoraFile(source, config.model) for source in loras]
     if workdir is not None:
         run = Workdir(workdir)
-        check_can_sample(run, network.config)
-        return functools.partial(_read_run, run, network, step, given, files)
+        check_can_sample(run, config)
+        return functools.partial(_read_run, run, network, step, files)
     if step is not None:
         raise no_effect("a step", "only a training run has checkpoints")
-    config, predictors, sparsity = network.config, None, None
     unread = [starting_weights(config, complete=True)]
-    if network.predicted_layers and config.predictor.init_from:
-        predictors, sparsity = read_predictors(network)
-    elif network.predicted_layers:
-        predictors = new_predictors(config, jax.random.key(0))
-        sparsity = network.stages.initial_state(len(predictors), config.model.heads)
-    if sparsity is not None:
-        sparsity = network.stages.for_sampling(sparsity, {*given, "sparsity.density"})
+    stored = starting_predictors(config)
+    predictors, measured = stored or (new_predictors(config, jax.random.key(0)), config.schedule.start())
+    _check_is_sparse(network, measured, config.predictor.init_from)
 
-    def read() -> Parameters:
+    def read() -> TrainedWeights:
         parts = (unread.pop() if unread else starting_weights(config, complete=True)).parts
         assert parts is not None  # `for_pretrained` has seen to that
         parts = with_loras(parts, config.model, files, config.model.precision)
-        return Parameters(frozen_weights(network, parts), predictors, sparsity)
+        return TrainedWeights(frozen_weights(network, parts), predictors, measured)
 
     return read
 
 
-def _read_run(
-    run: Workdir, network: Network, step: int | None, given: Collection[str], loras: list[LoraFile]
-) -> Parameters:
-    parameters = read_parameters(run, network, step, given, loras)
-    freeze_blocks(network, parameters.weights)
-    return parameters
+def _read_run(run: Workdir, network: Network, step: int | None, loras: list[LoraFile]) -> TrainedWeights:
+    trained = read_trained(run, network, step, loras)
+    _check_is_sparse(network, trained.measured, run.path)
+    freeze_blocks(network, trained.weights)
+    return trained
+
+
+def _check_is_sparse(network: Network, measured: Measured, source: object) -> None:
+    """Raises if sparse attention has been asked for, and no layer would have it."""
+    config = network.config
+    is_asked = config.predicts and config.sampler.attention == "learned"
+    if is_asked and not config.schedule.pattern(measured, network.dispatcher).is_sparse.any():
+        raise no_effect(
+            "sparse attention",
+            f"every layer of {source} is dense at this size, since none gains by its budgets. "
+            "--attention=DENSITY, or sparsity.density, makes them sparse",
+        )

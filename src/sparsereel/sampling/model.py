@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,8 +16,9 @@ from sparsereel.model.wan.lora_source import PEFT_SETTINGS, LoraSource, loras_of
 from sparsereel.planning.fit import claim_memory
 from sparsereel.planning.host import host_memory
 from sparsereel.runs.experts import sampling_sources
+from sparsereel.runs.restore import TrainedWeights
 from sparsereel.runs.workdir import Workdir
-from sparsereel.sampling.loading import for_pretrained, parameter_reader
+from sparsereel.sampling.loading import for_pretrained, model_reader
 
 _logger = logging.getLogger(__name__)
 
@@ -25,15 +26,15 @@ _logger = logging.getLogger(__name__)
 class _Parked(NamedTuple):
     """Holds an expert in ordinary host memory, with the place that each of its weights goes back to."""
 
-    parameters: Parameters
+    parameters: TrainedWeights
     shardings: list[Any]
 
     @classmethod
-    def of(cls, parameters: Parameters) -> "_Parked":
+    def of(cls, parameters: TrainedWeights) -> "_Parked":
         shardings = [x.sharding if x.committed else None for x in jax.tree.leaves(parameters.weights)]
         return cls(parameters._replace(weights=jax.device_get(parameters.weights)), shardings)
 
-    def restored(self) -> Parameters:
+    def restored(self) -> TrainedWeights:
         leaves, structure = jax.tree.flatten(self.parameters.weights)
         return self.parameters._replace(
             weights=jax.tree.unflatten(structure, map(jax.device_put, leaves, self.shardings))
@@ -47,7 +48,6 @@ class SampledModel:
         self,
         workdir: str | Path | None,
         config: RunConfig,
-        given: Collection[str] = (),
         step: int | None = None,
         loras: Sequence[LoraSource] = (),
         *,
@@ -55,14 +55,15 @@ class SampledModel:
     ) -> None:
         """Checks the model. If it `is_reused` for several videos, an idle expert waits in host memory if it fits."""
         self._run = None if workdir is None else Workdir(workdir)
-        self._config, self._given, self._step, self._is_reused = config, given, step, is_reused
+        self._config, self._step, self._is_reused = config, step, is_reused
         self._networks: dict[RunConfig, dict[str, Network]] = {}
         self._merged: tuple[list[LoraSource], str] | None = None  # the LoRAs, and the digest of their files
-        self._readers: dict[str, Callable[[], Parameters]] = {}
-        self._loaded: dict[str, Parameters] = {}  # never more than one
+        self._readers: dict[str, Callable[[], TrainedWeights]] = {}
+        self._loaded: dict[str, TrainedWeights] = {}  # never more than one
         self._parked: dict[str, _Parked] = {}
         self._has_claimed_memory = False
         self.use_loras(loras)
+        _logger.info("%s", self.first_network(config).backends)
 
     def use_loras(self, loras: Sequence[LoraSource]) -> None:
         """Sets the LoRAs that are merged in. If they or their files have changed, the weights will be read again."""
@@ -73,10 +74,10 @@ class SampledModel:
             return
         readers = {}
         for expert, (run, _) in sampling_sources(self._run, self._config).items():
-            is_beside_a_run = run is None and self._run is not None  # the overrides and the step are then that run's
-            given, step = ((), None) if is_beside_a_run else (self._given, self._step)
+            is_beside_a_run = run is None and self._run is not None  # the step is then that run's
+            step = None if is_beside_a_run else self._step
             network, own = self.networks(self._config)[expert], loras_of_expert(loras, expert)
-            readers[expert] = parameter_reader(run.path if run else None, network, given, step, own)
+            readers[expert] = model_reader(run.path if run else None, network, step, own)
         self._merged = wanted
         self._readers = readers
         self._loaded.clear()
@@ -97,8 +98,8 @@ class SampledModel:
             self._loaded[expert] = (
                 self._parked[expert].restored() if expert in self._parked else self._readers[expert]()
             )
-        parameters = self._loaded[expert]
-        return network, parameters if config.grid == self._config.grid else network.resized(parameters)
+        parameters = self._loaded[expert].parameters(network)
+        return network, parameters if config.grid == self._config.grid else parameters._replace(plan=None)
 
     def networks(self, config: RunConfig) -> dict[str, Network]:
         """Returns the network of each expert, by its name, for a config that may differ in size and sampler."""

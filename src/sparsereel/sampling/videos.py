@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -38,7 +38,6 @@ def sample_videos(
     workdir: str | Path | None,
     requests: Sequence[Request],
     save: Callable[[int, Frames], object],
-    given: Collection[str] = (),
     *,
     decodes: bool,
     step: int | None = None,
@@ -46,8 +45,8 @@ def sample_videos(
 ) -> None:
     """Samples each request and, in a process that `decodes`, calls `save` with its number and its frames.
 
-    The configs may differ in size, seed and sampler. `given` has the keys that were set by name, and so must have an
-    effect. A thread talks to torch, which starts while the weights load, and decodes while the next video denoises.
+    The configs may differ in size, seed and sampler. A thread talks to torch, which starts while the weights load, and
+    decodes while the next video denoises.
     """
     config = requests[0].config
     with ThreadPoolExecutor(1) as thread, Worker() as worker, contextlib.ExitStack() as leaving:
@@ -55,7 +54,7 @@ def sample_videos(
         if decodes and config.model.takes_latents:
             worker.start()
         end_unused()
-        model = SampledModel(workdir, config, given, step, loras, is_reused=len(requests) > 1)
+        model = SampledModel(workdir, config, step, loras, is_reused=len(requests) > 1)
         network, *_ = (model.first_network(request.config) for request in requests)
         check_encoders(config)
         vae = vae_of(config)  # so that it fails now, and not after the sampling

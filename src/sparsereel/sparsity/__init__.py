@@ -1,4 +1,4 @@
-"""Holds DSV's selection rules, profiler and two stages, and offers the same attention to other models."""
+"""Holds DSV's selection rules, profiler and schedule, and offers the same attention to other models."""
 
 from sparsereel.geometry.token_order import run_centres, token_positions
 from sparsereel.sparsity.baselines import OracleRule, PooledRule

@@ -1,9 +1,10 @@
-"""Attends to the keys that a predictor chooses."""
+"""Attends to the keys that a predictor has chosen, and says what that costs and on which backend it runs."""
 
 import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from pallas_kernels import ATTENTION_RESIDUALS, block_sparse_attention
 from pallas_kernels.backends import choose_backend
@@ -11,15 +12,19 @@ from pallas_kernels.dense import saves_cudnn_forward
 from pallas_kernels.lowrank_topk import hopper as hopper_selection
 from pallas_kernels.shapes import Array, Float
 from pallas_kernels.sparse_attention.limits import unsupported_reasons
-from pallas_kernels.tiles import count_runs
+from pallas_kernels.sparse_attention.pooled_keys import PooledKeys, granule_means
+from pallas_kernels.sparse_attention.selection import Selection
+from pallas_kernels.tiles import count_runs, pad_to_multiple, run_lengths
 from sparsereel.sparsity import first_order
-from sparsereel.sparsity.lists import ListCheck
-from sparsereel.sparsity.predictor import SELECTION, Predictor
-from sparsereel.sparsity.rules import AttentionInputs, selection_backend
+from sparsereel.sparsity.predictor import SELECTION
+from sparsereel.sparsity.rules import Lists, selection_backend
+
+type _Heads = Float[Array, "B N H D"]
 
 _FEWEST_SLOTS, _MOST_HALVINGS = 256, 4
 _KEYS_WORTH = 2  # the listed keys that the kernels read in the time of one pooled key, from docs/benchmarks.md
 _FIRST_ORDER_KEYS = 900  # the same, for the first-order term's passes over memory, at any length
+_PREDICTOR_KEYS = 0  # the same, for selecting keys and training the predictor
 
 # Remat policies. Each keeps the selection.
 saves_selection = jax.checkpoint_policies.save_only_these_names(SELECTION)
@@ -52,22 +57,41 @@ def count_slots(granules: int, largest_budget: int) -> int:
     return slots
 
 
-def predicted_attention(
-    inputs: AttentionInputs, predictor: Predictor, options: SparseOptions
-) -> tuple[Float[Array, "B N H D"], ListCheck | None]:
-    """Selects each query tile's keys, and attends to those and to any pooled keys. It needs the whole video."""
-    q, k, v, _ = inputs
-    lists, check = predictor.select(inputs)
-    settings = {"dropped_keys": in_kernel(options.dropped_keys), **options.kernel_options}
-    out, lse = block_sparse_attention(q, k, v, *lists, return_lse=True, **settings)
-    if options.dropped_keys == "first_order":
-        out = first_order.corrected(out, lse, q, k, v, lists, options.granule)
-    return out, check
+def listed_attention(
+    q: _Heads,
+    k: _Heads,
+    v: _Heads,
+    lists: Lists,
+    options: SparseOptions,
+    always: tuple[_Heads, _Heads] | None = None,
+    scale: float | None = None,
+) -> _Heads:
+    """Attends to a whole video's listed granules, and treats the others as `options.dropped_keys` says.
+
+    Every query also reads the keys and values in `always`, such as those of text.
+    """
+    (indices, counts), granule = lists, options.granule
+    keys, key_counts = (k, v), None
+    if always is not None:  # They get granules of their own, which every list names first.
+        lengths = run_lengths(always[0].shape[1], granule)
+        first = jnp.broadcast_to(jnp.arange(len(lengths)), (*counts.shape, len(lengths)))
+        indices, counts = jnp.concatenate([first, len(lengths) + indices], axis=-1), len(lengths) + counts
+        key_counts = jnp.concatenate([lengths, run_lengths(k.shape[1], granule)])
+        keys = jax.tree.map(lambda x, video: jnp.hstack([pad_to_multiple(x, granule, axis=1), video]), always, keys)
+    in_kernel = "ignored" if options.dropped_keys == "ignored" else "pooled"
+    settings = {"key_counts": key_counts, "scale": scale, "dropped_keys": in_kernel, **options.kernel_options}
+    out, lse = block_sparse_attention(q, *keys, indices, counts, return_lse=True, **settings)
+    if options.dropped_keys != "first_order":
+        return out
+    q, means = with_scale_folded(q, scale), granule_means(k, granule, None)
+    pooled = PooledKeys.of(means, means, run_lengths(k.shape[1], granule), Selection(*lists, key_counts=None))
+    shares = first_order.pooled_shares(q, lse, pooled, run_lengths(q.shape[1]))
+    return first_order.corrected(out, q, k, v, shares, granule)
 
 
-def in_kernel(dropped_keys: str) -> str:
-    """Returns what the attention kernel itself does with dropped keys. The first-order term is added after it."""
-    return "ignored" if dropped_keys == "ignored" else "pooled"
+def with_scale_folded(q: _Heads, scale: float | None) -> _Heads:
+    """Returns the queries that give the same scores under the usual scale."""
+    return q if scale is None else q * (scale * math.sqrt(q.shape[-1]))
 
 
 def pooled_keys_cost(granule: int) -> float:
@@ -75,9 +99,9 @@ def pooled_keys_cost(granule: int) -> float:
     return _KEYS_WORTH / granule
 
 
-def first_order_cost(tokens: int) -> float:
-    """Returns the density whose attention would take the GPU kernels as long as the first-order term takes."""
-    return _FIRST_ORDER_KEYS / tokens
+def passes_cost(tokens: int, dropped_keys: str) -> float:
+    """Returns the density whose attention would take a GPU as long as a sparse layer's passes over memory."""
+    return (_PREDICTOR_KEYS + _FIRST_ORDER_KEYS * (dropped_keys == "first_order")) / tokens
 
 
 def sparse_backend(requested: str, q: jax.ShapeDtypeStruct, rank: int, granule: int, most_density: float = 1) -> str:

@@ -80,13 +80,8 @@ class SparsityConfig:
             )
 
     @property
-    def asks_calibration(self) -> bool:
-        """Whether a limit for calibration is set. `density` overrules it, but may be changed for sampling."""
-        return bool(self.mean_density or self.tolerance)
-
-    @property
     def fixed_density(self) -> float:
-        """The mean density of stage 2 if a setting fixes it, and otherwise 0."""
+        """The mean density of the sparse steps if a setting fixes it, and otherwise 0."""
         return self.density or self.mean_density
 
     @property
@@ -95,7 +90,7 @@ class SparsityConfig:
 
     @property
     def dispatches(self) -> bool:
-        """Whether the dispatcher may leave layers dense. If not, every layer of stage 2 is sparse."""
+        """Whether the dispatcher may leave layers dense. If not, a sparse step makes every layer sparse."""
         return self.dispatch and not self.fixed_density
 
 

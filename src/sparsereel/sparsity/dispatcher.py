@@ -5,6 +5,8 @@ import dataclasses
 import numpy as np
 
 from pallas_kernels.shapes import Bool, Float
+from pallas_kernels.tiles import count_runs
+from sparsereel.sparsity.config import SparsityConfig
 
 # The density at which selection plus sparse attention costs what dense attention does, forward and backward, by
 # (sparse backend, dense backend) and length. From `sparsereel bench break_even`; docs/benchmarks.md has the method.
@@ -23,18 +25,27 @@ _MARGIN = 0.9
 class Dispatcher:
     """Leaves a layer dense unless its density is safely below that at which sparse attention is as slow."""
 
+    granules: int  # in the video that it decides for
     break_even: float
-    pays_for_densest_head: bool  # the XLA backend runs all heads for as long as the longest list
+    overhead: float = 0  # the density that would take as long as a sparse layer's other work
+    pays_for_densest_head: bool = False  # the XLA backend runs all heads for as long as the longest list
 
     @classmethod
     def create(
-        cls, sparse_backend: str, dense_backend: str, tokens: int, break_even: float = 0, pooled_keys: float = 0
+        cls, sparse_backend: str, dense_backend: str, tokens: int, config: SparsityConfig, overhead: float = 0
     ) -> "Dispatcher":
-        """Makes a dispatcher. A `break_even` of 0 reads the table, less the density that any pooled keys cost."""
+        """Makes a dispatcher from the table, less the overhead, unless the config has a break-even of its own."""
         table = _BREAK_EVEN[sparse_backend, dense_backend]
         stored = float(np.interp(np.log(tokens), np.log(list(table)), list(table.values())))
-        return cls(break_even or max(stored - pooled_keys, 0), pays_for_densest_head=sparse_backend == "xla")
+        break_even = config.break_even or max(stored - overhead, 0)
+        return cls(count_runs(tokens, config.granule), break_even, overhead, sparse_backend == "xla")
 
     def gains(self, density: Float[np.ndarray, "layers H"]) -> Bool[np.ndarray, " layers"]:
-        cost = density.max(axis=1) if self.pays_for_densest_head else density.mean(axis=1)
-        return cost <= _MARGIN * self.break_even
+        return self._paid_for(density) <= _MARGIN * self.break_even
+
+    def relative_time(self, density: Float[np.ndarray, "layers H"]) -> Float[np.ndarray, " layers"]:
+        """Returns each layer's time when sparse, as a share of its dense time. It is below 1 wherever a layer gains."""
+        return (self._paid_for(density) + self.overhead) / max(self.break_even + self.overhead, 1 / self.granules)
+
+    def _paid_for(self, density: Float[np.ndarray, "layers H"]) -> Float[np.ndarray, " layers"]:
+        return density.max(axis=1) if self.pays_for_densest_head else density.mean(axis=1)

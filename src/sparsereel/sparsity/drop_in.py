@@ -11,17 +11,16 @@ from flax import nnx
 
 from pallas_kernels import TILE, block_sparse_attention
 from pallas_kernels.shapes import Array, Float
-from pallas_kernels.tiles import count_runs, pad_to_multiple, run_lengths
+from pallas_kernels.tiles import count_runs
 from sparsereel.errors import InputError
 from sparsereel.geometry.token_order import Grid, from_grid, to_grid
-from sparsereel.sparsity import first_order
-from sparsereel.sparsity.attention import count_slots, in_kernel
+from sparsereel.sparsity.attention import SparseOptions, count_slots, listed_attention, with_scale_folded
 from sparsereel.sparsity.baselines import PooledRule
 from sparsereel.sparsity.config import DROPPED_KEYS, PredictorConfig
 from sparsereel.sparsity.learned import RotaryRule
+from sparsereel.sparsity.pattern import budget_for
 from sparsereel.sparsity.predictor import Predictor, init_predictor
 from sparsereel.sparsity.rules import AttentionInputs, SelectionContext, SelectionRule, Weights
-from sparsereel.sparsity.stages import budget_for
 
 type _Heads = Float[Array, "B N H D"]
 
@@ -116,24 +115,13 @@ def _attend(options: _Options, grid: Grid, weights: Weights, q: _Heads, k: _Head
     leading, scale = options.global_tokens, options.scale
     k, v = (_for_each_query_head(x, q) for x in (k, v))
     video_q, video_k, video_v = (_in_tile_order(x[:, leading:], grid) for x in (q, k, v))
-    inputs = _rule_inputs(video_q, video_k, scale)._replace(v=video_v)
-    lists, _ = _predictor(options, grid, weights, q).select(inputs)
-    (indices, counts), tiles, key_counts = lists, count_runs(math.prod(grid)), None
-    if leading:
-        # The global keys get tiles of their own, which every list names first.
-        first = count_runs(leading)
-        own = jnp.broadcast_to(jnp.arange(first), (*counts.shape, first))
-        indices, counts = jnp.concatenate([own, first + indices], axis=-1), first + counts
-        key_counts = jnp.concatenate([run_lengths(leading), run_lengths(math.prod(grid))])
-        video_k, video_v = (
-            jnp.concatenate([pad_to_multiple(x[:, :leading], TILE, axis=1), video], axis=1)
-            for x, video in ((k, video_k), (v, video_v))
-        )
+    predictor = _predictor(options, grid, weights, q)
+    lists, _ = predictor.select(_rule_inputs(video_q, video_k, scale)._replace(v=video_v))
+    tiles = count_runs(math.prod(grid))
     dropped_keys = options.dropped_keys if budget_for(options.density, tiles) < tiles else "ignored"
-    settings = {"key_counts": key_counts, "scale": scale, "dropped_keys": in_kernel(dropped_keys)}
-    out, lse = block_sparse_attention(video_q, video_k, video_v, indices, counts, return_lse=True, **settings)
-    if dropped_keys == "first_order":
-        out = first_order.corrected(out, lse, inputs.q, inputs.k, inputs.v, lists, TILE)
+    sparse = SparseOptions("auto", TILE, predictor.context.slots, dropped_keys=dropped_keys)
+    always = (k[:, :leading], v[:, :leading]) if leading else None
+    out = listed_attention(video_q, video_k, video_v, lists, sparse, always, scale)
     out = to_grid(out, grid).reshape(out.shape)
     return jnp.concatenate([_read_everything(q[:, :leading], k, v, scale), out], axis=1) if leading else out
 
@@ -154,10 +142,7 @@ def _predictor(options: _Options, grid: Grid, weights: Weights, q: _Heads) -> Pr
 
 
 def _rule_inputs(q: _Heads, k: _Heads, scale: float | None) -> AttentionInputs:
-    """Folds any unusual scale into the queries, since a rule assumes the usual one."""
-    if scale is not None:
-        q = q * (scale * math.sqrt(q.shape[-1]))
-    return AttentionInputs(q, k, None, None)  # type: ignore[arg-type]
+    return AttentionInputs(with_scale_folded(q, scale), k, None, None)  # type: ignore[arg-type]
 
 
 def _read_everything(q: _Heads, k: _Heads, v: _Heads, scale: float | None) -> _Heads:

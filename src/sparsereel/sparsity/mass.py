@@ -18,17 +18,17 @@ PADDING_SCORE = -1e30  # finite, so that a granule of nothing but padding has a 
 
 
 def sample_queries(
-    tokens: int, tiles: int, queries: int, phase: Float[Array, ""]
+    tokens: int, tiles: int, queries: int, offset: Float[Array, ""]
 ) -> tuple[Int[Array, " S"], Int[Array, "S Q"]]:
-    """Picks evenly spaced query tiles, and evenly spaced queries in each. A random `phase` in [0, 1) shifts both."""
+    """Picks evenly spaced query tiles, and evenly spaced queries in each. A random `offset` in [0, 1) shifts both."""
 
     def spread(count: int, over: Array | int, shift: Array) -> Array:
         return (jnp.arange(count) * over + jnp.minimum(jnp.int32(shift * over), over - 1)) // count
 
     available = count_runs(tokens)
-    chosen = spread(min(tiles, available), available, phase)
-    # The queries take the phase's lower digits, so that a tile does not always get the same ones.
-    within = spread(queries, run_lengths(tokens)[chosen, None], phase * available * 7 % 1)
+    chosen = spread(min(tiles, available), available, offset)
+    # The queries take the offset's lower digits, so that a tile does not always get the same ones.
+    within = spread(queries, run_lengths(tokens)[chosen, None], offset * available * 7 % 1)
     return chosen, chosen[:, None] * TILE + within
 
 
@@ -61,7 +61,7 @@ def sampled_mass(
         return map_sampled_scores(lambda scores: granule_mass(scores, granule, shard), q, k, queries, shard)
 
     def measure_tiles(rows: Int[Array, "tiles Q"]) -> Float[Array, "tiles B H granules"]:
-        mass = shard.softmax(tile_scores.hopper(shard.pick(q, rows.ravel()), k, shard.tile_lengths(k)))
+        mass = shard.softmax(tile_scores.hopper(shard.pick(q, rows.ravel()), k, shard.run_lengths(k)))
         by_tile = mass.reshape(*mass.shape[:2], *rows.shape, -1).mean(axis=3)
         return jnp.moveaxis(shard.whole(by_tile, granule, axis=3), 2, 0)
 

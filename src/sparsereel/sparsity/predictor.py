@@ -26,7 +26,6 @@ from sparsereel.sparsity.rules import (
     Weights,
 )
 from sparsereel.sparsity.shard import WHOLE
-from sparsereel.sparsity.stages import SparsityState
 
 RULES: dict[str, type] = {"rotary": RotaryRule, "paper": PaperRule, "pooled": PooledRule, "oracle": OracleRule}
 SELECTION = "selection"  # the remat name of a layer's lists
@@ -47,7 +46,7 @@ def init_predictor(rule: SelectionRule, key: Array, heads: int, head_dim: int) -
     if not (isinstance(weights, dict) and all(hasattr(x, "dtype") for x in weights.values())):
         raise InputError(f"{type(rule).__name__}.init must return a flat dict of arrays")
     for name in weights:
-        if not str(name).isidentifier() or name in SparsityState._fields:
+        if not str(name).isidentifier():
             raise InputError(f"{type(rule).__name__}.init cannot name a weight {name!r}: choose another identifier")
     return weights
 
@@ -102,17 +101,17 @@ class Predictor:
         granules = self.context.count_granules(inputs)
         return jnp.moveaxis(listed_mask((indices[:, :, tiles], counts[:, :, tiles]), granules), 2, 0)
 
-    def sample_attention(self, inputs: AttentionInputs, phase: Array, tiles: int, queries: int) -> SampledAttention:
-        """Computes exact attention for so many tiles, and so many queries in each. `phase`, in [0, 1), picks them."""
+    def sample_attention(self, inputs: AttentionInputs, offset: Array, tiles: int, queries: int) -> SampledAttention:
+        """Computes exact attention for so many tiles, and so many queries in each. `offset`, in [0, 1), picks them."""
         shard, granule = self.context.shard, self.context.granule
-        chosen, rows = sample_queries(shard.length(inputs.q), tiles, queries, phase)
+        chosen, rows = sample_queries(shard.length(inputs.q), tiles, queries, offset)
         mass = sampled_mass(inputs.q, inputs.k, rows, granule, shard, self.context.backend)
         return SampledAttention(chosen, rows, jnp.moveaxis(mass, 0, 2))
 
-    def gradients(self, inputs: AttentionInputs, phase: Array, tiles: int, queries: int) -> PredictorGradients:
+    def gradients(self, inputs: AttentionInputs, offset: Array, tiles: int, queries: int) -> PredictorGradients:
         """Returns the rule's loss and gradients on a sample of exact attention, averaged over the devices."""
         inputs, budgets = jax.lax.stop_gradient(inputs), self.context.budgets
-        exact = self.sample_attention(inputs, phase, tiles, queries)
+        exact = self.sample_attention(inputs, offset, tiles, queries)
         mass = jnp.moveaxis(exact.mass, 2, 0)
         if self.rule.fills_budgets:
             kept = mass_by_budget(mass, self.scores(inputs, exact.tiles))[jnp.arange(len(budgets)), budgets - 1]

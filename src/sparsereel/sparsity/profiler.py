@@ -10,10 +10,10 @@ from pallas_kernels.shapes import Array, Bool, Float
 from pallas_kernels.tiles import count_runs
 from sparsereel.sparsity.config import SparsityConfig
 from sparsereel.sparsity.mass import map_sampled_scores, mass_by_budget, sample_queries, sampled_mass
+from sparsereel.sparsity.measured import Profile
 from sparsereel.sparsity.predictor import Predictor
 from sparsereel.sparsity.rules import AttentionInputs
 from sparsereel.sparsity.shard import WHOLE, Shard
-from sparsereel.sparsity.stages import Profile
 
 _FEWEST_TILES = 4
 _CRITICAL_QUERIES = _FEWEST_TILES * TILE  # at any length, since the bisection reads their scores a dozen times
@@ -21,15 +21,15 @@ _BISECTIONS = 12
 
 
 def profile_attention(
-    predictor: Predictor, inputs: AttentionInputs, phase: Float[Array, ""], config: SparsityConfig
+    predictor: Predictor, inputs: AttentionInputs, offset: Float[Array, ""], config: SparsityConfig
 ) -> Profile:
-    """Measures exact attention on the query tiles that `phase`, in [0, 1), picks."""
+    """Measures exact attention on the query tiles that `offset`, in [0, 1), picks."""
     shard = predictor.context.shard
     q, k, tokens = inputs.q, inputs.k, shard.length(inputs.q)
     tile_count = max(_FEWEST_TILES, math.ceil(config.profile_share * count_runs(tokens)))
-    tiles, queries = sample_queries(tokens, tile_count, TILE, phase)
+    tiles, queries = sample_queries(tokens, tile_count, TILE, offset)
     mass = sampled_mass(q, k, queries, config.granule, shard, predictor.context.backend)
-    _, few = sample_queries(tokens, tile_count, count_runs(_CRITICAL_QUERIES, max(len(tiles), _FEWEST_TILES)), phase)
+    _, few = sample_queries(tokens, tile_count, count_runs(_CRITICAL_QUERIES, max(len(tiles), _FEWEST_TILES)), offset)
     critical = map_sampled_scores(lambda scores: critical_share(scores, config.mass, shard), q, k, few, shard)
     best = mass_by_budget(mass, mass)
     if predictor.rule.fills_budgets:

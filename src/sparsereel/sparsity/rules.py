@@ -6,7 +6,7 @@ model's token order, in which each run is a compact region of the video.
 
 import abc
 import dataclasses
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -65,11 +65,11 @@ class SelectionContext:
 
     def tile_means(self, x: Float[Array, "B N *features"]) -> Float[Array, "B tiles *features"]:
         """Averages each tile's real tokens, in float32."""
-        return run_means(x, TILE, self.shard)
+        return self.shard.run_means(x, TILE)
 
     def granule_means(self, x: Float[Array, "B N *features"]) -> Float[Array, "B granules *features"]:
         """Averages each granule's real tokens, in float32."""
-        return run_means(x, self.granule, self.shard)
+        return self.shard.run_means(x, self.granule)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +78,9 @@ class SelectionRule:
 
     Its methods are traced by `jax.jit`. No gradient passes between a rule and the model.
     """
+
+    # Set this if the rule does not use `context.grid`. Its tiles are then stretched as the packaged rules' are.
+    takes_any_order: ClassVar[bool] = False
 
     def init(self, key: Array, heads: int, head_dim: int) -> Weights:
         """Returns one layer's weights as a flat dict, which Adam trains on `loss`. By default there are none."""
@@ -194,15 +197,3 @@ def top_granules(
 def selection_backend(attention_backend: str) -> str:
     """Returns the backend that selects for this one. Selection has no Triton kernel."""
     return "xla" if attention_backend == "triton" else attention_backend
-
-
-def run_means(x: Float[Array, "B N *features"], run: int, shard: Shard) -> Float[Array, "B runs *features"]:
-    """Averages the real tokens of each run, which is a tile or a granule."""
-    sums = split_runs(shard.mask(x, 0, axis=1), run, axis=1).sum(axis=2, dtype=jnp.float32)
-    return sums / jnp.maximum(granule_lengths(x, run, shard), 1).reshape(-1, *[1] * (x.ndim - 2))
-
-
-def granule_lengths(x: Float[Array, "B N *features"], granule: int, shard: Shard) -> Int[Array, " granules"]:
-    """Counts the real tokens in each of this device's granules."""
-    lengths = jnp.clip(shard.tile_lengths(x)[:, None] - jnp.arange(0, TILE, granule), 0, granule)
-    return lengths.ravel()[: count_runs(x.shape[1], granule)]

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from pallas_kernels.shapes import Array, Float, Int
-from pallas_kernels.tiles import run_lengths
+from pallas_kernels.tiles import TILE, run_lengths, run_means
 
 
 class Shard:
@@ -15,9 +15,17 @@ class Shard:
         """Returns the number of tokens in the whole video."""
         return x.shape[axis]
 
-    def tile_lengths(self, x: Array) -> Int[Array, " tiles"]:
-        """Counts the real tokens in each of this device's tiles."""
-        return run_lengths(x.shape[1])
+    def run_lengths(self, x: Array, run: int = TILE) -> Int[Array, " runs"]:
+        """Counts the real tokens in each of this device's tiles, or in each of its granules."""
+        return run_lengths(x.shape[1], run)
+
+    def run_means(self, x: Float[Array, "B N *features"], run: int) -> Float[Array, "B runs *features"]:
+        """Averages the real tokens of each of those, in float32."""
+        return run_means(x, run)
+
+    def own_samples(self, x: Array) -> Array:
+        """Returns this device's rows of an array that has one for each sample of the whole batch."""
+        return x
 
     def mask(self, x: Array, fill: float, axis: int) -> Array:
         """Replaces the padding with `fill`."""

@@ -8,16 +8,16 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
-from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from sparsereel.config.pretrained import with_pretrained
 from sparsereel.config.run import RunConfig
 from sparsereel.data.batches import Batch, Dataset
+from sparsereel.data.buckets import Size
 from sparsereel.data.prefetch import prefetch
-from sparsereel.engine.network import Network
 from sparsereel.engine.optimizer import largest_magnitude
 from sparsereel.engine.state import TrainState
 from sparsereel.errors import InputError, Stopped, require_finite
@@ -25,6 +25,7 @@ from sparsereel.files import write_json
 from sparsereel.parallel.processes import barrier, decided_by_leader, is_leader, leader_first
 from sparsereel.planning.exhaustion import explaining_exhaustion
 from sparsereel.planning.fit import claim_memory
+from sparsereel.progress_bars import progress_bar
 from sparsereel.runs.changes import check_same_sources, continued, source_digests
 from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.checkpoints.writer import CheckpointWriter
@@ -38,18 +39,19 @@ from sparsereel.runs.workdir import Workdir
 from sparsereel.runs.writers import MetricWriter, writers_of
 from sparsereel.training import progress
 from sparsereel.training.buckets import BucketNetworks
-from sparsereel.training.calibration import calibrated
 from sparsereel.training.clock import StepClock
-from sparsereel.training.error_report import error_report, log_report
+from sparsereel.training.measuring.calibration import measure
+from sparsereel.training.measuring.error_report import error_report, log_report
+from sparsereel.training.measuring.validation import Samples, validation_metrics
 from sparsereel.training.objectives import objective_of
 from sparsereel.training.preconditions import check_can_start
 from sparsereel.training.sampled_clips import sample_clips
 from sparsereel.training.step import train_step
 from sparsereel.training.step_metrics import Metrics
 from sparsereel.training.stopping import DataError, StopRequests, reading_data
-from sparsereel.training.validation import Samples, validation_metrics
 
 _logger = logging.getLogger(__name__)
+_BAR_STYLE: dict[str, Any] = {"unit": "step", "dynamic_ncols": True, "mininterval": 1, "delay": 0, "leave": True}
 
 
 def train(config: RunConfig, workdir: str | Path, *, overwrite: bool = False) -> None:
@@ -82,18 +84,17 @@ def train(config: RunConfig, workdir: str | Path, *, overwrite: bool = False) ->
 
 
 def _train_run(folder: Workdir, config: RunConfig, sources: dict[str, str]) -> None:
-    network = Network(config)
     # Before JAX allocates anything, so that torch has the GPU to itself. The leader fills a shared cache.
     with leader_first():
         dataset = open_dataset(config)
         samples = Samples(config, dataset, folder)
     if config.epochs:
-        network = Network(with_steps(config, dataset))
-        _logger.info("with epochs=%g, the run has %d steps", config.epochs, network.config.steps)
-    networks = BucketNetworks(network, dataset)
-    largest = networks.largest
-    with explaining_exhaustion(largest.config, largest.mesh), samples:
-        claim_memory(largest.config, largest.mesh)
+        config = with_steps(config, dataset)
+        _logger.info("with epochs=%g, the run has %d steps", config.epochs, config.steps)
+    networks = BucketNetworks(config, dataset)
+    largest, mesh = config.changed(Size.of(networks.largest.config.data).settings), networks.largest.mesh
+    with explaining_exhaustion(largest, mesh), samples:
+        claim_memory(largest, mesh)
         run = _Run(folder, networks, dataset, samples, sources)
         if run.prepare():
             run.take_steps(writers_of(config))
@@ -106,8 +107,8 @@ class _Run:
         self, folder: Workdir, networks: BucketNetworks, dataset: Dataset, samples: Samples, sources: dict[str, str]
     ) -> None:
         self._folder, self._networks, self._dataset, self._samples = folder, networks, dataset, samples
-        self._config, self._fingerprint = networks.base.config, dataset.fingerprint()
-        self._state: TrainState = starting_state(folder, networks.base, self._fingerprint, sources)
+        self._config, self._fingerprint = networks.config, dataset.fingerprint()
+        self._state: TrainState = starting_state(folder, networks.config, networks.base, self._fingerprint, sources)
 
     def prepare(self) -> bool:
         """Completes what an earlier process left undone, and returns whether there are steps to take."""
@@ -116,7 +117,7 @@ class _Run:
         kept = self._folder.lora_file(done)
         if done and config.lora.rank and decided_by_leader(lambda: needs_writing(kept, self._folder.origin().id)):
             self._lora_writer()()  # as when the run was cut off just after this step's checkpoint
-        self._calibrate()  # the predictors came from a file, or the data failed when this was due
+        self._measure()  # the predictors came from a file, or the data failed when this was due
         if done and self._is_due(config.validation.sample_every) and not self._samples.are_written(done):
             self._sample()  # the run was cut off between this step's checkpoint and its videos
         if done >= config.steps:
@@ -132,7 +133,6 @@ class _Run:
         config, folder, done = self._config, self._folder, self._state.step
         steps = range(done + 1, config.steps + 1)
         load = functools.partial(load_batch, self._networks.base, self._dataset)
-        bar_style = {"unit": "step", "dynamic_ncols": True, "mininterval": 1, "disable": not is_leader()}
         with (
             StopRequests(active=bool(config.checkpoint.every)) as stop,
             CheckpointWriter(
@@ -144,15 +144,19 @@ class _Run:
             StepClock(folder.metrics_file, done) as clock,
             contextlib.closing(prefetch(load, steps)) as batches,
             logging_redirect_tqdm(),
-            tqdm(total=config.steps, initial=done, **bar_style) as bar,
+            progress_bar(total=config.steps, initial=done, is_shown=is_leader(), **_BAR_STYLE) as bar,
         ):
             for step in steps:
-                sparsity_before, overdue = self._state.sparsity, self._state.skipped_in_a_row
+                overdue = self._state.skipped_in_a_row
+                progress.report_phase(self._networks.base, self._state)
                 with self._saving_on_bad_input(checkpoints, log):
                     with self._jax_profile(step):
                         metrics = self._step(batches, clock)
                     checkpoints.raise_failure()
-                    self._validate_and_log(metrics, log)
+                    with self._logging(metrics, log):
+                        self._measure()
+                        self._report_warm_up()
+                        self._validate(metrics)
                 # Weights that give NaN must not push the older checkpoints out, so a save waits for a finite step.
                 is_finite = not self._state.skipped_in_a_row or step == config.steps
                 if is_finite and self._is_due(config.checkpoint.every, overdue=overdue):
@@ -163,7 +167,7 @@ class _Run:
                 if is_finite and stop.pending():
                     self._save(checkpoints, log)
                     break
-                progress.report_step(bar, sparsity_before, self._state.sparsity, metrics)
+                progress.report_step(bar, metrics)
             checkpoints.wait()
             if number := stop.pending():
                 raise Stopped(
@@ -192,22 +196,32 @@ class _Run:
         metrics |= {"data_seconds": waited, "train_seconds": clock.end_step(step, metrics["step_seconds"])}
         return metrics
 
-    def _validate_and_log(self, metrics: Metrics, log: MetricsLog | None) -> None:
-        """Adds any held-out loss that is due to the step's metrics, and logs them even if its data fails."""
-        config, step, failure = self._config, self._state.step, None
+    def _measure(self) -> None:
+        """Takes the measurements that the schedule wants after this step."""
+        self._state = self._state._replace(measured=measure(self._networks, self._state, self._dataset))
+
+    def _report_warm_up(self) -> None:
+        if self._config.schedule.ends_warm_up(self._state.step):
+            report = error_report(self._networks, self._state, self._dataset)
+            log_report(report, self._config)
+            if is_leader():
+                write_json(self._folder.warmup_report, report)
+
+    def _validate(self, metrics: Metrics) -> None:
+        """Adds any held-out loss that is due to the step's metrics."""
+        if self._dataset.held_out_clips and self._is_due(self._config.validation.every, at_start=True):
+            metrics |= validation_metrics(self._networks, self._state, self._dataset)
+            require_finite(self._state.step, validation_loss=metrics["validation_loss"])
+
+    @contextlib.contextmanager
+    def _logging(self, metrics: Metrics, log: MetricsLog | None) -> Iterator[None]:
+        """Logs the step's metrics after the block, even if its data fails."""
+        failure = None
         try:
-            self._calibrate()
-            if step == config.warmup_steps:
-                report = error_report(self._networks, self._state, self._dataset)
-                log_report(report)
-                if is_leader():
-                    write_json(self._folder.warmup_report, report)
-            if self._dataset.held_out_clips and self._is_due(config.validation.every, at_start=True):
-                metrics |= validation_metrics(self._networks, self._state, self._dataset)
-                require_finite(step, validation_loss=metrics["validation_loss"])
+            yield
         except DataError as error:
             failure = error
-        if log and ("validation_loss" in metrics or self._is_due(config.log_every, at_start=True)):
+        if log and ("validation_loss" in metrics or self._is_due(self._config.log_every, at_start=True)):
             log.write(metrics)
         if failure:
             raise failure
@@ -240,13 +254,10 @@ class _Run:
         run_id = self._folder.origin().id if is_leader() else ""
         return lora_writer(self._folder.lora_file(self._state.step), self._networks.base, self._state, run_id)
 
-    def _calibrate(self) -> None:
-        self._state = self._state._replace(sparsity=calibrated(self._networks, self._state, self._dataset))
-
     def _sample(self) -> None:
         self._samples.write(self._networks, self._state)
 
     def _is_due(self, every: int, *, at_start: bool = False, overdue: int = 0) -> bool:
-        """Returns whether an interval ends now, or did up to `overdue` steps ago. The last step ends all but 0."""
+        """Returns whether an interval ends now, or did up to `overdue` steps ago. Each ends with the run."""
         step = self._state.step
         return every > 0 and (step % every <= overdue or step == self._config.steps or (at_start and step == 1))

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,13 @@ from scipy import special
 
 from pallas_kernels.shapes import Array, Float, Int
 from sparsereel import extensions
+from sparsereel.conditions import Conditions
 from sparsereel.config.run import RunConfig
 from sparsereel.data.batches import Batch
 from sparsereel.diffusion.flow import TIMESTEPS, Noise, add_noise, logit_normal_levels, shifted
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.state import Base
-from sparsereel.errors import InputError
+from sparsereel.errors import InputError, wrong_result
 from sparsereel.geometry.token_order import to_tokens
 from sparsereel.model import ModelConfig
 from sparsereel.model.blocks import ModelInputs, in_patches
@@ -39,14 +40,14 @@ class TrainedModel(NamedTuple):
         return self.network.model.config
 
     def predict(self, inputs: ModelInputs, *, dense: bool = False) -> Prediction:
-        """Runs a forward pass, through which no gradient flows. With `dense`, DSV's layers read every key."""
+        """Runs a forward pass, through which no gradient flows. With `dense`, every layer reads every key."""
         return self.network.predict(self.parameters.all_dense() if dense else self.parameters, inputs)[0]
 
     def predict_as_teacher(self, inputs: ModelInputs) -> Prediction:
         """Runs the weights that the run started from, with dense attention and without the LoRA that it trains."""
         if self.frozen is None:
             raise InputError("a run keeps its starting weights only under a lora.rank, or objective.kind=distill")
-        return self.network.teacher.predict(Parameters(self.frozen.weights, None, None), inputs)[0]
+        return self.network.teacher.predict(Parameters(self.frozen.weights), inputs)[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,8 +96,12 @@ class FlowMatching(Objective):
         return noisy_inputs(model.config, batch, noise)
 
     def loss(self, prediction: Prediction, target: Array, noise: Noise) -> Float[Array, ""]:
-        errors = jnp.square(prediction - target).mean(axis=(1, 2))
-        return (self.weights(jnp.asarray(noise.levels)) * errors).mean()
+        if np.shape(target) != prediction.shape:
+            raise wrong_result(self, "inputs", f"a target like the prediction, {prediction.shape}", target)
+        weights = self.weights(jnp.asarray(noise.levels))
+        if weights is None or np.shape(weights) not in ((), (len(prediction),)):
+            raise wrong_result(self, "weights", f"a factor for each of {len(prediction)} samples", weights)
+        return (weights * jnp.square(prediction - target).mean(axis=(1, 2))).mean()
 
     def weights(self, levels: Float[Array, " B"]) -> Float[Array, " B"]:
         """Returns the factor on each sample's squared error of the velocity."""
@@ -134,6 +139,21 @@ def objective_of(config: RunConfig) -> Objective:
     return objective
 
 
+def checked_inputs(objective: Objective, batch: Batch, noise: Noise, model: TrainedModel) -> tuple[ModelInputs, Array]:
+    """Calls the objective's `inputs`, and raises an error that names it if the model cannot take the result."""
+    result: Any = objective.inputs(batch, noise, model)
+    if not (type(result) in (tuple, list) and len(result) == 2 and isinstance(result[0], ModelInputs)):
+        raise wrong_result(objective, "inputs", "a ModelInputs and a target", result)
+    inputs, samples = result[0], len(batch.video)
+    if np.shape(inputs.tokens) != (wanted := (samples, model.network.tokens, model.config.patch_values)):
+        raise wrong_result(objective, "inputs", f"tokens of shape {wanted}", inputs.tokens)
+    if np.shape(inputs.timesteps)[:1] != (samples,):
+        raise wrong_result(objective, "inputs", f"a timestep for each of {samples} samples", inputs.timesteps)
+    if not isinstance(inputs.conditions, Conditions):
+        raise wrong_result(objective, "inputs", "the batch's Conditions", inputs.conditions)
+    return inputs, result[1]
+
+
 @functools.partial(jax.jit, static_argnums=0)
 @jax.named_scope("add_noise")
 def noisy_inputs(model: ModelConfig, batch: Batch, noise: Noise) -> tuple[ModelInputs, Prediction]:
@@ -155,7 +175,10 @@ def loss_and_gradient(
     """
 
     def loss_of(prediction: Prediction) -> Float[Array, ""]:
-        return objective.loss(at_tokens(prediction, tokens), at_tokens(target, tokens), noise)
+        loss = objective.loss(at_tokens(prediction, tokens), at_tokens(target, tokens), noise)
+        if not (jnp.isscalar(loss) and jnp.issubdtype(jnp.result_type(loss), jnp.floating)):
+            raise wrong_result(objective, "loss", "one float, the mean over the samples", loss)
+        return loss
 
     loss, d_prediction = jax.value_and_grad(loss_of)(prediction)
     return loss, jnp.where(jnp.isfinite(loss), d_prediction, jnp.nan)

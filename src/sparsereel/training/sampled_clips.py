@@ -7,8 +7,6 @@ import dataclasses
 import logging
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
 from sparsereel.config.run import RunConfig
 from sparsereel.data.buckets import Size
 from sparsereel.data.captions.prompts import Prompt, read_prompts
@@ -30,6 +28,7 @@ from sparsereel.encoders.folders import TextEncoder, Vae
 from sparsereel.encoders.worker import Worker
 from sparsereel.errors import InputError
 from sparsereel.parallel.processes import barrier, decided_by_leader, is_leader, leader_first
+from sparsereel.progress_bars import progress_bar
 from sparsereel.runs.datasets import check_encoders
 from sparsereel.runs.experts import sampling_sources
 from sparsereel.runs.starting_weights import starting_digest
@@ -108,7 +107,7 @@ def _sample(teacher: RunConfig, requests: dict[Path, Request]) -> None:
     model, encoded = SampledModel(None, teacher, is_reused=len(requests) > 1), EncodedRequests(teacher)
     with leader_first():
         encoded.add(list(requests.values()))
-    for array, request in tqdm(requests.items(), desc="sampling clips", unit="clip", disable=not is_leader()):
+    for array, request in progress_bar(requests.items(), desc="sampling clips", unit="clip", is_shown=is_leader()):
         video = denoised(model, request, encoded)
         if is_leader():
             arrays.write_array(array, video if teacher.model.takes_latents else to_pixels(video))

@@ -3,8 +3,6 @@
 import contextlib
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
 from sparsereel.data.config import DataConfig
 from sparsereel.data.prefetch import prefetch
 from sparsereel.data.prepared.arrays import verify_array
@@ -13,6 +11,7 @@ from sparsereel.data.prepared.index import Prepared, read_index
 from sparsereel.data.prepared.leases import lease
 from sparsereel.digests import digest
 from sparsereel.files import cache_root
+from sparsereel.progress_bars import progress_bar
 
 
 def open_prepared(folder: Path, config: DataConfig) -> Prepared:
@@ -31,7 +30,7 @@ def _verify(arrays: dict[Path, str]) -> None:
         if note.exists():
             return
     with contextlib.closing(prefetch(lambda array: verify_array(array, arrays[array]), arrays)) as verified:
-        for _ in tqdm(verified, total=len(arrays), desc="verifying", unit="array", delay=1, leave=False):
+        for _ in progress_bar(verified, total=len(arrays), desc="verifying", unit="array"):
             pass
     with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
         note.parent.mkdir(parents=True, exist_ok=True)

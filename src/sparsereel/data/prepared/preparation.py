@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from sparsereel.data import given_frames
@@ -40,6 +39,7 @@ from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
 from sparsereel.encoders.worker import Worker
 from sparsereel.errors import InputError
 from sparsereel.files import cache_root
+from sparsereel.progress_bars import progress_bar
 
 _logger = logging.getLogger(__name__)
 _MOST_THREADS = 16
@@ -209,4 +209,4 @@ class _Preparation:
 
 
 def _progress[T](items: list[T], unit: str) -> Iterable[T]:
-    return tqdm(items, desc=f"preparing {unit}s", unit=unit, delay=1, leave=False)
+    return progress_bar(items, desc=f"preparing {unit}s", unit=unit)

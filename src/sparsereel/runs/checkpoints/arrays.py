@@ -15,6 +15,8 @@ from sparsereel.model.parts import Tree
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.parallel.processes import decided_by_leader
 from sparsereel.runs.checkpoints.folder import newest_whole_step, read_metadata, whole_steps
+from sparsereel.runs.migrations import migrated_measurements
+from sparsereel.sparsity.measured import Measured
 
 _SEPARATOR = "-"
 MOMENTS = f"{_SEPARATOR}moments{_SEPARATOR}"  # marks the names of the optimizers' arrays
@@ -53,15 +55,25 @@ class Checkpoint:
         host. A LoRA's frozen base weights are None if the checkpoint left them out.
         """
         like = like._replace(base=None if self.metadata["base"] else like.base)
+        measured = self.measured() or like.measured
+        like = like._replace(measured=None)  # type: ignore[arg-type]
         wanted = _by_name(like)
         self._check_holds(wanted)
         found = self._load(wanted, {name: _restore_args(leaf) for name, leaf in wanted.items()})
         state = jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
         plan, others = self.metadata["plan"], self.metadata["bucket_plans"]
         return state._replace(
+            measured=measured,
             plan=ParallelPlan.from_json(plan) if plan else None,
             bucket_plans={size: ParallelPlan.from_json(other) for size, other in others.items()} or None,
         )
+
+    def measured(self) -> Measured | None:
+        """Returns what the run had measured of its attention. Earlier formats kept nothing without DSV layers."""
+        if "measured" in self.metadata:
+            return Measured.from_json(self.metadata["measured"])
+        arrays = self.read(["sparsity"])
+        return migrated_measurements(arrays) if arrays else None
 
     def read(self, path: list[str]) -> Tree:
         """Returns everything that is stored below this path of the state, as nested NumPy arrays."""
@@ -88,10 +100,11 @@ class Checkpoint:
 def stored_form(state: TrainState, data_fingerprint: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the state's arrays by name, and the metadata that `Checkpoint` needs to read them back."""
     digest = state.base.digest if state.base else ""
-    arrays = _by_name(state._replace(working=None, base=None if digest else state.base))
+    arrays = _by_name(state._replace(working=None, measured=None, base=None if digest else state.base))  # type: ignore[arg-type]
     return arrays, {
         "data": data_fingerprint,
         "base": digest,
+        "measured": state.measured.to_json(),
         "plan": state.plan.to_json() if state.plan else None,
         "bucket_plans": {size: plan.to_json() for size, plan in (state.bucket_plans or {}).items()},
         "shapes": {name: np.shape(leaf) for name, leaf in arrays.items()},

@@ -101,10 +101,10 @@ def _check_has_trained(saved: SavedWeights, format: str, dtype: str) -> None:
         if dtype != "float32":
             raise no_effect("--dtype", "a predictor is always stored in float32")
         return
-    if saved.step <= config.warmup_steps:
+    if not config.schedule.trains_model(saved.step):
         raise InputError(
             f"{saved.run} is at step {saved.step}, and the model is frozen for predictor.warmup_steps="
-            f"{config.warmup_steps}, so its weights have not trained. Raise `steps`, or use --format=predictor"
+            f"{config.schedule.warmup_steps}, so its weights have not trained. Raise `steps`, or use --format=predictor"
         )
     if format != "weights":
         _check_is_wan(saved)
@@ -146,10 +146,10 @@ def _check_is_wan(saved: SavedWeights) -> None:
     if others := [kind for kind in config.attention_kinds if type(kind) not in (Dense, DSV)]:
         name = type(others[0]).__name__
         _logger.warning("the run trained with %s attention, and other tools will attend densely", name)
-    if config.predicts and saved.predictors()[1].sparse.any():
+    if config.schedule.phase(saved.step, saved.predictors()[1]).is_sparse:
         _logger.warning(
             "these weights were last trained with sparse attention, and other tools will attend densely. "
-            "Judge them with `sample --config.attention.kind=dense`"
+            "Judge them with `sample --attention=dense`"
         )
 
 
@@ -164,6 +164,11 @@ def _export_lora(saved: SavedWeights, out: Path, dtype: np.dtype) -> None:
 
 def _export_weights(saved: SavedWeights, out: Path, dtype: np.dtype) -> None:
     write_weights(out, saved.config, _merged_parts(saved, dtype), saved.run_id)
+    stretch = saved.predictors()[1].tile_stretch
+    if stretch > 1 and saved.config.schedule.can_stretch and not saved.config.predicts:  # No predictor file holds it.
+        _logger.warning(
+            "these weights were trained on stretched tiles: use them with sparsity.tile_stretches=(%d,)", stretch
+        )
 
 
 def _export_folder(runs: list[SavedWeights], out: Path, dtype: np.dtype) -> None:
@@ -258,5 +263,5 @@ def _write_predictors(saved: SavedWeights, path: Path, shown: Path | None = None
     if not saved.config.predicts:
         path.unlink(missing_ok=True)
         return
-    write_predictors(path, saved.config, *saved.predictors(), saved.run_id)
+    write_predictors(path, saved.config, *saved.predictors(), saved.step, saved.run_id)
     _logger.info("the predictor is in %s. Other tools ignore it, and attend densely", shown or path)

@@ -22,9 +22,9 @@ from sparsereel.model.wan.lora_file import LoraFile
 from sparsereel.model.wan.lora_source import LoraSource
 from sparsereel.offload.host import to_device
 from sparsereel.parallel.processes import is_leader
-from sparsereel.runs.exports.predictor_file import predictor_beside, read_stored_predictors, write_predictors
+from sparsereel.runs.exports.predictor_file import predictor_beside, read_predictors, write_predictors
 from sparsereel.runs.saved_weights import SavedWeights
-from sparsereel.sparsity.stages import SparsityState
+from sparsereel.sparsity.measured import Measured
 
 _logger = logging.getLogger(__name__)
 
@@ -34,17 +34,17 @@ def lora_writer(file: Path, network: Network, state: TrainState, run_id: str) ->
 
     Nothing is written unless the state has trained a LoRA, and nothing else.
     """
-    config, sparsity = network.config, state.sparsity
-    if not config.lora.rank or any(config.local_parts) or state.step <= config.warmup_steps:
+    config = network.config
+    if not config.lora.rank or any(config.local_parts) or not config.schedule.trains_model(state.step):
         return lambda: None
     trained = [part.weights if part.average is None else part.average for part in state.model.flat()]
     # They are true copies, since the next step overwrites these arrays.
     parts = [jax.tree.map(np.array, network.mesh.replicate(to_device(part))) for part in trained]
-    predictors = jax.tree.map(np.array, [predictor.weights for predictor in state.predictors or ()])
+    predictors = jax.tree.map(np.array, [predictor.weights for predictor in state.predictors])
 
     def write() -> None:
-        if sparsity is not None:
-            write_predictors(predictor_beside(file), config, predictors, sparsity, run_id)
+        if predictors:
+            write_predictors(predictor_beside(file), config, predictors, state.measured, state.step, run_id)
         write_lora(file, config.model, config.lora, parts, np.dtype(np.float32), run_id, state.step)
 
     return write if is_leader() else lambda: None
@@ -86,5 +86,7 @@ class KeptLora(SavedWeights):
     def trained_parts(self, *, averaged: bool) -> Iterator[Tree]:
         return iter(LoraFile(LoraSource(self.file), self.config.model).adapters(self.config.lora))
 
-    def predictors(self) -> tuple[list[Tree], SparsityState]:
-        return read_stored_predictors(predictor_beside(self.file), self.config)
+    def predictors(self) -> tuple[list[Tree], Measured]:
+        if not self.config.predicts:
+            return super().predictors()
+        return read_predictors(self.config, predictor_beside(self.file))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sparsereel.model import ModelConfig
+from sparsereel.model.remat import HIDDEN, Remat
 from sparsereel.parallel import ClusterConfig
 from sparsereel.parallel.costs import Cost, Workload
 from sparsereel.planning.memory import saved_activations
@@ -14,7 +15,7 @@ _FP8_TIME = 0.8  # of the products and the work between them, as a share of that
 _CPU_WEIGHTS_PER_SECOND = 0.5e9  # of a compact update on 16 cores, with its copy back into pinned memory
 
 
-class Schedule(NamedTuple):
+class StepTime(NamedTuple):
     """Holds the time of a step or of a part of one, and what it moves between the host and one device."""
 
     seconds: float
@@ -35,9 +36,9 @@ def training_flops(model: ModelConfig, tokens: int, density: float, *, frozen: b
     return (4 if frozen else 6) * (model.layers * projections + ends) + 6 * model.layers * attention
 
 
-def step_schedule(
+def estimate_step(
     storage: Storage, work: Workload, attention: Sequence[Cost], cluster: ClusterConfig, teacher: Sequence[Cost] = ()
-) -> Schedule:
+) -> StepTime:
     """Estimates a training step's time and transfers.
 
     `teacher` is the cost of each layer's attention in any forward pass that makes the targets.
@@ -48,12 +49,11 @@ def step_schedule(
     forward = products + attending
     gradient_products = 1 if storage.lora_rank else 2  # the inputs', and the weights' unless those are frozen
     repeated = statistics.mean(_repeated_share(storage, policy, work.samples) for policy in storage.remat)
-    backward = (gradient_products + repeated) * products + (
-        3 + storage.remat.count("inputs") / model.layers
-    ) * attending
+    repeated_attention = statistics.mean(not policy.keeps_attention for policy in storage.remat)
+    backward = (gradient_products + repeated) * products + (3 + repeated_attention) * attending
     teaching = products + _attending_seconds(teacher) if teacher else 0
     if not offload.active:
-        return Schedule(storage.micro_batches * (teaching + forward + backward), 0, 0)
+        return StepTime(storage.micro_batches * (teaching + forward + backward), 0, 0)
 
     state, gradients = storage.weights * storage.state_bytes, storage.weights * storage.computed_bytes
     weights = storage.weights * storage.weight_bytes
@@ -64,21 +64,21 @@ def step_schedule(
         updates = storage.updates_in_passing and count == storage.micro_batches
         up, down = (state, state) if updates else (streamed, gradients)
         up += frozen + inputs + gradients * (count > 1)
-        loops += [Schedule(teaching, storage.frozen * offload.streams, 0)] if teacher else []
-        loops += [Schedule(forward, streamed + frozen, inputs), Schedule(backward, up, down)]
+        loops += [StepTime(teaching, storage.frozen * offload.streams, 0)] if teacher else []
+        loops += [StepTime(forward, streamed + frozen, inputs), StepTime(backward, up, down)]
     if offload.updates_on_cpu:
-        loops.append(Schedule(storage.weights / _CPU_WEIGHTS_PER_SECOND, weights - streamed, 0))
+        loops.append(StepTime(storage.weights / _CPU_WEIGHTS_PER_SECOND, weights - streamed, 0))
     elif not storage.updates_early:
-        loops.append(Schedule(0, state + gradients, state))
+        loops.append(StepTime(0, state + gradients, state))
 
-    def seconds(loop: Schedule) -> float:
+    def seconds(loop: StepTime) -> float:
         speed = 1e9 * cluster.host_gb_per_second
         times = loop.seconds, loop.uploaded / speed, loop.downloaded / speed
         # With overlap the slowest of the three sets the pace, and the others show only in the first and last layers.
         return max(times) + (sum(times) - max(times)) / (model.layers if offload.prefetch else 1)
 
     _, uploaded, downloaded = map(sum, zip(*loops, strict=True))
-    return Schedule(sum(map(seconds, loops)), uploaded, downloaded)
+    return StepTime(sum(map(seconds, loops)), uploaded, downloaded)
 
 
 def forward_seconds(model: ModelConfig, work: Workload, attention: Sequence[Cost], cluster: ClusterConfig) -> float:
@@ -97,9 +97,10 @@ def _attending_seconds(attention: Sequence[Cost]) -> float:
     return sum(cost.seconds for cost in attention) / 4
 
 
-def _repeated_share(storage: Storage, policy: str, samples: int) -> float:
-    """Returns the share of a block's products that the backward pass computes again under a remat policy."""
+def _repeated_share(storage: Storage, policy: Remat, samples: int) -> float:
+    """Returns the share of a block's matmuls that the backward pass computes again under a remat policy."""
     model = storage.model
     half = model.ffn_dim / (6 * model.width + 2 * model.ffn_dim)  # each of the feed-forward's two
-    nearly_all = 1 if storage.keeps_last_product(samples) else 1 - half
-    return {"inputs": nearly_all, "attention": nearly_all, "projections": half, "products": 0}[policy]
+    if policy.matmuls:
+        return 0 if HIDDEN in policy.matmuls else half
+    return 1 if storage.keeps_last_product(samples) else 1 - half

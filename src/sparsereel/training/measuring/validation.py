@@ -31,9 +31,10 @@ _DEFAULT_PROMPTS = 2
 def validation_metrics(networks: BucketNetworks, state: TrainState, dataset: Dataset) -> dict[str, float]:
     """Returns the held-out loss and, for a model with DSV layers, that of the same weights under dense attention."""
     loss = validation_loss(networks, state, dataset)
-    if state.sparsity is None:
+    if not state.predictors:
         return {"validation_loss": loss}
-    dense = validation_loss(networks, state, dataset, dense=True) if state.sparsity.stage == 2 else loss
+    is_sparse = networks.parameters(state, networks.largest).pattern.is_sparse.any()
+    dense = validation_loss(networks, state, dataset, dense=True) if is_sparse else loss
     return {"validation_loss": loss, "dense_validation_loss": dense}
 
 
@@ -46,7 +47,7 @@ def validation_loss(networks: BucketNetworks, state: TrainState, dataset: Datase
     for first in range(0, count, size):
         network = networks.at(dataset.size_of(dataset.validation_clip(first)))
         parameters = grown.get(network) or networks.parameters(state, network, averaged=True)
-        parameters = parameters.all_dense() if dense else parameters
+        parameters = parameters.only_dsv_dense() if dense else parameters
         with reading_data():
             own = dataset.validation_batch(range(first, first + size)[network.mesh.local_rows(size, BY_SAMPLE)])
         batch = network.mesh.from_local_rows(own, size, BY_SAMPLE)
@@ -120,7 +121,9 @@ class Samples:
         network = networks.base if self._config.given_frames == "none" else networks.at(dataset.size_of(clip))
         with reading_data():
             wanted, negative = (dataset.conditions(clip, text) for text in texts)
-        model = network, networks.parameters(state, network, averaged=True)
+        schedule, attention = network.config.schedule, network.config.sampler.attention
+        pattern = schedule.as_sampled(state.step, state.measured, network.dispatcher, attention)
+        model = network, networks.parameters(state, network, averaged=True)._replace(pattern=pattern)
         return generate(network.config, lambda _: model, wanted, negative, random_noise(network, seed=index))
 
     def _save(self, videos: list[np.ndarray], step: int) -> None:

@@ -12,42 +12,48 @@ import numpy as np
 from pallas_kernels.shapes import Array, Float
 from sparsereel.config.run import RunConfig
 from sparsereel.data.batches import Dataset
-from sparsereel.diffusion.flow import TIMESTEPS, Noise, fixed_noise
+from sparsereel.diffusion.flow import TIMESTEPS, Noise, fixed_noise, noise_at
 from sparsereel.engine import programs
 from sparsereel.engine.inspection import attention_output
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.programs import BlockInputs, LayerReport, LayerSpec, Routing
 from sparsereel.engine.state import TrainState
 from sparsereel.model.blocks import ModelInputs
-from sparsereel.planning.resources import attention_at, schedule
+from sparsereel.planning.resources import attention_at, step_time
 from sparsereel.runs.datasets import load_batch
+from sparsereel.sparsity.pattern import Pattern
 from sparsereel.training.buckets import BucketNetworks
 from sparsereel.training.objectives import noisy_inputs
 from sparsereel.training.stopping import reading_data
 
 _logger = logging.getLogger(__name__)
+CALIBRATION_BATCHES = 4  # The worst sample decides, so a tolerance would be stricter with every further batch.
 
 
 def error_report(networks: BucketNetworks, state: TrainState, dataset: Dataset) -> dict[str, Any]:
-    """Returns the contents of warmup.json: the errors against dense attention, on the next few batches."""
-    config, layers, densities = networks.base.config, [], []
-    output: list[np.ndarray] = []
-    levels: list[float] = []
-    for network, inputs in typical_inputs(networks, state.step, dataset, config.validation.batches):
+    """Returns warmup.json: the errors against dense attention, on other batches than calibration's."""
+    layers, densities, speed_ups, levels = [], [], [], list[float]()
+    output, rounding = list[np.ndarray](), list[np.ndarray]()
+    for network, inputs in typical_inputs(
+        networks, state.step, dataset, networks.config.validation.batches, fresh=True
+    ):
         parameters = networks.parameters(state, network)
         (errors,), dense = dense_pass(network, [parameters], inputs)
         layers.append(errors.sum(axis=1))
         output.extend(output_error(network, parameters, inputs, dense))
+        rounding.extend(rounding_error(network, parameters.only_dsv_dense(), inputs, dense, layer=0))
         levels.extend(np.asarray(network.mesh.replicate(inputs.timesteps)) / TIMESTEPS)
-        densities.append(network.layer_density(parameters.sparsity))
+        densities.append(network.layer_density(parameters.pattern))
+        speed_ups.append(modelled_speed_up(network, parameters.pattern))
     errors, density = _relative(layers), np.mean(densities, axis=0)
     return {
         "output_error": float(_relative(output)),
         "output_error_by_noise_level": sorted(
             [float(level), float(_relative([own]))] for level, own in zip(levels, output, strict=True)
         ),
+        "rounding_error": float(_relative(rounding)),
         "density": float(density.mean()),
-        "modelled_speed_up": _step_seconds(config, 1) / _step_seconds(config, float(density.mean())),
+        "modelled_speed_up": float(np.mean(speed_ups)),
         "layers": [
             {"layer": layer, "density": float(density[layer]), "error": float(errors[layer])}
             for layer in networks.base.predicted_layers
@@ -55,27 +61,40 @@ def error_report(networks: BucketNetworks, state: TrainState, dataset: Dataset) 
     }
 
 
-def log_report(report: dict[str, Any]) -> None:
+def modelled_speed_up(network: Network, pattern: Pattern) -> float:
+    """Returns the modelled speed of a training step over a dense one's, by the figures that the dispatcher goes by."""
+    config, shares = network.config, np.ones(network.config.model.layers)
+    shares[network.predicted_layers] = np.where(pattern.is_sparse, network.dispatcher.relative_time(pattern.density), 1)
+    dense = attention_at(config, 1)
+    sparse = [cost._replace(seconds=share * cost.seconds) for cost, share in zip(dense, shares, strict=True)]
+    return step_time(config, dense).seconds / step_time(config, sparse).seconds
+
+
+def log_report(report: dict[str, Any], config: RunConfig) -> None:
     rows = (f"{row['layer']:5}{row['density']:9.3f}{row['error']:8.3f}" for row in report["layers"])
     _logger.info(
         "the warm-up is over. Relative error of attention, against dense:\nlayer  density   error\n%s\n"
-        "At density %.3f, the error of the model's output is %.3f, and a training step is modelled to be %.1f times as "
-        "fast as a dense one",
+        "At density %.3f, the error of the model's output is %.3f, where rounding alone gives %.3f. A training step is "
+        "modelled to be %.1f times as fast as a dense one%s",
         "\n".join(rows),
-        report["density"],
-        report["output_error"],
-        report["modelled_speed_up"],
+        *(report[name] for name in ("density", "output_error", "rounding_error", "modelled_speed_up")),
+        "" if config.sparsity.dispatches else ". The config asks for sparse layers whether or not they pay",
     )
 
 
 def typical_inputs(
-    networks: BucketNetworks, steps_done: int, dataset: Dataset, batches: int
+    networks: BucketNetworks, steps_done: int, dataset: Dataset, batches: int, *, fresh: bool = False
 ) -> Iterator[tuple[Network, ModelInputs]]:
-    """Yields the inputs of so many next steps, at noise levels that span those of training."""
-    config = networks.base.config
+    """Yields the inputs of so many next steps, at noise levels that span those of training.
+
+    `fresh` ones have other noise, and come after any steps that calibration takes.
+    """
+    config, skipped = networks.config, CALIBRATION_BATCHES * fresh
     batch_size, size = config.data.batch_size, config.micro_batch_size
-    steps = itertools.islice(filter(networks.is_typical, itertools.count(steps_done + 1)), batches)
+    steps = itertools.islice(filter(networks.is_typical, itertools.count(steps_done + 1)), skipped, skipped + batches)
     noise = fixed_noise(batches * batch_size, config.flow.shift, config.model.level_range)
+    if fresh:
+        noise = noise_at(noise.levels, np.random.default_rng(1))
     for number, (step, first) in enumerate(itertools.product(steps, range(0, batch_size, size))):
         network, own = networks.of_step(step), Noise(*(field[number * size :][:size] for field in noise))
         with reading_data():
@@ -97,13 +116,14 @@ def dense_pass(
         layer = next(numbers)
         exact = attention_output(spec, inputs, routing) if layer in network.predicted_layers else None
         for own, trial in zip(errors, trials, strict=True):
-            if trial.sparsity is not None and layer in np.compress(trial.sparsity.sparse, network.predicted_layers):
+            if layer in np.compress(trial.pattern.is_sparse, network.predicted_layers):
                 sparse_spec, sparse_routing = network.layer(trial, layer)
-                sparse = attention_output(sparse_spec, inputs, sparse_routing)
+                sparse = attention_output(sparse_spec, inputs, sparse_routing._replace(moment=routing.moment))
                 own[layer] = jax.device_get(network.mesh.replicate(_squared_norms(sparse, exact)))
         return programs.block(spec, inputs, routing)
 
-    dense = network.with_worst_case_plan(trials[0].all_dense())  # every such plan places the tiles alike
+    # Every such plan places the tiles alike.
+    dense = network.with_worst_case_plan(trials[0].only_dsv_dense())
     forward, _ = network.forward(dense, inputs, run_block)
     return errors, _predicted(network, network.finish(forward), inputs)
 
@@ -112,8 +132,36 @@ def output_error(
     network: Network, parameters: Parameters, inputs: ModelInputs, dense: np.ndarray
 ) -> Float[np.ndarray, "B 2"]:
     """Returns the squared norms of each sample's difference from the `dense` output, and of the latter."""
-    sparse = predicted_output(network, parameters, inputs)
-    return np.stack([np.square(x).sum(axis=(1, 2)) for x in (sparse - dense, dense)], axis=1)
+    return _against(predicted_output(network, parameters, inputs), dense)
+
+
+def rounding_error(
+    network: Network, parameters: Parameters, inputs: ModelInputs, dense: np.ndarray, layer: int
+) -> Float[np.ndarray, "B 2"]:
+    """Returns the `output_error` of the parameters that gave `dense`, when this layer's input changes in its last bit.
+
+    Any change makes the later layers round differently, so sparse attention cannot show a smaller error than this.
+    """
+    if network.config.model.dtype == "float32":
+        return _against(dense, dense)
+    numbers = itertools.count()
+
+    def run_block(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tuple[Array, None, LayerReport]:
+        return programs.block(spec, inputs._replace(x=_nudged(inputs.x)) if next(numbers) == layer else inputs, routing)
+
+    forward, _ = network.forward(network.with_worst_case_plan(parameters), inputs, run_block)
+    return _against(_predicted(network, network.finish(forward), inputs), dense)
+
+
+@jax.jit
+def _nudged(x: Float[Array, "B N W"]) -> Float[Array, "B N W"]:
+    """Flips the last bit of a quarter of the values. Their other bits choose which, so that any mesh agrees."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.uint16)
+    return jax.lax.bitcast_convert_type(bits ^ (bits & 6 == 2), x.dtype)
+
+
+def _against(output: np.ndarray, dense: np.ndarray) -> Float[np.ndarray, "B 2"]:
+    return np.stack([np.square(x).sum(axis=(1, 2)) for x in (output - dense, dense)], axis=1)
 
 
 def predicted_output(network: Network, parameters: Parameters, inputs: ModelInputs) -> Float[np.ndarray, "B M P"]:
@@ -131,10 +179,6 @@ def _squared_norms(sparse: Float[Array, "B N H D"], dense: Float[Array, "B N H D
 def _predicted(network: Network, output: Array, inputs: ModelInputs) -> Float[np.ndarray, "B M P"]:
     tokens = network.predicted_tokens(inputs)
     return np.asarray(network.mesh.replicate(output))[:, slice(None) if tokens is None else tokens]
-
-
-def _step_seconds(config: RunConfig, density: float) -> float:
-    return schedule(config, attention_at(config, density)).seconds
 
 
 def _relative(squares: Any) -> np.ndarray:
