@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> None:
             f"{row['batch']} x {row['tokens']} tokens: break-even {row['break_even']:.2f}; "
             f"{row['dense_backend']} dense {row['dense_ms']:.2f} ms; {row['sparse_backend']} ms by density {sparse}"
         )
-    report.finish(options, {"lengths": rows, "config": dataclasses.asdict(config)})
+    report.finish(options, {"lengths": rows, "settings": dataclasses.asdict(config)})
 
 
 def _measure(config: RunConfig, tokens: int, batch: int) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def main(arguments: list[str]) -> None:
             for direction, events in row["schedule"].items():
                 if "send" in events:
                     print(f"  a block's {direction} pass: {', '.join(events)}")
-    report.save(options, {"device": "H100, compiled only", "stages": stages, "config": dataclasses.asdict(config)})
+    report.save(options, {"device": "H100, compiled only", "stages": stages, "settings": dataclasses.asdict(config)})
 
 
 def _absent_h100s(config: RunConfig) -> list[jax.Device]:

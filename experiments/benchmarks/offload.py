@@ -74,7 +74,7 @@ def main(arguments: list[str]) -> None:
     size_pinned_pool(resources.needs(largest_first[0]).pool)
     for config in largest_first:  # so that one pool serves them all, and none is refused after others were timed
         claim_memory(config, Network(config).mesh)
-    figures: Figures = {"rows": [], "config": dataclasses.asdict(base), "host_gb_per_second": _link_speed(base)}
+    figures: Figures = {"rows": [], "settings": dataclasses.asdict(base), "host_gb_per_second": _link_speed(base)}
     print("an upload moves {host_gb_per_second:.1f} GB/s".format_map(figures), flush=True)
     for arm, config in runs:
         figures["rows"].append(

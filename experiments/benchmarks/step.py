@@ -111,7 +111,7 @@ def main(arguments: list[str]) -> None:
     for config in configs:
         arms = {arm: measure(arm, config) for arm in chosen}
         _compare(arms, interval)
-        sizes.append({"tokens": math.prod(config.grid), **arms, "config": dataclasses.asdict(config)})
+        sizes.append({"tokens": math.prod(config.grid), **arms, "settings": dataclasses.asdict(config)})
         report.save(options, {"sizes": sizes})
     report.finish(options, {"sizes": sizes})
 

@@ -96,7 +96,7 @@ def test_a_changed_class_cannot_resume_but_a_changed_get_config_can(tmp_path):
         train(file, run, steps=2)
     file.write_text(source)
     with pytest.raises(
-        SystemExit, match=r"changed objective.options.gamma \(was unset, now 2.* give the earlier values"
+        SystemExit, match=r"changed objective.options.gamma \(was unset, now 2.* --config=.*config.json"
     ):
         train(file, run, steps=2, objective__options__gamma=2)
     file.write_text(source.replace("    return config", "    config.steps = 2\n    return config"))

@@ -13,11 +13,17 @@ from sparsereel.experiments import cli
 from sparsereel.runs.datasets import load_batch, open_dataset
 from sparsereel.runs.restore import read_trained
 from sparsereel.runs.workdir import Workdir
+from sparsereel.sparsity.budgets import Calibrated
 from sparsereel.training import export, sample, train
 from sparsereel.training.buckets import BucketNetworks
 from sparsereel.training.measuring import calibration, error_report
 from sparsereel.training.measuring.calibration import DENSITIES, frontier
-from sparsereel.training.measuring.error_report import output_error, predicted_output, typical_inputs
+from sparsereel.training.measuring.error_report import (
+    CALIBRATION_BATCHES,
+    output_error,
+    predicted_output,
+    typical_inputs,
+)
 from sparsereel.training.objectives import noisy_inputs
 from tests.training.setups import flags, needs_eight_devices, random_batch, shaken_parameters, smoke
 from tests.wan import variants
@@ -37,6 +43,16 @@ def calibrating(root, tolerance=TOLERANCE, **changes):
 
 def calibration_of(run):
     return Workdir(run).saved_weights().predictors()[1].calibrated
+
+
+def errors_of(run, **changes):
+    """The relative errors of the pattern that a run calibrated at its first step, on calibration's batches."""
+    config = Workdir(run).read_config().changed({"sampler.attention": "learned"} | changes)
+    networks = BucketNetworks(config, dataset := open_dataset(config))
+    parameters = read_trained(Workdir(run), networks.base).parameters(networks.base)
+    for network, inputs in typical_inputs(networks, 1, dataset, min(config.validation.batches, CALIBRATION_BATCHES)):
+        dense = predicted_output(network, parameters.all_dense(), inputs)
+        yield from np.sqrt(np.divide(*output_error(network, parameters, inputs, dense).T))
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +80,9 @@ def test_the_error_is_within_the_tolerance_at_each_noise_level_and_a_looser_one_
         train(calibrating(root, tolerance), tmp_path / str(tolerance))
         reports.append(json.loads((tmp_path / str(tolerance) / "warmup.json").read_text()))
     usual, strict, loose = reports
-    assert TOLERANCE / 2 < max(error for _, error in usual["output_error_by_noise_level"]) <= TOLERANCE
+    assert TOLERANCE / 2 < max(errors_of(run)) <= TOLERANCE
+    # The report's batches had no say in the budgets, so it only comes near the tolerance.
+    assert max(error for _, error in usual["output_error_by_noise_level"]) == pytest.approx(TOLERANCE, rel=0.2)
     assert loose["density"] < 0.1 < usual["density"] < strict["density"] == 1
     assert (strict["output_error"], strict["modelled_speed_up"]) == (0, 1)
 
@@ -130,11 +148,11 @@ def test_with_no_warm_up_every_weight_trains_densely_until_the_budgets_are_calib
     ],
 )
 def test_wan_loras_own_settings_calibrate_each_kind_of_model(root, tmp_path, name, changes):
-    settings = SPARSE | {"sparsity__density": 0, "sparsity__granule": 32, "sparsity__break_even": 1, "steps": 2}
+    settings = SPARSE | {"sparsity__density": 0, "sparsity__granule": 32, "sparsity__break_even": 1, "steps": 1}
     config = variants.variant_config(root, name, **settings | changes)
     assert (config.sparsity.tolerance, config.sparsity.dropped_keys) == (0.03, "first_order")
     train(config, tmp_path)
-    assert json.loads((tmp_path / "warmup.json").read_text())["output_error"] <= 0.03
+    assert max(errors_of(tmp_path)) <= 0.03
     assert (calibration_of(tmp_path) > 0).all()
 
 
@@ -161,19 +179,12 @@ def test_a_run_whose_density_overruled_its_tolerance_samples_at_the_profilers_bu
     assert apart(sample(tmp_path, "a kite", config=config.changed({"sparsity.density": 0})), sample(tmp_path, "a kite"))
 
 
-def errors_at(run, frames):
-    """The relative error of the run's learned pattern, on a video of so many frames."""
-    config = Workdir(run).read_config().changed({"data.frames": frames, "sampler.attention": "learned"})
-    networks = BucketNetworks(config, dataset := open_dataset(config))
-    parameters = read_trained(Workdir(run), networks.base).parameters(networks.base)
-    for network, inputs in typical_inputs(networks, 0, dataset, batches=2):
-        dense = predicted_output(network, parameters.all_dense(), inputs)
-        yield from np.sqrt(np.divide(*output_error(network, parameters, inputs, dense).T))
-
-
 @slow
-def test_the_tolerance_holds_on_a_video_with_a_third_of_the_tokens(run):
-    assert 0 < max(errors_at(run, frames=1)) <= TOLERANCE
+def test_the_tolerance_holds_on_a_video_with_a_third_of_the_tokens(root, tmp_path, monkeypatch):
+    train(calibrating(root, 0.15), tmp_path)
+    assert 0 < (error := max(errors_of(tmp_path, **{"data.frames": 1}))) <= 0.15
+    monkeypatch.setattr(Calibrated, "densities", lambda self, measured, granules: measured.calibrated)
+    assert max(errors_of(tmp_path, **{"data.frames": 1})) > 1.2 * error  # at the same densities
 
 
 def test_the_report_is_measured_on_other_clips_and_noise_than_calibration(root, monkeypatch):
@@ -197,5 +208,4 @@ def test_rounding_is_not_taken_for_sparsity():
     dense = predicted_output(network, parameters.all_dense(), inputs)
     raw = np.divide(*output_error(network, parameters._replace(pattern=first_alone), inputs, dense).T).max()
     errors = sample.layer_errors()
-    print(raw**0.5, np.sqrt(errors).round(4), np.sqrt(sample._rounding[:, 0]).round(4))
     assert raw > 0.005**2 and errors[0] < raw / 4 and errors.argmax() == 25

@@ -66,7 +66,7 @@ def test_a_density_and_dense_steps_make_a_finished_run_sparse(run, tmp_path, cap
         sample(run, "a kite", config=config.changed(changes))
         for changes in ({"sampler.attention": "learned"}, {"sampler.dense_steps": 2})
     )
-    assert 0 < apart(halfway, sample(run, "a kite")) and 0 < apart(halfway, learned)
+    assert apart(halfway, sample(run, "a kite")) > 0 and apart(halfway, learned) > 0
 
 
 @pytest.mark.parametrize(
