@@ -10,7 +10,6 @@ from sparsereel.engine.network import Network
 from sparsereel.experiments import cli
 from sparsereel.experiments.command_line import load_config
 from sparsereel.runs.workdir import Workdir
-from sparsereel.sparsity.attention import passes_cost
 from sparsereel.sparsity.dispatcher import Dispatcher
 from sparsereel.training import export, sample, train
 from sparsereel.training.measuring.error_report import modelled_speed_up
@@ -119,12 +118,33 @@ def test_a_predictor_file_holds_the_density_the_cap_and_the_dropped_keys(root, t
     assert "at density 0.667" in caplog.text
 
 
+def as_on_a_gpu(config, backends=("hopper", "cudnn")):
+    network = Network(config)
+    overhead = network.dispatcher.overhead + config.passes_cost * (backends[0] != "xla")
+    network.dispatcher = Dispatcher.create(*backends, network.tokens, config.sparsity, overhead)
+    return network
+
+
+@pytest.mark.parametrize(
+    ("name", "frames", "dense_seconds", "seconds"),  # of `bench step` on an H100, by density
+    [
+        ("wan_lora", 81, 1.737, {0.012: 0.576, 0.1: 0.673, 0.3: 0.891, 0.6: 1.237}),
+        ("wan_lora", 29, 0.380, {0.05: 0.262, 0.4: 0.308}),
+        ("wan_1_3b", 81, 1.816, {0.1: 0.742}),
+    ],
+)
+def test_the_modelled_speed_up_is_within_15_percent_of_an_h100s(name, frames, dense_seconds, seconds):
+    for density, measured in seconds.items():
+        config = load_config(name, flags(data__frames=frames, sparsity__density=density, model__remat="products"))
+        network = as_on_a_gpu(config)
+        pattern = config.schedule.pattern(config.schedule.start(), network.dispatcher)
+        assert modelled_speed_up(network, pattern) == pytest.approx(dense_seconds / measured, rel=0.15)
+
+
 @pytest.mark.parametrize("backends", [("xla", "xla"), ("hopper", "cudnn"), ("triton", "cudnn")])
 @pytest.mark.parametrize("frames", [1, 9, 81])
 def test_no_layer_goes_sparse_where_that_is_modelled_to_be_slower(frames, backends):
-    network = Network(config := load_config("wan_lora", flags(data__frames=frames, model__layers=2)))
-    overhead = network.dispatcher.overhead + passes_cost(network.tokens, "first_order") * (backends[0] != "xla")
-    network.dispatcher = Dispatcher.create(*backends, network.tokens, config.sparsity, overhead)
+    network = as_on_a_gpu(config := load_config("wan_lora", flags(data__frames=frames, model__layers=2)), backends)
     for density in np.linspace(0.01, 1, 12):
         measured = config.schedule.start()._replace(calibrated=np.full((2, 12), density))
         pattern = config.schedule.pattern(measured, network.dispatcher)

@@ -12,6 +12,7 @@ from sparsereel.planning.memory import saved_activations
 from sparsereel.planning.storage import Storage
 
 _FP8_TIME = 0.8  # of the products and the work between them, as a share of that in bfloat16
+_ADAPTER_FLOPS = 1600  # take as long as a LoRA's passes over one value of a linear layer's input or output
 _CPU_WEIGHTS_PER_SECOND = 0.5e9  # of a compact update on 16 cores, with its copy back into pinned memory
 
 
@@ -51,6 +52,7 @@ def estimate_step(
     repeated = statistics.mean(_repeated_share(storage, policy, work.samples) for policy in storage.remat)
     repeated_attention = statistics.mean(not policy.keeps_attention for policy in storage.remat)
     backward = (gradient_products + repeated) * products + (3 + repeated_attention) * attending
+    backward += _adapters_seconds(model, work, cluster) if storage.lora_rank else 0
     teaching = products + _attending_seconds(teacher) if teacher else 0
     if not offload.active:
         return StepTime(storage.micro_batches * (teaching + forward + backward), 0, 0)
@@ -90,6 +92,12 @@ def _products_seconds(model: ModelConfig, work: Workload, cluster: ClusterConfig
     """Returns the time of a forward pass outside self-attention."""
     seconds = work.samples * training_flops(model, work.tokens, 0) / (3e12 * work.devices * cluster.matmul_tflops)
     return seconds * (_FP8_TIME if model.fp8 else 1)
+
+
+def _adapters_seconds(model: ModelConfig, work: Workload, cluster: ClusterConfig) -> float:
+    """Returns the time that a LoRA adds to a step. Its products are so thin that memory sets it, at any rank."""
+    values = work.samples * work.tokens * model.layers * (14 * model.width + 2 * model.ffn_dim)
+    return values * _ADAPTER_FLOPS / (1e12 * work.devices * cluster.matmul_tflops)
 
 
 def _attending_seconds(attention: Sequence[Cost]) -> float:

@@ -24,7 +24,7 @@ type _Heads = Float[Array, "B N H D"]
 _FEWEST_SLOTS, _MOST_HALVINGS = 256, 4
 _KEYS_WORTH = 2  # the listed keys that the kernels read in the time of one pooled key, from docs/benchmarks.md
 _FIRST_ORDER_KEYS = 900  # the same, for the first-order term's passes over memory, at any length
-_PREDICTOR_KEYS = 0  # the same, for selecting keys and training the predictor
+_PREDICTOR_KEYS = 2100  # the same, for selecting keys and training the predictor
 
 # Remat policies. Each keeps the selection.
 saves_selection = jax.checkpoint_policies.save_only_these_names(SELECTION)
