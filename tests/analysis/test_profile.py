@@ -91,7 +91,7 @@ def test_local_layers_are_left_out_and_dense_ones_have_no_predictor(tmp_path):
         ("--head=3", "head must be from 0 to 2"),
         ("--query=1,2", r"on the token grid \(8, 8, 8\)"),
         ("--query=1,2,8", r"on the token grid \(8, 8, 8\)"),
-        ("--config.attention.kind=swin", "no dense or DSV layer"),
+        ("--save_layer=9", "save_layer"),
         ("--out={run}", "holds something other than a trace"),
     ],
 )

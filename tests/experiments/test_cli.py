@@ -43,7 +43,7 @@ from tests import FIXTURES
         ("--config.lora.rank=4", "lora.rank freezes the model, so it needs a trained one"),
         ("--config.predictor.warmup_steps=4", "predictor.warmup_steps freezes the model"),
         ("--config.sampler.solver=heun", "sampler.solver must be one of euler, unipc"),
-        ("--stpes=3", "Unknown command line flag 'stpes'"),
+        ("--stpes=3", "unknown flag 'stpes'"),
         ("extra", "unexpected argument 'extra'"),
     ],
 )

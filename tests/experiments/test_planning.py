@@ -147,8 +147,8 @@ import sys, jax
 from pallas_kernels import dense
 from sparsereel.experiments import cli
 from sparsereel.experiments.benchmarks import compiled
-dense._cudnn_attention, states = jax.nn.dot_product_attention, compiled._states
-compiled._states = lambda network: {"sparse": states(network)["sparse"]}
+dense._cudnn_attention, networks = jax.nn.dot_product_attention, compiled._networks
+compiled._networks = lambda *arguments: {"sparse": networks(*arguments)["sparse"]}
 cli.main(sys.argv[1:])
 """
 

@@ -62,8 +62,8 @@ def test_a_run_goes_on_past_a_damaged_checkpoint_and_never_deletes_it(unbroken, 
 
 def test_with_no_whole_checkpoint_the_run_names_what_is_missing_and_does_not_start_over(unbroken, copy):
     for step in "68":
-        shutil.rmtree(copy / "checkpoints" / step / "sparsity-budgets")
-    with pytest.raises(InputError, match=r"8 is damaged: sparsity-budgets/.* is missing.*6 is damaged.*no other"):
+        shutil.rmtree(copy / "checkpoints" / step / "gradient_norm")
+    with pytest.raises(InputError, match=r"8 is damaged: gradient_norm/.* is missing.*6 is damaged.*no other"):
         train(config(steps=9), copy)
     assert results(copy) == results(unbroken)
 
@@ -75,8 +75,8 @@ def test_sampling_does_not_read_the_moments(copy):
 
 def test_a_missing_leaf_and_a_newer_format_are_named(copy):
     with CheckpointWriter(copy / "checkpoints", 8, keep=9) as checkpoints:
-        checkpoints.save(saved_state(copy, 8)._replace(step=9, sparsity=None), "")
-    with pytest.raises(InputError, match="lacks sparsity-stage"):
+        checkpoints.save(saved_state(copy, 8)._replace(step=9, gradient_norm=None), "")
+    with pytest.raises(InputError, match="lacks gradient_norm"):
         saved_state(copy, 9)
     (copy / "checkpoints" / "9" / "checksums.json").unlink()
     (copy / "checkpoints" / "9" / "metadata.json").write_text(json.dumps({"format_version": 99}))

@@ -17,7 +17,7 @@ from sparsereel.parallel.mesh_shards import TileShard
 from sparsereel.parallel.plan import Split
 from sparsereel.parallel.two_part_attention import merge
 from sparsereel.sparsity import rules
-from sparsereel.sparsity.attention import SparseOptions, predicted_attention
+from sparsereel.sparsity.attention import SparseOptions, listed_attention
 from sparsereel.sparsity.learned import RotaryRule
 from sparsereel.sparsity.predictor import Predictor
 from sparsereel.sparsity.rules import AttentionInputs, SelectionContext
@@ -67,7 +67,7 @@ def both_ways(backend, dim, granule):
 
     mesh, whole = Mesh(np.array(jax.devices()[:1]), (DATA,)), PartitionSpec()
     shared = jax.shard_map(on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
-    alone = functools.partial(differentiate, lambda x: predicted_attention(x, predictor(WHOLE), plan)[0])
+    alone = functools.partial(differentiate, lambda x: listed_attention(*x[:3], predictor(WHOLE).select(x)[0], plan))
     return jax.jit(shared), jax.jit(alone), (q, k, v, d_out)
 
 

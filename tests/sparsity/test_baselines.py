@@ -8,7 +8,7 @@ from scipy.special import softmax
 from sparsereel.analysis import read_metrics
 from sparsereel.runs.exports.predictor_file import read_predictors, write_predictors
 from sparsereel.runs.workdir import Workdir
-from sparsereel.sparsity.attention import SparseOptions, predicted_attention
+from sparsereel.sparsity.attention import SparseOptions, listed_attention
 from sparsereel.sparsity.predictor import RULES, Predictor
 from sparsereel.sparsity.rules import AttentionInputs, SelectionContext
 from sparsereel.training import sample, train
@@ -37,7 +37,7 @@ def test_a_tile_attends_to_the_granules_that_the_definition_ranks_highest(kind, 
     predictor = Predictor(
         RULES[kind](), {}, SelectionContext(budgets=np.array(budgets), slots=plan.slots, granule=granule)
     )
-    got, _ = jax.jit(lambda inputs: predicted_attention(inputs, predictor, plan))(AttentionInputs(q, k, v, None))
+    got = jax.jit(lambda x: listed_attention(*x[:3], predictor.select(x)[0], plan))(AttentionInputs(q, k, v, None))
     for head, budget in enumerate(budgets):
         keys, values, want = k[0, :, head], v[0, :, head], []
         for tile in runs(q[0, :, head], 128):

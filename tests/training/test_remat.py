@@ -20,7 +20,7 @@ def peak(config):
 
 def test_more_memory_never_keeps_less_and_what_is_chosen_fits():
     chosen = {gb: with_remat(WAN, gb * 1e9) for gb in range(26, 80, 3)}
-    ranks = [[REMAT_POLICIES.index(policy) for policy in config.remat] for config in chosen.values()]
+    ranks = [[list(REMAT_POLICIES).index(policy) for policy in config.remat] for config in chosen.values()]
     assert list(map(sum, ranks)) == sorted(map(sum, ranks))
     assert {rank for own in ranks for rank in own} == {0, 1, 2, 3}
     assert all(peak(config) <= gb * 1e9 for gb, config in chosen.items())

@@ -226,10 +226,8 @@ def test_sampling_follows_prompt_seed_guidance_and_predictor(finished):
 
 
 def test_the_sample_command_gives_what_training_sampled(finished, tmp_path):
-    prompt = Workdir(finished).read_config().data.videos + "/box_in_hand.txt"
-    cli.main(
-        ["sample", "--workdir", str(finished), f"--prompt={Path(prompt).read_text()}", f"--out={tmp_path}/new/a.mp4"]
-    )
+    prompt = Path(Workdir(finished).read_config().data.videos, "box_in_hand.txt").read_text().strip()
+    cli.main(["sample", "--workdir", str(finished), f"--prompt={prompt}", f"--out={tmp_path}/new/a.mp4"])
     assert (tmp_path / "new" / "a.mp4").read_bytes() == (finished / "samples" / "step_0000006_0.mp4").read_bytes()
 
 

@@ -22,8 +22,9 @@ from sparsereel.runs.origin import new_origin, write_origin
 from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.workdir import Workdir
 from sparsereel.sparsity.pattern import NO_PATTERN
-from sparsereel.training import export, sample, train, validation
+from sparsereel.training import export, sample, train
 from sparsereel.training.buckets import BucketNetworks
+from sparsereel.training.measuring import validation
 from tests.training.setups import flags, smoke, started_state
 from tests.wan.setups import SETTINGS, WAN, WEIGHTS, results, wan_config, weights_of, with_scheduler
 

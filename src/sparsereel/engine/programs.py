@@ -153,27 +153,25 @@ def placed(model: ShardedModel, per_token: Int[Array, "B N"], placement: Placeme
     return model.mesh.mapped(run, placement, None, (BY_SAMPLE,), BY_SAMPLE_AND_TOKEN)(None, per_token)
 
 
+_BLOCK_RESULTS = (BY_SAMPLE_AND_TOKEN, SHARED), SHARED
+
+
 @_program
 def block(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tuple[Tokens, None, LayerReport]:
     """Runs a block, and keeps nothing for a backward pass."""
-    y, report = on_shards(_run_block, spec, routing, (BY_SAMPLE_AND_TOKEN, SHARED))(*inputs)
+    (y, _), report = on_shards(_run_block, spec, routing, _BLOCK_RESULTS)(*inputs)
     return y, None, report
 
 
 @_program
 def block_forward(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tuple[Tokens, Any, LayerReport]:
     """Runs a block, and also returns the activations that `block_backward` needs besides `inputs`."""
-    run = on_shards(_run_block, spec, routing, (BY_SAMPLE_AND_TOKEN, SHARED))
+    run = on_shards(_run_block, spec, routing, _BLOCK_RESULTS)
     # The two passes are separate programs, so XLA cannot merge the recomputation away and needs no barrier.
     run = jax.checkpoint(run, policy=_checkpoint_policy(spec.remat), prevent_cse=False)
-
-    def with_loss(*inputs: Any) -> tuple[tuple[Tokens, Array | None], LayerReport]:
-        y, report = run(*inputs)
-        return (y, report.loss), report
-
     # Returning the inputs among the activations would copy them, weights and all.
     differentiate: Any = functools.partial(jax.vjp, has_aux=True, saveable_args=False, in_nzs=(True, True, True, False))
-    (y, loss), pullback, report = differentiate(with_loss, *inputs)
+    (y, loss), pullback, report = differentiate(run, *inputs)
     return y, (pullback, jax.tree.map(jnp.ones_like, loss)), report
 
 
@@ -258,7 +256,8 @@ def _run_block(
     x: Tokens,
     embeddings: Embeddings,
     positions: Positions,
-) -> tuple[Tokens, LayerReport]:
+) -> tuple[tuple[Tokens, Float[Array, ""] | None], LayerReport]:
+    """Returns what is differentiated, which is the block's output and any loss of its attention, and the report."""
     if spec.model.lora.rank:  # so that the kernels sum no gradient that would be dropped
         weights, embeddings = with_frozen_base(weights), jax.lax.stop_gradient(embeddings)
     context = _context(spec, shard, routing)
@@ -270,7 +269,7 @@ def _run_block(
             gradients = context.predictor.gradients(inputs, routing.offset, *sample)
     report = context.report
     scalars, loss = shard.mean(jax.tree.map(jnp.float32, (report.scalars, report.loss)))
-    return y, LayerReport(gradients, shard.mean(report.lists), report.demand, scalars, loss)
+    return (y, loss), LayerReport(gradients, shard.mean(report.lists), report.demand, scalars, loss)
 
 
 @functools.cache
