@@ -122,3 +122,8 @@ def test_the_notebook_gives_five_verdicts_and_its_plots(request, tmp_path, own_r
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum(output.get("text", "").count("Observation ") for output in outputs) == 5
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
+
+
+def test_the_notebook_ships_with_its_plots():
+    outputs = [output for cell in nbformat.read(NOTEBOOK, as_version=4).cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
