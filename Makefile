@@ -61,8 +61,10 @@ test-gpus: setup
 	touch $@
 
 # Against real diffusers. Torch gets an environment of its own, unless SPARSEREEL_TORCH_PYTHON names one.
+test-wan: TORCH_PYTHON = $(or $(SPARSEREEL_TORCH_PYTHON),$(CURDIR)/.venv-torch/bin/python)
 test-wan: setup $(if $(SPARSEREEL_TORCH_PYTHON),,.venv-torch/installed)
-	SPARSEREEL_TORCH_PYTHON=$(or $(SPARSEREEL_TORCH_PYTHON),$(CURDIR)/.venv-torch/bin/python) $(PYTEST) -m torch
+	SPARSEREEL_TORCH_PYTHON=$(TORCH_PYTHON) $(PYTEST) -m torch
+	PYTHONPATH=$$($(TORCH_PYTHON) -c 'import sysconfig; print(sysconfig.get_path("purelib"))') $(PYTEST) tests/pytorch
 
 .venv-torch/installed: requirements-wan.txt
 	test -x .venv-torch/bin/pip || $(PYTHON) -m venv .venv-torch

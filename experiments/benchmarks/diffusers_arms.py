@@ -11,6 +11,7 @@ from sparsereel.model.wan.architecture import to_diffusers_config
 from sparsereel.training import RunConfig
 
 ARMS = ("diffusers", "diffusers_checkpointed", "diffusers_compiled", "diffusers_checkpointed_compiled")
+SPARSE_ARMS = tuple(f"{arm}_sparse" for arm in ARMS)
 
 
 def unavailable_reason(config: RunConfig) -> str | None:
@@ -38,6 +39,7 @@ def measure(arm: str, config: RunConfig, work: list[str], repeats: int) -> dict[
         "branches": 1 if config.sampler_in_effect.guidance == 1 else 2,
         "checkpointed": "checkpointed" in arm,
         "compiled": "compiled" in arm,
+        "density": config.sparsity.density if arm in SPARSE_ARMS else None,
         "work": work,
         "repeats": repeats,
     }

@@ -3,6 +3,7 @@
 It reads the case as JSON from its argument, and prints the figures as a line of JSON.
 """
 
+import importlib
 import json
 import statistics
 import sys
@@ -40,6 +41,8 @@ def build(case: dict[str, Any], *, training: bool) -> Any:
         cast_training_params(model, torch.float32)
     if case["checkpointed"] and training:
         model.enable_gradient_checkpointing()
+    if case["density"]:  # Only these arms need sparsereel in this Python.
+        importlib.import_module("sparsereel.torch").sparsify(model, density=case["density"])
     if case["compiled"]:
         model.compile_repeated_blocks()
     return model.train(training)
@@ -93,6 +96,8 @@ def main(case: dict[str, Any]) -> None:
                 continue
             if DEVICE == "cuda" and "out_of_memory" not in figures:
                 figures["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
+                if case["density"]:
+                    figures["peak_gb"] += sys.modules["jax"].devices()[0].memory_stats()["peak_bytes_in_use"] / 1e9
     print(json.dumps({"backend": f"torch {torch.__version__} on {DEVICE}", **figures}))
 
 

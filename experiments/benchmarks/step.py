@@ -13,7 +13,8 @@ run. Training includes the optimizer, and sampling both branches of guidance. Th
   dsv_fp8     dsv with model.fp8, which runs only if it is named
 
 Where torch, diffusers and peft are installed, it also times diffusers on the same shape, with PEFT under a LoRA. Those
-arms are diffusers, diffusers_checkpointed, diffusers_compiled and diffusers_checkpointed_compiled.
+arms are diffusers, diffusers_checkpointed, diffusers_compiled and diffusers_checkpointed_compiled. With
+_sparse after its name, each runs through `sparsereel.torch` at --density.
 
 On a GPU each arm runs in a process of its own, so that its peak memory is its own too.
 """
@@ -126,7 +127,7 @@ def _chosen_arms(options: flags.FlagValues, config: RunConfig) -> list[str]:
     if options.arms is None:
         ours = [arm for arm in _ARMS if arm not in ("config", "dsv_fp8")]
         return ours if diffusers_arms.unavailable_reason(config) else [*ours, *diffusers_arms.ARMS]
-    chosen = report.names(options, "arms", [*_ARMS, *diffusers_arms.ARMS])
+    chosen = report.names(options, "arms", [*_ARMS, *diffusers_arms.ARMS, *diffusers_arms.SPARSE_ARMS])
     if set(chosen) - set(_ARMS) and (reason := diffusers_arms.unavailable_reason(config)):
         raise InputError(f"--arms: diffusers cannot be timed here: {reason}")
     return chosen
@@ -211,8 +212,8 @@ def _time_sampling(network: Network, parameters: Parameters, batch: Batch, repea
 
 def _compare(arms: dict[str, Figures], profile_interval: int) -> None:
     """Adds to each of our arms its speed over each baseline, and to `dsv_fp8` its speed over `dsv`."""
-    for arm in (arm for arm in arms if arm in _ARMS):
-        others = [*_BASELINES, *["dsv"] * (arm == "dsv_fp8")]
+    for arm in (arm for arm in arms if arm not in diffusers_arms.ARMS):
+        others = [*_BASELINES, *["dsv"] * (arm == "dsv_fp8")] if arm in _ARMS else [arm.removesuffix("_sparse")]
         for other in (other for other in others if other in arms and other != arm):
             ratios = _ratios(arms[arm], arms[other], profile_interval)
             arms[arm] |= ratios if other == "dense" else {f"{key}_over_{other}": x for key, x in ratios.items()}

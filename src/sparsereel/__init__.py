@@ -12,6 +12,7 @@ _PUBLIC_PACKAGES = (
     "model",
     "parallel",
     "sparsity",
+    "torch",
     "training",
 )
 

@@ -14,10 +14,10 @@ from sparsereel.runs.datasets import load_batch, open_dataset
 from sparsereel.runs.restore import read_trained
 from sparsereel.runs.workdir import Workdir
 from sparsereel.sparsity.budgets import Calibrated
+from sparsereel.sparsity.calibration import DENSITIES, frontier
 from sparsereel.training import export, sample, train
 from sparsereel.training.buckets import BucketNetworks
 from sparsereel.training.measuring import calibration, error_report
-from sparsereel.training.measuring.calibration import DENSITIES, frontier
 from sparsereel.training.measuring.error_report import (
     CALIBRATION_BATCHES,
     output_error,

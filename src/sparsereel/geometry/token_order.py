@@ -15,7 +15,7 @@ _SMALLEST_REGION = 8
 
 
 @functools.lru_cache(maxsize=32)
-def token_positions(grid: Grid, stretch: int = 1) -> Int[np.ndarray, "N 3"]:
+def token_positions(grid: Grid, stretch: float = 1) -> Int[np.ndarray, "N 3"]:
     """Returns the (frame, row, column) of each token, in the model's order.
 
     The grid is cut across its longest side, again and again, always after a whole number of tiles. So no axis is padded
@@ -46,7 +46,7 @@ def run_centres(grid: Grid, run: int = TILE) -> Float[np.ndarray, "runs 3"]:
 
 def stretched_order(grid: Grid, stretch: int) -> Int[np.ndarray, " N"]:
     """Returns the place, in the model's order, of each token of the order with this stretch."""
-    return np.argsort(_raster_indices(grid))[_raster_indices(grid, stretch)].astype(np.int32)
+    return np.argsort(raster_indices(grid))[raster_indices(grid, stretch)].astype(np.int32)
 
 
 def to_tokens(video: Float[Array, "B T Y X C"], patch: Grid) -> Float[Array, "B N P"]:
@@ -54,13 +54,13 @@ def to_tokens(video: Float[Array, "B T Y X C"], patch: Grid) -> Float[Array, "B 
     batch, *size, channels = video.shape
     t, y, x = patch_grid(tuple(size), patch)
     patches = video.reshape(batch, t, patch[0], y, patch[1], x, patch[2], channels).transpose(0, 1, 3, 5, 2, 4, 6, 7)
-    return patches.reshape(batch, t * y * x, -1)[:, _raster_indices((t, y, x))]
+    return patches.reshape(batch, t * y * x, -1)[:, raster_indices((t, y, x))]
 
 
 def from_tokens(tokens: Float[Array, "B N P"], grid: Grid, patch: Grid) -> Float[Array, "B T Y X C"]:
     """Reassembles a video from patches in the model's order, which undoes `to_tokens`."""
     batch = tokens.shape[0]
-    patches = tokens[:, np.argsort(_raster_indices(grid))].reshape(batch, *grid, *patch, -1)
+    patches = tokens[:, np.argsort(raster_indices(grid))].reshape(batch, *grid, *patch, -1)
     size = (cells * side for cells, side in zip(grid, patch, strict=True))
     return patches.transpose(0, 1, 4, 2, 5, 3, 6, 7).reshape(batch, *size, -1)
 
@@ -86,7 +86,7 @@ def patch_grid(size: tuple[int, ...], patch: Grid) -> Grid:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def _reorder(x: Float[Array, "B N *rest"], grid: Grid, to_raster: bool) -> Float[Array, "B N *rest"]:
     """Permutes the tokens. Its gradient is the opposite gather, where JAX's own would add them into zeros."""
-    return x[:, np.argsort(_raster_indices(grid)) if to_raster else _raster_indices(grid)]
+    return x[:, np.argsort(raster_indices(grid)) if to_raster else raster_indices(grid)]
 
 
 _reorder.defvjp(
@@ -95,5 +95,6 @@ _reorder.defvjp(
 )
 
 
-def _raster_indices(grid: Grid, stretch: int = 1) -> Int[np.ndarray, " N"]:
+def raster_indices(grid: Grid, stretch: float = 1) -> Int[np.ndarray, " N"]:
+    """Returns each token's place in raster order: by frame, row and column."""
     return np.ravel_multi_index(tuple(token_positions(grid, stretch).T), grid).astype(np.int32)

@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from pallas_kernels import ATTENTION_RESIDUALS, block_sparse_attention
 from pallas_kernels.backends import choose_backend
@@ -14,7 +13,7 @@ from pallas_kernels.shapes import Array, Float
 from pallas_kernels.sparse_attention.limits import unsupported_reasons
 from pallas_kernels.sparse_attention.pooled_keys import PooledKeys, granule_means
 from pallas_kernels.sparse_attention.selection import Selection
-from pallas_kernels.tiles import count_runs, pad_to_multiple, run_lengths
+from pallas_kernels.tiles import count_runs, run_lengths
 from sparsereel.sparsity import first_order
 from sparsereel.sparsity.predictor import SELECTION
 from sparsereel.sparsity.rules import Lists, selection_backend
@@ -57,41 +56,24 @@ def count_slots(granules: int, largest_budget: int) -> int:
     return slots
 
 
-def listed_attention(
-    q: _Heads,
-    k: _Heads,
-    v: _Heads,
-    lists: Lists,
-    options: SparseOptions,
-    always: tuple[_Heads, _Heads] | None = None,
-    scale: float | None = None,
-) -> _Heads:
-    """Attends to a whole video's listed granules, and treats the others as `options.dropped_keys` says.
-
-    Every query also reads the keys and values in `always`, such as those of text.
-    """
-    (indices, counts), granule = lists, options.granule
-    keys, key_counts = (k, v), None
-    if always is not None:  # They get granules of their own, which every list names first.
-        lengths = run_lengths(always[0].shape[1], granule)
-        first = jnp.broadcast_to(jnp.arange(len(lengths)), (*counts.shape, len(lengths)))
-        indices, counts = jnp.concatenate([first, len(lengths) + indices], axis=-1), len(lengths) + counts
-        key_counts = jnp.concatenate([lengths, run_lengths(k.shape[1], granule)])
-        keys = jax.tree.map(lambda x, video: jnp.hstack([pad_to_multiple(x, granule, axis=1), video]), always, keys)
+def listed_attention(q: _Heads, k: _Heads, v: _Heads, lists: Lists, options: SparseOptions) -> _Heads:
+    """Attends to a whole video's listed granules, and treats the others as `options.dropped_keys` says."""
     in_kernel = "ignored" if options.dropped_keys == "ignored" else "pooled"
-    settings = {"key_counts": key_counts, "scale": scale, "dropped_keys": in_kernel, **options.kernel_options}
-    out, lse = block_sparse_attention(q, *keys, indices, counts, return_lse=True, **settings)
+    out, lse = block_sparse_attention(
+        q, k, v, *lists, return_lse=True, dropped_keys=in_kernel, **options.kernel_options
+    )
     if options.dropped_keys != "first_order":
         return out
-    q, means = with_scale_folded(q, scale), granule_means(k, granule, None)
+    return first_order.corrected(out, q, k, v, pooled_shares(q, k, lse, lists, options.granule), options.granule)
+
+
+def pooled_shares(
+    q: _Heads, k: _Heads, lse: Float[Array, "B N H"], lists: Lists, granule: int
+) -> Float[Array, "B tiles H"]:
+    """Returns the share of each query tile's attention that falls on the pooled keys of a whole video."""
+    means = granule_means(k, granule, None)
     pooled = PooledKeys.of(means, means, run_lengths(k.shape[1], granule), Selection(*lists, key_counts=None))
-    shares = first_order.pooled_shares(q, lse, pooled, run_lengths(q.shape[1]))
-    return first_order.corrected(out, q, k, v, shares, granule)
-
-
-def with_scale_folded(q: _Heads, scale: float | None) -> _Heads:
-    """Returns the queries that give the same scores under the usual scale."""
-    return q if scale is None else q * (scale * math.sqrt(q.shape[-1]))
+    return first_order.pooled_shares(q, lse, pooled, run_lengths(q.shape[1]))
 
 
 def pooled_keys_cost(granule: int) -> float:

@@ -1,4 +1,4 @@
-"""Defines two selection rules that learn nothing, against which the learned ones are judged."""
+"""Defines the selection rules that learn nothing, against which the learned ones are judged."""
 
 import dataclasses
 import math
@@ -29,3 +29,11 @@ class OracleRule(SelectionRule):
     ) -> Float[Array, "B H S granules"]:
         mass = jnp.moveaxis(tile_mass(inputs.q, inputs.k, tiles, context.granule), 0, 2)
         return jnp.log(jnp.maximum(mass, jnp.finfo(mass.dtype).tiny))
+
+
+@dataclasses.dataclass(frozen=True)
+class EveryKeyRule(LowRankRule):
+    """Scores a granule by each of its keys against the tile's mean query, so that a sharp match is not lost."""
+
+    def project(self, weights: Weights, inputs: AttentionInputs, context: SelectionContext) -> LowRank:
+        return (context.tile_means(inputs.q) / math.sqrt(inputs.q.shape[-1])).astype(inputs.q.dtype), inputs.k

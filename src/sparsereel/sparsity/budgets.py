@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from sparsereel.sparsity.measured import ByHead, Measured
+from sparsereel.sparsity.pattern import kept_on_smaller
 
 
 class Budgets(Protocol):
@@ -46,5 +47,4 @@ class Calibrated:
     """Gives each head what calibration found from the output's error."""
 
     def densities(self, measured: Measured, granules: int) -> ByHead:
-        # A smaller video is less sparse. Its heads keep their number of keys, and so keep within the tolerance.
-        return np.minimum(measured.calibrated * max(measured.calibrated_granules / granules, 1), 1)
+        return kept_on_smaller(measured.calibrated, measured.calibrated_granules, granules)

@@ -37,3 +37,11 @@ def budget_for(density: Float[np.ndarray, "*heads"] | float, granules: int) -> I
     """Returns the whole granules that make up a density, rounding up."""
     # The allowance keeps a rounding error, as in 0.07 x 100, from costing a whole granule.
     return np.ceil(np.asarray(density, float) * granules * (1 - 1e-6)).clip(1, granules).astype(np.int32)
+
+
+def kept_on_smaller(density: Float[np.ndarray, "*heads"], was: int, granules: int) -> Float[np.ndarray, "*heads"]:
+    """Returns the densities for a video of so many granules, from those that met a tolerance on one that had `was`.
+
+    A smaller video is less sparse. Its heads keep their number of keys, and so keep within the tolerance.
+    """
+    return np.minimum(density * max(was / granules, 1), 1)

@@ -24,6 +24,7 @@ from sparsereel.data.batches import Dataset
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.state import TrainState
 from sparsereel.model.blocks import ModelInputs
+from sparsereel.sparsity.calibration import DENSITIES, frontier
 from sparsereel.sparsity.measured import Measured
 from sparsereel.sparsity.pattern import Pattern, budget_for
 from sparsereel.training.buckets import BucketNetworks
@@ -37,15 +38,12 @@ from sparsereel.training.measuring.error_report import (
 )
 
 _logger = logging.getLogger(__name__)
-DENSITIES = np.array([0.01, 0.02, 0.035, 0.06, 0.1, 0.15, 0.25, 0.4, 0.6, 1.0], np.float32)
 _PROBE = 2  # the place of the density at which stretches are compared, and a layer's effect on the output is measured
 _PROBE_DENSITY = float(DENSITIES[_PROBE])
 _CLEARLY_LESS = 0.9  # Another stretch replaces the first only if it has under this share of its error.
 _ROUNDING_PROBES = 4  # So many layers' rounding errors are measured, and the others' lie between them.
 _RESOLUTION = 0.05  # of a squared rounding error: a layer's effect cannot be told from 0 below this
 _TINY = float(np.finfo(np.float32).tiny)
-
-type Densities = Float[np.ndarray, "layers H"]
 
 
 @dataclasses.dataclass
@@ -105,14 +103,6 @@ def measure(networks: BucketNetworks, state: TrainState, dataset: Dataset) -> Me
         samples = _samples(networks, state._replace(measured=measured), dataset)
         measured = _with_best_budgets(samples, networks.base, measured)
     return schedule.with_switch(state.step, measured, networks.base.dispatcher)
-
-
-def frontier(harm: Float[np.ndarray, "densities layers H"], count: int = 512) -> list[Densities]:
-    """Returns the heads' best densities at each of many rising prices on their `harm`, from the least to all dense."""
-    gains = -np.diff(harm, axis=0) / np.diff(DENSITIES)[:, None, None]
-    prices = np.quantile(1 / gains[gains > 0], np.linspace(0, 1, count)) if (gains > 0).any() else np.zeros(0)
-    choices = [DENSITIES[np.argmin(DENSITIES[:, None, None] + price * harm, axis=0)] for price in (0, *prices)]
-    return [*choices, np.ones(harm.shape[1:], np.float32)]
 
 
 def _samples(networks: BucketNetworks, state: TrainState, dataset: Dataset) -> list[_Sample]:

@@ -1,0 +1,173 @@
+"""Defines `sparse_attention` as a PyTorch operator, which autograd, checkpointing and `torch.compile` can all take."""
+
+import functools
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import torch
+from torch import Tensor
+
+from pallas_kernels.shapes import Bool, Float
+from sparsereel.geometry.token_order import Grid
+from sparsereel.sparsity import LayerPattern, calibration
+from sparsereel.sparsity.drop_in_arguments import GlobalTokens, before_and_after, call_for
+from sparsereel.sparsity.raster_attention import ByHead, Call
+from sparsereel.sparsity.sharded_attention import attend_on_shards
+from sparsereel.torch import bridge
+
+type _Heads = Float[Tensor, "B N H D"]
+type _Mask = Bool[Tensor, "B before_and_after"] | None
+
+# An operator takes only tensors and plain values. The settings follow the tensors, as `_prepared` takes them.
+_SETTINGS = (
+    "int[] grid, int[] global_tokens, float? scale, str? dropped_keys, float? density, "
+    "float[] stretches, float[] densities, float[] gains, int tiles"
+)
+
+
+def sparse_attention(
+    q: _Heads,
+    k: _Heads,
+    v: _Heads,
+    *,
+    grid: Grid,
+    density: float | None = None,
+    pattern: LayerPattern | None = None,
+    global_tokens: GlobalTokens = 0,
+    global_mask: _Mask = None,
+    scale: float | None = None,
+    dropped_keys: str | None = None,
+) -> _Heads:
+    """Is `sparsereel.sparsity.sparse_attention` on tensors, with autograd. They are [batch, tokens, heads, dim]."""
+    if torch.is_autocast_enabled(q.device.type):  # as PyTorch's own attention does
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    by_head = (
+        ((), (), (), 0) if pattern is None else (pattern.stretches, pattern.densities, pattern.gains, pattern.tiles)
+    )
+    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    settings = grid, before_and_after(global_tokens), scale, dropped_keys, density, *by_head
+    return _forward(q, k, v, global_mask, trains, *settings)[0]
+
+
+def calibrate(
+    q: _Heads,
+    k: _Heads,
+    v: _Heads,
+    *,
+    grid: Grid,
+    density: float | None = None,
+    tolerance: float | None = None,
+    global_tokens: GlobalTokens = 0,
+    global_mask: _Mask = None,
+    scale: float | None = None,
+) -> LayerPattern:
+    """Is `sparsereel.sparsity.calibrate` on tensors."""
+    calibration.check_limit(density, tolerance)
+    trials = run_trials(q, k, v, global_mask, grid=grid, global_tokens=global_tokens, scale=scale)
+    return calibration.best_pattern(trials, density, tolerance)
+
+
+def run_trials(q: _Heads, k: _Heads, v: _Heads, mask: _Mask, **layout: Any) -> calibration.Trials:
+    bridge.require_backend(q.device)
+    return bridge.run(functools.partial(calibration.run_trials, **layout), q, k, v, mask)
+
+
+class _Prepared(NamedTuple):
+    """Holds all that follows from a call's settings and shapes."""
+
+    call: Call
+    heads: ByHead
+    shapes: tuple[jax.ShapeDtypeStruct | None, ...]  # of the mask, q, k and v
+
+
+@functools.lru_cache(1024)
+def _prepared(shapes: tuple[Any, ...], grid: Grid, *settings: Any) -> _Prepared:
+    (mask, q, k, v), (global_tokens, scale, dropped_keys, density, *by_head) = shapes, settings
+    options = {"global_tokens": global_tokens, "scale": scale, "dropped_keys": dropped_keys, "density": density}
+    pattern = LayerPattern(*by_head) if by_head[0] else None
+    return _Prepared(*call_for(q, k, v, mask, grid=grid, pattern=pattern, **options), shapes)
+
+
+def _key(tensors: tuple[Tensor | None, ...], settings: tuple[Any, ...]) -> tuple[Any, ...]:
+    shapes = tuple(None if x is None else bridge.abstract(x) for x in tensors)
+    return shapes, *(tuple(x) if isinstance(x, list) else x for x in settings)
+
+
+@functools.lru_cache(1024)
+def _heads_on(device: torch.device, key: tuple[Any, ...]) -> ByHead:
+    """Returns the heads' settings as tensors, so that JAX makes no transfer outside the stream's order."""
+    bridge.require_backend(device)
+    if device.type == "cuda" and key[0][1].dtype.itemsize > 2:
+        warnings.warn("in float32, sparse attention is slower than dense. Use bfloat16 or float16", stacklevel=2)
+    return jax.tree.map(lambda x: torch.tensor(x, device=device), _prepared(*key).heads)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _with_pullback(call: Call, heads: ByHead, mask: Any, q: Any, k: Any, v: Any) -> tuple[jax.Array, Any]:
+    return jax.vjp(functools.partial(attend_on_shards, call, heads, mask), q, k, v)
+
+
+_pull_back = jax.jit(lambda pullback, d_out: pullback(d_out))
+
+
+@functools.lru_cache(1024)
+def _abstract_pullback(key: tuple[Any, ...]) -> Any:
+    call, heads, shapes = _prepared(*key)
+    return _with_pullback.eval_shape(call, heads, *shapes)[1]
+
+
+@torch.library.custom_op(
+    "sparsereel::sparse_attention",
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, Tensor? mask, bool trains, {_SETTINGS}) -> Tensor[]",
+)
+def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, trains: bool, *settings: Any) -> list[Tensor]:
+    """Returns the output and, if it trains, what the backward pass needs."""
+    key = _key((mask, q, k, v), settings)
+    function = functools.partial(_with_pullback if trains else attend_on_shards, _prepared(*key).call)
+    out, *residuals = jax.tree.leaves(bridge.run(function, _heads_on(q.device, key), mask, q, k, v))
+    return [out.clone(), *residuals]
+
+
+@_forward.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, trains: bool, *settings: Any) -> list[Tensor]:
+    bridge.require_backend(q.device)
+    _prepared(*(key := _key((mask, q, k, v), settings)))
+    residuals = jax.tree.leaves(_abstract_pullback(key)) if trains else []
+    return [q.new_empty(q.shape), *(q.new_empty(x.shape, dtype=getattr(torch, x.dtype.name)) for x in residuals)]
+
+
+@torch.library.custom_op(
+    "sparsereel::sparse_attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor d_out, Tensor[] residuals, int key_heads, bool has_mask, {_SETTINGS}) -> Tensor[]",
+)
+def _backward(d_out: Tensor, residuals: list[Tensor], key_heads: int, has_mask: bool, *settings: Any) -> list[Tensor]:
+    mask = torch.empty(len(d_out), sum(settings[1]), dtype=torch.bool, device="meta") if has_mask else None
+    k = torch.empty(*d_out.shape[:2], key_heads, d_out.shape[3], dtype=d_out.dtype, device="meta")
+    tree = jax.tree.structure(_abstract_pullback(_key((mask, d_out, k, k), settings)))
+    gradients = bridge.run(lambda d_out, leaves: _pull_back(tree.unflatten(leaves), d_out), d_out, residuals)
+    return [x.clone() for x in gradients]
+
+
+@_backward.register_fake
+def _(d_out: Tensor, residuals: list[Tensor], key_heads: int, *_: Any) -> list[Tensor]:
+    return [d_out.new_empty(*d_out.shape[:2], heads, d_out.shape[3]) for heads in (d_out.shape[2], *[key_heads] * 2)]
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    _, k, _, mask, _, *settings = inputs
+    ctx.arguments = k.shape[2], mask is not None, *settings
+    ctx.save_for_backward(*output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
+    gradients = _backward(d_outputs[0], list(ctx.saved_tensors), *ctx.arguments)
+    # An empty list counts as one of tensors, whose gradients are an empty list too.
+    return *gradients, None, None, *([] if x == [] else None for x in ctx.arguments[2:])
+
+
+_forward.register_autograd(_gradients, setup_context=_keep_for_backward)

@@ -1,0 +1,134 @@
+"""`sparsify`, on small random copies of diffusers' and transformers' video models."""
+
+import pytest
+
+from sparsereel.errors import InputError
+from tests.pytorch.test_operator import CLOSE, DEVICE, DTYPE, ON_GPU, assert_all_close, ours, torch
+
+diffusers, transformers = pytest.importorskip("diffusers"), pytest.importorskip("transformers")
+SHAPE = {"num_attention_heads": 2, "attention_head_dim": 64, "num_layers": 2, "in_channels": 4, "out_channels": 4}
+
+
+def draw(*shape):
+    return torch.randn(*shape, device=DEVICE, dtype=DTYPE)
+
+
+def wan():
+    model = diffusers.WanTransformer3DModel(**SHAPE, text_dim=8, ffn_dim=16)
+    return model, {"hidden_states": draw(2, 4, 3, 22, 26), "encoder_hidden_states": draw(2, 429, 8)}
+
+
+def cogvideox():
+    model = diffusers.CogVideoXTransformer3DModel(
+        **SHAPE, text_embed_dim=8, time_embed_dim=8, sample_height=22, sample_width=26, max_text_seq_length=7
+    )
+    return model, {"hidden_states": draw(2, 3, 4, 22, 26), "encoder_hidden_states": draw(2, 7, 8)}
+
+
+def hunyuan():
+    model = diffusers.HunyuanVideo15Transformer3DModel(
+        **SHAPE,
+        num_refiner_layers=1,
+        text_embed_dim=8,
+        text_embed_2_dim=8,
+        image_embed_dim=8,
+        rope_axes_dim=(16, 24, 24),
+    )
+    mask = (torch.arange(7) < torch.tensor([[3], [6]])).to(DEVICE, DTYPE)
+    text = {"encoder_hidden_states": draw(2, 7, 8), "encoder_attention_mask": mask}
+    text |= {f"{name}_2": x for name, x in text.items()}
+    return model, {"hidden_states": draw(2, 4, 3, 11, 13), "image_embeds": 0 * draw(2, 3, 8), **text}
+
+
+def vjepa():
+    small = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2, "pred_num_hidden_layers": 1}
+    model = transformers.VJEPA2Model(transformers.VJEPA2Config(**small, crop_size=48, patch_size=4, frames_per_clip=6))
+    return model, {"pixel_values_videos": draw(2, 6, 3, 48, 48), "skip_predictor": True}
+
+
+def built(family):
+    """Returns a model, and a function that gives its output and its gradient by the video."""
+    torch.manual_seed(0)
+    model, inputs = family()
+    inputs |= {} if family is vjepa else {"timestep": torch.tensor([300, 700], device=DEVICE, dtype=DTYPE)}
+    video = next(iter(inputs.values())).requires_grad_()
+
+    def run(**more):
+        out = model(**inputs | more)[0]
+        return out, *torch.autograd.grad(out, video, torch.arange(out.numel()).cos().view(out.shape).to(out))
+
+    return model.to(DEVICE, DTYPE), run
+
+
+@pytest.mark.parametrize("family", [wan, cogvideox, hunyuan, vjepa])
+def test_density_1_is_the_model_itself_and_removing_leaves_no_trace(family):
+    model, run = built(family)
+    dense, attributes = run(), [set(vars(module)) for module in model.modules()]
+    handle = ours.sparsify(model, density=1)
+    assert_all_close(run(), dense, 3 * CLOSE)
+    handle.remove()
+    handle = ours.sparsify(model, density=0.25)
+    assert not torch.equal(run()[0], dense[0])
+    handle.remove()
+    assert torch.equal(run()[0], dense[0]) and attributes == [set(vars(module)) for module in model.modules()]
+
+
+@pytest.mark.parametrize("way", ["checkpointing", "blocks", "whole"])
+def test_checkpointing_and_compiling_keep_the_sparse_result(way):
+    model, run = built(wan)
+    ours.sparsify(model, density=0.25)
+    want, backend = run(), "inductor" if ON_GPU else "aot_eager"
+    torch.compiler.reset()
+    if way == "checkpointing":
+        model.enable_gradient_checkpointing()
+    else:
+        (model.compile_repeated_blocks if way == "blocks" else model.compile)(backend=backend)
+    for _ in range(2):
+        assert_all_close(run(), want, 3 * CLOSE)
+
+
+def test_it_calibrates_on_the_users_calls_and_its_file_serves_only_that_model(tmp_path):
+    model, run = built(cogvideox)
+    dense, handle = run(), ours.sparsify(model, density=0.5)
+    plain = run()[0]
+    with handle.calibrating():
+        assert torch.equal(run()[0], dense[0])
+    calibrated = run()[0]
+    assert len(handle.patterns) == 2 and all(pattern.density <= 0.5 for pattern in handle.patterns.values())
+    assert ON_GPU or (calibrated - dense[0]).norm() < (plain - dense[0]).norm()  # bfloat16 rounds both away
+    handle.save(tmp_path / "pattern.json")
+    handle.remove()
+    ours.sparsify(model, pattern=tmp_path / "pattern.json")
+    assert torch.equal(run()[0], calibrated)
+    with pytest.raises(InputError, match="pattern is for another model"):
+        ours.sparsify(built(wan)[0], pattern=tmp_path / "pattern.json")
+
+
+class Attention(torch.nn.Module):
+    def forward(self, x, **options):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, **options)
+
+
+@pytest.mark.parametrize(
+    ("grid", "options", "message"),
+    [
+        ((2, 8, 8), {"is_causal": True}, "has a causal mask"),
+        ((2, 8, 8), {"attn_mask": torch.ones(128, 128, dtype=bool, device=DEVICE).tril()}, "another mask or a bias"),
+        ((2, 8, 8), {"attn_mask": torch.rand(1, 1, 1, 128, device=DEVICE)}, "another mask or a bias"),
+        ((2, 8, 7), {}, "the grid .* has 16 fewer"),
+        ((2, 8, 9), {}, "nothing was made sparse"),
+        (None, {}, "cannot find the grid"),
+    ],
+)
+def test_attention_that_cannot_be_made_sparse_is_refused(grid, options, message):
+    ours.sparsify(model := Attention(), density=0.5, grid=grid)
+    with pytest.raises(InputError, match=message):
+        model(draw(1, 2, 128, 64), **options)
+
+
+def test_a_model_with_nothing_to_replace_or_sparse_already_is_refused():
+    with pytest.raises(InputError, match="no self-attention to replace"):
+        ours.sparsify(torch.nn.Linear(1, 1), density=0.5)
+    ours.sparsify(model := Attention(), density=0.5)
+    with pytest.raises(InputError, match="sparse already"):
+        ours.sparsify(model, density=0.5)
