@@ -1,5 +1,6 @@
 """Defines `sparse_attention` as a PyTorch operator, which autograd, checkpointing and `torch.compile` can all take."""
 
+import dataclasses
 import functools
 import warnings
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch import Tensor
 from pallas_kernels.shapes import Bool, Float
 from sparsereel.geometry.token_order import Grid
 from sparsereel.sparsity import LayerPattern, calibration
+from sparsereel.sparsity.attention import saves_attention
 from sparsereel.sparsity.drop_in_arguments import GlobalTokens, before_and_after, call_for
 from sparsereel.sparsity.raster_attention import ByHead, Call
 from sparsereel.sparsity.sharded_attention import attend_on_shards
@@ -105,10 +107,14 @@ def _heads_on(device: torch.device, key: tuple[Any, ...]) -> ByHead:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _with_pullback(call: Call, heads: ByHead, mask: Any, q: Any, k: Any, v: Any) -> tuple[jax.Array, Any]:
-    return jax.vjp(functools.partial(attend_on_shards, call, heads, mask), q, k, v)
+    """Keeps only the kernel's results and the lists, since each array costs time to hand over."""
+    attend = jax.checkpoint(functools.partial(attend_on_shards, call), policy=saves_attention, prevent_cse=False)
+    return jax.vjp(attend, heads, mask, q, k, v, saveable_args=False)  # type: ignore[call-overload]
 
 
-_pull_back = jax.jit(lambda pullback, d_out: pullback(d_out))
+@jax.jit
+def _pull_back(pullback: Any, inputs: list[Any], d_out: jax.Array) -> tuple[jax.Array, ...]:
+    return dataclasses.replace(pullback, args_res=inputs)(d_out)[2:]
 
 
 @functools.lru_cache(1024)
@@ -141,33 +147,33 @@ def _(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, trains: bool, *setti
 @torch.library.custom_op(
     "sparsereel::sparse_attention_backward",
     mutates_args=(),
-    schema=f"(Tensor d_out, Tensor[] residuals, int key_heads, bool has_mask, {_SETTINGS}) -> Tensor[]",
+    schema=f"(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor[] residuals, {_SETTINGS}) -> Tensor[]",
 )
-def _backward(d_out: Tensor, residuals: list[Tensor], key_heads: int, has_mask: bool, *settings: Any) -> list[Tensor]:
-    mask = torch.empty(len(d_out), sum(settings[1]), dtype=torch.bool, device="meta") if has_mask else None
-    k = torch.empty(*d_out.shape[:2], key_heads, d_out.shape[3], dtype=d_out.dtype, device="meta")
-    tree = jax.tree.structure(_abstract_pullback(_key((mask, d_out, k, k), settings)))
-    gradients = bridge.run(lambda d_out, leaves: _pull_back(tree.unflatten(leaves), d_out), d_out, residuals)
-    return [x.clone() for x in gradients]
+def _backward(
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, residuals: list[Tensor], *settings: Any
+) -> list[Tensor]:
+    key = _key((mask, q, k, v), settings)
+    pullback = jax.tree.structure(_abstract_pullback(key)).unflatten(residuals)
+    return [x.clone() for x in bridge.run(_pull_back, pullback, [_heads_on(q.device, key), mask, q, k, v], d_out)]
 
 
 @_backward.register_fake
-def _(d_out: Tensor, residuals: list[Tensor], key_heads: int, *_: Any) -> list[Tensor]:
-    return [d_out.new_empty(*d_out.shape[:2], heads, d_out.shape[3]) for heads in (d_out.shape[2], *[key_heads] * 2)]
+def _(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (q, k, v)]
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    _, k, _, mask, _, *settings = inputs
-    ctx.arguments = k.shape[2], mask is not None, *settings
-    ctx.save_for_backward(*output[1:])
+    ctx.settings = inputs[5:]
+    ctx.save_for_backward(*inputs[:4], *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
-    gradients = _backward(d_outputs[0], list(ctx.saved_tensors), *ctx.arguments)
+    q, k, v, mask, *residuals = ctx.saved_tensors
+    gradients = _backward(d_outputs[0], q, k, v, mask, residuals, *ctx.settings)
     # An empty list counts as one of tensors, whose gradients are an empty list too.
-    return *gradients, None, None, *([] if x == [] else None for x in ctx.arguments[2:])
+    return *gradients, None, None, *([] if x == [] else None for x in ctx.settings)
 
 
 _forward.register_autograd(_gradients, setup_context=_keep_for_backward)
