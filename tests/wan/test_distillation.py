@@ -41,6 +41,7 @@ def test_the_target_stays_the_dense_starting_models_output_while_the_sparse_one_
         predictor__warmup_steps=0,
         sparsity__switch_step=1,
         optimizer__learning_rate=2e-3,
+        flow__shift=3,  # as in the noise below
     )
     network, batch, noise = Network(config), open_dataset(config).training_batch(0, 1), fixed_noise(1, 3)
     state, errors = initial_state(network, open_pretrained(config).read_parts()), []
