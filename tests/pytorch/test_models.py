@@ -1,5 +1,7 @@
 """`sparsify`, on small random copies of diffusers' and transformers' video models."""
 
+import copy
+
 import pytest
 
 from sparsereel.errors import InputError
@@ -132,3 +134,12 @@ def test_a_model_with_nothing_to_replace_or_sparse_already_is_refused():
     ours.sparsify(model := Attention(), density=0.5)
     with pytest.raises(InputError, match="sparse already"):
         ours.sparsify(model, density=0.5)
+
+
+def test_a_copy_of_a_sparse_model_runs_its_own_weights():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64, bias=False), Attention()).to(DEVICE, DTYPE)
+    ours.sparsify(model, density=0.5, grid=(4, 8, 8))
+    twin, x = copy.deepcopy(model), draw(1, 2, 256, 64)
+    assert torch.equal(twin(x), model(x))
+    twin[0].weight.data.zero_()
+    assert model(x).any() and not twin(x).any()

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from sparsereel.errors import InputError
-from sparsereel.sparsity import LayerPattern, calibrate, sparse_attention
+from sparsereel.sparsity import LayerPattern, SparseAttention, calibrate, sparse_attention
 from tests.sparsity.test_drop_in import GRID, VIDEO, assert_all_close, inputs, with_gradients
 from tests.training.setups import needs_eight_devices
 
@@ -105,10 +106,13 @@ def test_bad_arguments_are_named(options, message):
 
 @needs_eight_devices
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
-def test_under_plain_jit_sharded_samples_and_heads_stay_on_their_devices(axis_type):
+@pytest.mark.parametrize("learned", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_under_plain_jit_sharded_samples_and_heads_stay_on_their_devices(axis_type, learned):
     mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(axis_type,) * 2)
     mask, arrays = np.arange(5) < np.array([[2], [4]]), inputs(5)
     attend = functools.partial(sparse_attention, grid=GRID, pattern=MIXED, global_tokens=5, global_mask=mask)
+    if learned:
+        attend = functools.partial(SparseAttention(4, 16, density=0.5, global_tokens=5, rngs=nnx.Rngs(0)), grid=GRID)
 
     @jax.jit
     def both_passes(*arrays):

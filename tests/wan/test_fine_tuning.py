@@ -158,7 +158,7 @@ def test_a_merge_into_bfloat16_states_what_it_loses(root, run, tmp_path, caplog)
         for folder in (root / "pipeline", tmp_path / "float32", tmp_path / "bfloat16")
     )
     lost = np.linalg.norm(rounded - exact) / np.linalg.norm(exact - base)
-    assert lost > 0 and f"changes them by {lost:.2g} times the LoRA's update" in caplog.text
+    assert lost > 0 and f"adds noise of {lost:.2g} times its size" in caplog.text
 
 
 @pytest.mark.slow

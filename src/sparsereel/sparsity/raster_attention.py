@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -75,9 +75,9 @@ def attend_in_tiles(
     """Returns the output without the first-order term, and any shares that it needs. q and k are the video's."""
     lists, _ = predictor_for(call, heads).select(rule_inputs(call, q, k))
     dropped_keys = "ignored" if call.dropped_keys == "ignored" else "pooled"
-    options = {"key_counts": keys.counts, "scale": call.scale, "dropped_keys": dropped_keys}
-    with_globals = _after_global_tiles(lists, keys.global_tiles)
-    out, lse = block_sparse_attention(q, keys.k, keys.v, *with_globals, return_lse=True, **options)
+    options: dict[str, Any] = {"key_counts": keys.counts, "scale": call.scale, "dropped_keys": dropped_keys}
+    indices, counts = _after_global_tiles(lists, keys.global_tiles)
+    out, lse = block_sparse_attention(q, keys.k, keys.v, indices, counts, return_lse=True, **options)
     return out, pooled_shares(scaled(q, call), k, lse, lists, TILE) if call.dropped_keys == "first_order" else None
 
 

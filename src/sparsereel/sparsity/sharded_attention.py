@@ -37,7 +37,7 @@ def for_each_query_head(x: Heads, q: Heads) -> Heads:
 
 def _specs(of_q: PartitionSpec, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Returns how the heads' settings, the mask and the arrays that follow are sharded, given how q is."""
-    batch, _, head, _ = *of_q, *[None] * (4 - len(of_q))
+    batch, _, head = [*of_q, None, None, None][:3]
     specs = PartitionSpec(head), PartitionSpec(batch), *[PartitionSpec(batch, None, head)] * (len(arguments) - 2)
     return jax.tree.broadcast(specs, arguments)
 
@@ -65,10 +65,10 @@ def _partitioned(
     leaves, tree = jax.tree.flatten(arguments)
 
     def flat(*leaves: jax.Array) -> tuple[Heads, ...]:
-        return local(*tree.unflatten(leaves))
+        return local(*jax.tree.unflatten(tree, leaves))
 
     def partition(mesh: jax.sharding.Mesh, shapes: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
-        specs = jax.tree.leaves(_specs(tree.unflatten(shapes)[2].sharding.spec, arguments))
+        specs = jax.tree.leaves(_specs(jax.tree.unflatten(tree, shapes)[2].sharding.spec, arguments))
         shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
         return mesh, flat, shardings[-1:] * results, shardings
 

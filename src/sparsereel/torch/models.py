@@ -88,7 +88,7 @@ class Handle:
         """
         density = self._density if tolerance is None else None
         calibration.check_limit(density, tolerance)
-        self._trials = trials = {}
+        self._trials = trials = dict[str, calibration.Trials]()
         try:
             yield
         finally:
@@ -105,12 +105,8 @@ class Handle:
 
     def _wrap(self, module: nn.Module, wrapper: Callable[..., Any]) -> None:
         """Routes the module's `forward` through `wrapper`. Checkpointing calls it again, so recomputation agrees."""
-        inner = module.forward
-
-        @functools.wraps(inner)
-        def forward(*arguments: Any, **options: Any) -> Any:
-            return wrapper(inner, arguments, options)
-
+        # A copy of the model would share a closure, and so run the original's weights.
+        forward = functools.update_wrapper(functools.partial(wrapper, module.forward), module.forward)
         for name, value in ("forward", forward), ("_sparsereel", True):
             if name in vars(module):
                 self._undo.callback(setattr, module, name, vars(module)[name])
@@ -118,7 +114,7 @@ class Handle:
                 self._undo.callback(delattr, module, name)
             setattr(module, name, value)
 
-    def _run_model(self, model: nn.Module, forward: Callable[..., Any], arguments: Any, options: Any) -> Any:
+    def _run_model(self, model: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         self._grid = self._given_grid or layout.grid_of(model, (*arguments, *options.values()))
         self._was_used = False
         result = forward(*arguments, **options)
@@ -192,7 +188,7 @@ class _Catching(torch.overrides.TorchFunctionMode):
         return (self.attend if func is scaled_dot_product_attention else func)(*args, **(kwargs or {}))
 
 
-def _run_layer(attend: Callable[..., Tensor], forward: Callable[..., Any], arguments: Any, options: Any) -> Any:
+def _run_layer(attend: Callable[..., Tensor], forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     with _Catching(attend):
         return forward(*arguments, **options)
 

@@ -153,7 +153,7 @@ def _backward(
     d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, residuals: list[Tensor], *settings: Any
 ) -> list[Tensor]:
     key = _key((mask, q, k, v), settings)
-    pullback = jax.tree.structure(_abstract_pullback(key)).unflatten(residuals)
+    pullback = jax.tree.unflatten(jax.tree.structure(_abstract_pullback(key)), residuals)
     return [x.clone() for x in bridge.run(_pull_back, pullback, [_heads_on(q.device, key), mask, q, k, v], d_out)]
 
 
