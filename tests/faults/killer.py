@@ -7,7 +7,8 @@ import time
 from pathlib import Path
 
 from sparsereel.runs.checkpoints import folder as checkpoint_folder
-from sparsereel.training import loop, validation
+from sparsereel.training import loop
+from sparsereel.training.measuring import validation
 
 
 def _die(*_, **__):
