@@ -6,6 +6,7 @@ Runs one benchmark:
   selection   times the choice of keys, beside XLA's top_k
   deformable  times both forms of deformable attention, beside dense attention
   step        times a whole training step and sampling step, under each kind of attention
+  real        measures the drop-in's error on a published model's attention and features
   offload     times a whole training step, with the state on the GPU, offloaded and streamed
   break_even  finds the density at which sparse attention stops being faster, at each length
   parallel    counts the bytes that each scheme of context parallelism sends, on recorded selections
@@ -24,6 +25,7 @@ from sparsereel.experiments.benchmarks import (
     endurance,
     offload,
     preparation,
+    real,
     selection,
     step,
 )
@@ -35,6 +37,7 @@ _BENCHMARKS = {
     "selection": selection.main,
     "deformable": deformable.main,
     "step": step.main,
+    "real": real.main,
     "offload": offload.main,
     "break_even": break_even.main,
     "parallel": parallel.main,

@@ -12,6 +12,7 @@ from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import report
 from sparsereel.model.parts import Parts, Tree, draw_weights
 from sparsereel.parallel.mesh import BY_SAMPLE
+from sparsereel.sparsity.measured import Measured
 from sparsereel.training import RunConfig
 
 
@@ -52,7 +53,7 @@ def starting_state(network: Network) -> TrainState:
         rng = np.random.default_rng(network.config.seed)
         kernel = rng.normal(0, model.width**-0.5, (model.width, model.patch_values)).astype(np.float32)
         given = Parts[Tree]({}, [{}] * model.layers, {"out": {"kernel": kernel}})
-    return initial_state(network, given)
+    return initial_state(network, given)._replace(measured=_costliest_tiles(network.config))
 
 
 def sampling_parameters(network: Network) -> Parameters:
@@ -60,7 +61,16 @@ def sampling_parameters(network: Network) -> Parameters:
     config, key = network.config, jax.random.key(network.config.seed)
     weights = frozen_weights(network, draw_weights(config.model, key, config.layers, config.lora))
     predictors = network.mesh.replicate(new_predictors(config, key))
-    return Parameters(weights, predictors, config.schedule.pattern(config.schedule.start(), network.dispatcher))
+    return Parameters(weights, predictors, config.schedule.pattern(_costliest_tiles(config), network.dispatcher))
+
+
+def _costliest_tiles(config: RunConfig) -> Measured:
+    """Gives each head its own shape of tile, if a run of this config could choose that."""
+    schedule = config.schedule
+    measured = schedule.start()
+    if not (schedule.can_shape_heads and schedule.chooses_stretch and config.mesh.context == 1):
+        return measured
+    return measured._replace(head_stretches=np.resize(schedule.head_stretches, (schedule.layers, schedule.heads)))
 
 
 def random_batch(network: Network) -> Batch:

@@ -57,6 +57,8 @@ _SIZES = {
     "cpu": Size("demo", {"data.width": 64}, ({"steps": 400},), 100, {0.125: 0.5, 0.25: 0.58}),  # 8 tiles
     "gpu": Size("study", {"validation.every": 100}, _SHORT_TO_LONG, 300, {0.125: 0.5, 0.25: 0.63}),  # 264 tiles
 }
+# Every crop gets a pan of its own, of up to a token a frame, so the model cannot learn the camera's moves by heart.
+_SIZES["moving"] = _SIZES["gpu"]._replace(changes={**_SIZES["gpu"].changes, "data.zoom": 1.75, "data.pan": 4.0})
 
 
 def branches(size: Size, arms: Mapping[str, Changes]) -> Sweep:

@@ -13,7 +13,7 @@ def get_sweep(size: str = "cpu") -> Sweep:
     tenth, twentieth = ({"sparsity.density": density} for density in (0.1, 0.05))
     arms: dict[str, Changes] = {"dense": DENSE, "dsv": {}, "tenth": tenth, "twentieth": twentieth}
     arms |= {f"{name}_first_order": {**arms[name], **FIRST_ORDER} for name in ("tenth", "twentieth")}
-    if size == "gpu":  # A CPU is refused FP8, and its size has too few tiles for the others.
+    if size != "cpu":  # A CPU is refused FP8, and its size has too few tiles for the others.
         for name, density in (("tenth", 0.1), ("twentieth", 0.05)):
             arms[f"{name}_calibrated"] = {"sparsity.mean_density": density, **FIRST_ORDER}
             arms[f"{name}_cubes"] = {**arms[name], "sparsity.tile_stretches": (1,)}

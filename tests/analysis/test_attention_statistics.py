@@ -78,4 +78,5 @@ def test_a_cube_is_neighbouring_tokens(grid, size):
 def test_the_followed_query_is_its_row_of_the_matrix():
     weights, ranking = follow_query(PROBE, INPUTS, None, False, np.int32(1), np.int32(300))
     np.testing.assert_allclose(weights, WEIGHTS[1, 300], atol=1e-5)
-    np.testing.assert_allclose(ranking, [x.sum() for x in tiles(WEIGHTS[1, 256:].mean(0), 32)], atol=1e-5)
+    mass = np.array([x.sum() for x in tiles(WEIGHTS[1, 256:].mean(0), 32)])
+    np.testing.assert_array_equal(ranking, (-mass).argsort().argsort().repeat(32)[: len(ranking)])

@@ -79,3 +79,12 @@ def test_prefetch_loads_ahead_keeps_order_and_passes_errors_on():
     assert [next(loaded) for _ in range(3)] == [2, 3, 6]
     with pytest.raises(ZeroDivisionError):
         next(loaded)
+
+
+def test_a_pan_moves_each_crop_steadily_and_no_faster_than_it_may(tmp_path):
+    write_clip(tmp_path / "a.mp4")
+    config = DataConfig(videos=str(tmp_path), frames=5, height=16, width=16, zoom=2, pan=2, batch_size=64)
+    video = Dataset(load_clips(config), config, 4, 9973).training_batch(0, 1).video
+    speeds = np.diff(video[..., 1:].mean(axis=(2, 3)) / (7, 5), axis=1)  # Green counts rows, and blue columns.
+    assert np.ptp(speeds, axis=1).max() < 1.5 and abs(speeds.mean(axis=1)).max() < 2.2
+    assert (speeds.mean(axis=1).min(axis=0) < -1.5).all() and (speeds.mean(axis=1).max(axis=0) > 1.5).all()

@@ -22,7 +22,8 @@ from sparsereel.data import prepare
 from sparsereel.data.prepared import index
 from sparsereel.runs.checkpoints import folder as checkpoint_folder
 from sparsereel.runs.checkpoints.arrays import Checkpoint
-from sparsereel.runs.exports import predictor_file, weights_file
+from sparsereel.runs.exports import weights_file
+from sparsereel.sparsity import predictor_file
 from sparsereel.training import export, train
 from tests.faults.runs import config
 from tests.wan.setups import stand_in_for_torch, wan_config, write_moving_clip, write_pipeline

@@ -14,6 +14,7 @@ from sparsereel.runs.datasets import open_dataset
 from sparsereel.runs.exports.predictor_file import read_predictors
 from sparsereel.runs.exports.weights_file import read_weights
 from sparsereel.runs.workdir import Workdir
+from sparsereel.sparsity import LayerPattern
 from sparsereel.training import train
 from tests.formats.record import ARCHIVES, NEXT_STEP, VERSIONS, digest, learned
 from tests.wan.setups import write_pipeline
@@ -66,3 +67,7 @@ def test_a_stored_run_takes_the_step_that_it_took_then(expected):
     rows = read_metrics("run")
     assert [row["step"] for row in rows] == list(range(1, config.steps + 2))
     assert {key: rows[-1][key] for key in NEXT_STEP} == pytest.approx(expected["next"], rel=1e-3)
+
+
+def test_a_stored_pattern_opens():
+    assert LayerPattern.load(ARCHIVES / "pattern1.json") == LayerPattern((1 / 16, 16), (0.125, 0.5), (0, -0.75), 64)

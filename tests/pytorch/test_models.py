@@ -1,11 +1,20 @@
 """`sparsify`, on small random copies of diffusers' and transformers' video models."""
 
 import copy
+import json
 
+import jax
+import numpy as np
 import pytest
 
+from sparsereel.config.pretrained import with_pretrained
+from sparsereel.engine.state import new_predictors
 from sparsereel.errors import InputError
+from sparsereel.experiments import cli
+from sparsereel.model import load_wan
+from sparsereel.runs.exports.predictor_file import write_predictors
 from tests.pytorch.test_operator import CLOSE, DEVICE, DTYPE, ON_GPU, assert_all_close, ours, torch
+from tests.wan.setups import WAN, wan_config
 
 diffusers, transformers = pytest.importorskip("diffusers"), pytest.importorskip("transformers")
 SHAPE = {"num_attention_heads": 2, "attention_head_dim": 64, "num_layers": 2, "in_channels": 4, "out_channels": 4}
@@ -143,3 +152,37 @@ def test_a_copy_of_a_sparse_model_runs_its_own_weights():
     assert torch.equal(twin(x), model(x))
     twin[0].weight.data.zero_()
     assert model(x).any() and not twin(x).any()
+
+
+def test_a_runs_predictor_file_makes_diffusers_attend_as_the_run_did(tmp_path):
+    config = with_pretrained(wan_config(tmp_path, model__pretrained=WAN, sparsity__density=0.3))
+    rng = np.random.default_rng(0)
+    by_head = (config.model.layers, config.model.heads)
+    stretches, gains = np.float32(rng.choice([1 / 16, 16], by_head)), np.float32(rng.uniform(0, 1, by_head))
+    measured = config.schedule.start()._replace(tile_stretch=4, head_stretches=stretches, gains=gains)
+    predictors = jax.device_get(new_predictors(config, jax.random.key(1)))
+    write_predictors(file := tmp_path / "run.safetensors", config, predictors, measured, 3, "")
+    video, text = rng.standard_normal((1, 3, 18, 28, 16), np.float32), rng.standard_normal((1, 12, 24), np.float32)
+    (in_jax := load_wan(WAN, dtype="float32")).sparsify(pattern=file)
+    want = np.asarray(in_jax(video, np.float32([500]), text))
+
+    model = diffusers.WanTransformer3DModel.from_pretrained(WAN / "transformer").to(DEVICE)
+    inputs = [torch.tensor(x, device=DEVICE) for x in (np.moveaxis(video, -1, 1), np.float32([500]), text)]
+    dense = model(*inputs)[0]
+    ours.sparsify(model, pattern=file)
+    with torch.inference_mode():
+        model(*inputs)
+    (sparse := model(*inputs)[0]).sum().backward()
+    near, far = (np.abs(out.detach().movedim(1, -1).cpu().numpy() - want).max() for out in (sparse, dense))
+    assert near < far / 20 and model.blocks[0].attn1.to_q.weight.grad.any()
+    with pytest.raises(InputError, match="is for another model"):
+        ours.sparsify(other := built(wan)[0], pattern=file)
+        other(draw(1, 4, 3, 22, 26), torch.ones(1, device=DEVICE), draw(1, 5, 8))
+
+
+def test_bench_real_gives_errors_that_fall_with_the_density(tmp_path):
+    vjepa()[0].save_pretrained(tmp_path)
+    cli.main(["bench", "real", f"--model={tmp_path}", "--densities=0.25,1", f"--out={tmp_path}/errors.json"])
+    pooled, calibrated, *dense = json.loads((tmp_path / "errors.json").read_text())["rows"]
+    assert calibrated["attention"] < pooled["attention"] and len(pooled["layers"]) == 2
+    assert all(row[name] < 1e-4 < pooled["attention"] for row in dense for name in ("attention", "features"))

@@ -95,7 +95,6 @@ def test_a_pattern_neither_reads_nor_replaces_another_file(tmp_path):
     [
         ({}, "either a density or a pattern"),
         ({"pattern": LayerPattern((1,), (0.5,), (0,))}, "for a layer of 1 heads, and q has 4"),
-        ({"pattern": MIXED, "dropped_keys": "ignored"}, "leave dropped_keys out"),
         ({"density": 0.5, "global_mask": np.ones((2, VIDEO), bool)}, r"global_mask must be bool .* \(2, 0\)"),
     ],
 )

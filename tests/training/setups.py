@@ -85,7 +85,7 @@ def differentiated(network, parameters, batch, noise):
     prediction, backward, reports = network.vjp(parameters, inputs, offset=np.float32(0.5))
     loss, d_prediction = loss_and_gradient(objective_of(network.config), prediction, target, noise)
     backward(d_prediction, into=(held := Store(network.config)))
-    return types.SimpleNamespace(loss=loss, plan=reports.plan), Parts.of(held.parts)
+    return types.SimpleNamespace(loss=loss, plan=reports.plan, layers=reports.layers), Parts.of(held.parts)
 
 
 def step_gradients(network, state):

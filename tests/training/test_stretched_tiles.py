@@ -1,8 +1,11 @@
 """Tiles that are longer in time, and the choice among their shapes."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from sparsereel.analysis import profile
 from sparsereel.analysis.selections import Recording, record_selections
@@ -10,7 +13,10 @@ from sparsereel.diffusion.flow import fixed_noise
 from sparsereel.engine.network import Network
 from sparsereel.errors import InputError
 from sparsereel.experiments import cli
-from sparsereel.geometry.token_order import stretched_order, token_positions
+from sparsereel.geometry.token_order import from_tokens, stretched_order, to_tokens, token_positions
+from sparsereel.model import DiT
+from sparsereel.model.blocks import ModelInputs
+from sparsereel.runs.exports.predictor_file import read_predictors
 from sparsereel.runs.exports.weights_file import write_weights
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import export, sample, train
@@ -31,14 +37,14 @@ BY_FRAME, BY_PLACE = [0], [8, 12]
 CHOOSING = {"sparsity__tile_stretches": (1, 16), "validation__sample_every": 0, "predictor__kind": "oracle"}
 
 
-def write_model(path, channels):
-    """Writes a model in which a query attends to the keys that share its position in these channels."""
-    config = smoke()
+def write_model(path, *heads):
+    """Writes a model in which a query attends to the keys that share its position in each head's channels."""
+    config, heads = smoke(), (heads * 3)[:3]
     weights = jax.tree.map(np.array, shaken_parameters(Network(config)).weights)
     for block in weights.blocks:
         for name in ("query", "key"):
             block["self_attention"][name]["kernel"][:] = 0
-            block["self_attention"][name]["bias"][:] = np.tile(np.isin(np.arange(16), channels), 3)
+            block["self_attention"][name]["bias"][:] = np.ravel([np.isin(np.arange(16), own) for own in heads])
             block["self_attention"][f"{name}_norm"]["scale"][:] = 3
     write_weights(path, config, weights.flat(), "")
     return path
@@ -152,3 +158,113 @@ def test_layers_that_read_the_grid_keep_their_cubes(tmp_path):
 def test_a_stretch_below_one_is_refused(stretches):
     with pytest.raises(InputError, match="tile_stretches must be one or more numbers from 1 up"):
         smoke().changed({"sparsity.tile_stretches": stretches})
+
+
+MIXED = np.float32([[1 / 16, 16, 1], [4, 4, 1 / 16]] * 2)
+GAINS = np.float32([[0, 1, 0.5], [-0.5, 1.5, 1]] * 2)
+SPARSE = {"sparsity__switch_step": 1, "sparsity__tile_stretches": (1, 4, 16), "sparsity__dropped_keys": "first_order"}
+
+
+def outcome_under(pattern, **changes):
+    network = Network(smoke(**SPARSE | changes))
+    parameters = shaken_parameters(network)
+    parameters = parameters._replace(pattern=parameters.pattern._replace(**pattern))
+    result, gradients = differentiated(network, parameters, random_batch(network.config), fixed_noise(2, 3))
+    return jax.device_get((result.loss, gradients, [layer.predictor.gradients for layer in result.layers]))
+
+
+@pytest.mark.parametrize(("held", "own"), [(1, 16), pytest.param(16, 4, marks=slow)])
+def test_heads_that_all_take_one_stretch_give_what_the_layers_give_when_they_hold_it(held, own):
+    by_head = outcome_under({"stretch": held, "head_stretches": np.full((4, 3), own)})
+    assert_close(by_head, outcome_under({"stretch": own}), 1e-4)
+    with pytest.raises(AssertionError):
+        assert_close(by_head, outcome_under({"stretch": held}), 1e-2)
+
+
+@slow
+def test_gains_of_zero_leave_pooled_keys_alone():
+    pooled = outcome_under({}, sparsity__dropped_keys="pooled")
+    assert_close(outcome_under({"gains": 0 * GAINS}), pooled, 1e-4)
+    with pytest.raises(AssertionError):
+        assert_close(outcome_under({}), pooled, 1e-3)
+
+
+@slow
+@needs_eight_devices
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"mesh__context": 2, "mesh__data": 2, "parallel__strategy": "heads"},
+        {"mesh__context": 4, "parallel__strategy": "sequence"},
+        {"offload__mode": "stream"},
+    ],
+    ids=str,
+)
+def test_each_heads_own_shape_and_gain_give_one_devices_results_everywhere(changes):
+    pattern = {"stretch": 4, "head_stretches": MIXED, "gains": GAINS}
+    assert_close(outcome_under(pattern, **changes), outcome_under(pattern), 1e-4)
+
+
+@pytest.fixture(scope="module")
+def mixed_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixed")
+    model = write_model(folder / "mixed.safetensors", BY_PLACE, BY_FRAME, BY_PLACE)
+    settings = CHOOSING | {
+        "predictor__kind": "rotary",
+        "sparsity__dropped_keys": "first_order",
+        "sparsity__density": 0.25,
+    }
+    train(smoke(**settings, model__init_from=model), folder / "run")
+    return folder / "run"
+
+
+def test_heads_that_differ_take_their_own_shapes_and_gains(mixed_run, run):
+    measured = Workdir(mixed_run).saved_weights().predictors()[1]
+    assert (measured.head_stretches[:, [0, 2]] == 16).all() and (measured.head_stretches[:, 1] <= 1).all()
+    assert np.ptp(measured.gains) > 0.1 and results(mixed_run)[-1]["tile_shapes"] > 1
+    assert Workdir(run).saved_weights().predictors()[1].head_stretches is None  # Its heads are alike.
+
+
+@slow
+@needs_eight_devices
+def test_a_run_that_splits_the_sequence_keeps_one_shape_and_says_so(mixed_run, tmp_path, caplog):
+    caplog.set_level("INFO")
+    train(Workdir(mixed_run).read_config().changed({"mesh.context": 2, "steps": 2}), tmp_path)
+    assert Workdir(tmp_path).saved_weights().predictors()[1].head_stretches is None
+    assert "all heads share it" in caplog.text
+
+
+@slow
+def test_a_profile_follows_each_heads_own_tiles(mixed_run, tmp_path):
+    train(Workdir(mixed_run).read_config().changed({"predictor.kind": "oracle"}), tmp_path)
+    trace = profile(tmp_path, steps=[6], noise_levels=[0.5], clips=1, query=(2, 3, 4))
+    kept = trace.curves[trace.curves.density == trace.curves.density.min()]
+    assert (kept.best > 0.6).all() and np.allclose(kept.nearest, kept.best, atol=0.01)
+    for attention, selected in zip(trace.example.attention, trace.example.selected, strict=True):
+        assert attention[selected].sum() > 0.5 * attention.sum() and not selected.all()
+
+
+def test_the_whole_model_attends_as_the_run_of_its_predictor_file_did(mixed_run, tmp_path):
+    export(mixed_run, file := tmp_path / "run.safetensors", format="predictor")
+    network = Network(config := Workdir(mixed_run).read_config())
+    predictors, measured = read_predictors(config, file)
+    pattern = config.schedule.pattern(measured, network.dispatcher)
+    parameters = shaken_parameters(network)._replace(predictors=predictors, pattern=pattern)
+    batch, timesteps = random_batch(config), np.float32([300, 700])
+    inputs = ModelInputs(to_tokens(batch.video, config.model.patch), timesteps, batch.conditions)
+    want = from_tokens(network.predict(parameters, inputs)[0], config.grid, config.model.patch)
+
+    model = DiT(config.model, rngs=nnx.Rngs(0))
+    weights = parameters.weights
+    for part, tree in zip(
+        [model.stem, *model.blocks, model.head], [weights.stem, *weights.blocks, weights.head], strict=True
+    ):
+        nnx.update(part, tree)
+    run = nnx.jit(lambda model: model(batch.video, timesteps, batch.conditions.per_sample["text"]))
+    dense = run(model)
+    model.sparsify(pattern=file)
+    assert np.abs(run(model) - want).max() < np.abs(dense - want).max() / 50
+    with pytest.raises(InputError, match="is for another model: it has 4 layers, and this one has 1"):
+        DiT(dataclasses.replace(config.model, layers=1), rngs=nnx.Rngs(0)).sparsify(pattern=file)
+    with pytest.raises(InputError, match="either a density and rngs, or a predictor file"):
+        model.sparsify(0.5, pattern=file)

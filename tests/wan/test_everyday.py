@@ -9,10 +9,10 @@ from PIL import Image
 from safetensors.numpy import load, load_file
 
 from sparsereel.errors import DivergedError, InputError
-from sparsereel.model.tensor_format import verified_metadata
 from sparsereel.model.wan.checkpoint import WanCheckpoint
 from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.workdir import Workdir
+from sparsereel.tensor_format import verified_metadata
 from sparsereel.training import Sampler, export, sample, train
 from tests.wan import variants
 from tests.wan.variants import FAMILY, picture, variant_config

@@ -15,13 +15,13 @@ from sparsereel.engine.network import Network
 from sparsereel.errors import InputError
 from sparsereel.experiments import cli
 from sparsereel.model import lora
-from sparsereel.model.tensor_format import exporting_run
 from sparsereel.model.wan.checkpoint import WanCheckpoint
 from sparsereel.runs.datasets import open_dataset
 from sparsereel.runs.origin import new_origin, write_origin
 from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.workdir import Workdir
 from sparsereel.sparsity.pattern import NO_PATTERN
+from sparsereel.tensor_format import exporting_run
 from sparsereel.training import export, sample, train
 from sparsereel.training.buckets import BucketNetworks
 from sparsereel.training.measuring import validation

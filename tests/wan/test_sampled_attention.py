@@ -120,8 +120,7 @@ def test_a_predictor_file_holds_the_density_the_cap_and_the_dropped_keys(root, t
 
 def as_on_a_gpu(config, backends=("hopper", "cudnn")):
     network = Network(config)
-    overhead = network.dispatcher.overhead + config.passes_cost * (backends[0] != "xla")
-    network.dispatcher = Dispatcher.create(*backends, network.tokens, config.sparsity, overhead)
+    network.dispatcher = Dispatcher.create(*backends, network.tokens, config.sparsity)
     return network
 
 

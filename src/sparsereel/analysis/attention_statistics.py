@@ -89,8 +89,10 @@ def measure(
     """Returns the attention statistics of one layer on one sample, in which head h reads `budgets[h]` key blocks."""
     by_head = (inputs.q[0].swapaxes(0, 1), inputs.k[0].swapaxes(0, 1))
     heads, by_keys = lax.map(lambda head: _measure_head(probe, head[0], head[1], queries), by_head)
+    positions = _for_each_head(jnp.asarray(probe.positions, jnp.float32), inputs, predictor)
+    inputs = inputs if predictor is None else predictor.in_tiles(inputs)
     mass = tile_mass(inputs.q, inputs.k, queries.tiles, probe.granule)
-    rankings = {"best": mass, "nearest": jnp.broadcast_to(_nearness(probe, queries.tiles)[:, None, None], mass.shape)}
+    rankings = {"best": mass, "nearest": _nearness(positions, queries.tiles, probe.granule)}
     context = SelectionContext(budgets=budgets, slots=probe.granules, granule=probe.granule)
     pooled = Predictor(PooledRule(), {}, context)
     for name, scorer in {"pooled": pooled, "predictor": predictor}.items():
@@ -114,17 +116,19 @@ def follow_query(
     is_sparse: bool,
     head: Int[Array, ""],
     token: Int[Array, ""],
-) -> tuple[Float[Array, " N"], Float[Array, " granules"]]:
-    """Returns one query's attention probabilities, and the score of each key block for that query's tile.
+) -> tuple[Float[Array, " N"], Int[Array, " N"]]:
+    """Returns one query's attention probabilities, and the rank of each key's block for that query's tile, from 0.
 
-    The scores are the predictor's. With no predictor they are the exact attention mass, which ranks blocks best.
+    The ranks are the predictor's. With no predictor they follow the exact attention mass, which ranks blocks best.
     """
-    tile = (token // TILE)[None]
+    places = jnp.argsort(_for_each_head(jnp.arange(inputs.q.shape[1])[:, None], inputs, predictor)[0, :, head, 0])
+    tile = (places[token] // TILE)[None]
     if predictor is None:
         ranking = tile_mass(inputs.q, inputs.k, tile, probe.granule)
     else:
-        ranking = predictor.scores(inputs, tile)
-    return _probabilities(inputs.q[0, token, head][None], inputs.k[0, :, head])[0], ranking[0, 0, head]
+        ranking = predictor.scores(predictor.in_tiles(inputs), tile)
+    ranks = jnp.argsort(jnp.argsort(-ranking[0, 0, head]))[places // probe.granule]
+    return _probabilities(inputs.q[0, token, head][None], inputs.k[0, :, head])[0], ranks
 
 
 def _measure_head(
@@ -177,8 +181,17 @@ def _critical_keys(weights: Float[Array, "Q N"], mass: float) -> tuple[Bool[Arra
     return weights >= jnp.take_along_axis(ordered, last, axis=-1), cumulative
 
 
-def _nearness(probe: Probe, tiles: Int[Array, " S"]) -> Float[Array, "S granules"]:
+def _for_each_head(
+    x: Float[Array, "N C"], inputs: AttentionInputs, predictor: Predictor | None
+) -> Float[Array, "1 N H C"]:
+    """Returns some values of each token, in the order of each head's tiles."""
+    x = jnp.broadcast_to(x[None, :, None], (1, len(x), inputs.q.shape[2], x.shape[1]))
+    return x if predictor is None or predictor.orders is None else predictor.orders.entering(x)
+
+
+def _nearness(
+    positions: Float[Array, "1 N H 3"], tiles: Int[Array, " S"], granule: int
+) -> Float[Array, "S 1 H granules"]:
     """Scores each key block by how near it lies to each query tile on the token grid."""
-    positions = jnp.asarray(probe.positions, jnp.float32)[None]
-    centres, granule_centres = (run_means(positions, run)[0] for run in (TILE, probe.granule))
-    return -jnp.square(centres[tiles, None] - granule_centres).sum(-1)
+    centres, granule_centres = (run_means(positions, run)[0] for run in (TILE, granule))
+    return -jnp.square(centres[tiles, None] - granule_centres).sum(-1).swapaxes(1, 2)[:, None]

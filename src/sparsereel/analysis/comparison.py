@@ -183,6 +183,7 @@ def _read_log(run: SweepRun) -> _Log:
 def _unequal_terms(arms: Mapping[str, tuple[RunConfig, _Log]]) -> Iterator[str]:
     """Yields a remark wherever an arm with a class of the user's own is not measured as the others are."""
     stretched = [arm for arm, (_, log) in arms.items() if log.last.tile_stretch > 1]
+    shaped = [arm for arm, (_, log) in arms.items() if log.last.tile_shapes > 0]
     for arm, (config, log) in arms.items():
         if is_users(config.attention.kind) and math.isnan(log.last.density):
             yield f"{arm} has no density, since its kind neither defines `density` nor calls `context.log(density=...)`"
@@ -190,6 +191,11 @@ def _unequal_terms(arms: Mapping[str, tuple[RunConfig, _Log]]) -> Iterator[str]:
             yield (
                 f"{stretched[0]} ran on stretched tiles, and {arm} on cubes. A class of your own keeps cubes unless "
                 "it sets takes_any_order, and sparsity.tile_stretches=(1,) gives them to every arm"
+            )
+        elif shaped and arm not in shaped and is_users(config.attention.kind):
+            yield (
+                f"{shaped[0]} gave each head its own shape of tile, and {arm} has one for all. A single value in "
+                "sparsity.tile_stretches gives every arm the same tiles"
             )
 
 

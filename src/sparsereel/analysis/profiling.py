@@ -171,13 +171,12 @@ class _Profiler:
         found = self._apply_to_layers(parameters, 0, level, follow_query, lambda layer: (np.int32(heads[layer]), token))
         stride = math.ceil(probe.grid[0] / _EXAMPLE_FRAMES)
         frames, maps = np.arange(query_frame % stride, probe.grid[0], stride), []
-        for layer, (weights, ranking) in found.items():
+        for layer, (weights, ranks) in found.items():
             budget = round((1 - chosen.tile_sparsity[layer]) * probe.granules)
             if layer in np.compress(parameters.pattern.is_sparse, network.predicted_layers):
                 budget = parameters.pattern.budgets[network.predicted_layers.index(layer), heads[layer]]
-            selected = np.isin(np.arange(len(weights)) // probe.granule, np.argsort(-ranking, kind="stable")[:budget])
             on_grid = np.empty((2, *probe.grid), np.float32)
-            on_grid[:, *probe.positions.T] = weights * len(weights), selected
+            on_grid[:, *probe.positions.T] = weights * len(weights), ranks < budget
             maps.append(on_grid[:, frames])
         attention, selected = np.swapaxes(maps, 0, 1)
         video = self.dataset.validation_batch(range(1)).video[0]

@@ -20,7 +20,7 @@ _COMPARED: tuple[str, ...] = (
     "mass_kept",
     "dense_validation_loss",
 )
-_COMPARED += ("stage", "attention_density", "tile_stretch")
+_COMPARED += ("stage", "attention_density", "tile_stretch", "tile_shapes")
 
 
 class SweepRun(NamedTuple):

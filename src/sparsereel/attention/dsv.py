@@ -22,11 +22,13 @@ class DSV(AttentionKind):
         predictor, sparse, report = context.predictor, context.sparse, context.report
         if predictor is None or sparse is None:
             return Dense().attend(inputs, None, context)
+        inputs = predictor.in_tiles(inputs)
         if context.exchange is None:
             lists, report.lists = predictor.select(inputs)
-            return listed_attention(inputs.q, inputs.k, inputs.v, lists, sparse)
-        out, report.lists, report.demand = context.exchange.predicted(inputs, predictor, sparse)
-        return out
+            out = listed_attention(inputs.q, inputs.k, inputs.v, lists, sparse, context.gains)
+        else:
+            out, report.lists, report.demand = context.exchange.predicted(inputs, predictor, sparse, context.gains)
+        return predictor.from_tiles(out)
 
     def cost(self, work: Workload, cluster: ClusterConfig, planned: Cost) -> Cost:
         return planned if self.uses_exchange or work.devices == 1 else super().cost(work, cluster, planned)

@@ -48,6 +48,7 @@ class LayerContext:
     is_replaced: bool = False  # whether dense attention runs in the kind's place
     predictor: Predictor | None = None  # of a DSV layer
     sparse: SparseOptions | None = None  # None while a DSV layer attends densely
+    gains: Float[Array, " H"] | float = 1  # on its first-order term
     exchange: ParallelAttention | None = None  # how the planner shares this layer out, under context parallelism
     report: AttentionReport = dataclasses.field(default_factory=AttentionReport)
 

@@ -44,7 +44,7 @@ _READ_BY = {
     "checkpoint.* logging.*",
     "sample": f"{_FORWARD_PASS} seed data.fps flow.shift sampler.* mesh.data model.boundary",
     "parity": f"{_FORWARD_PASS} seed flow.shift sampler.* mesh.data model.boundary data.given_frames",
-    "profile": f"{_FORWARD_PASS} {_PREPARATION} data.videos model.expert sampler.attention",
+    "profile": f"{_FORWARD_PASS} {_PREPARATION} data.videos data.pan model.expert sampler.attention",
     "export": f"model.pretrained {_ENCODERS}",
     "plan": (
         f"{_SIZE} data.batch_size {_ARCHITECTURE} model.remat lora.rank {_KINDS} {_SELECTION} optimizer.accumulation "
@@ -111,7 +111,8 @@ _CONDITIONS = (
         but_not_in="train profile parity bench",
     ),
     _Condition("lora.alpha", lambda c: c.lora.rank, "lora.rank is 0"),
-    _Condition("data.zoom", lambda c: not c.model.takes_latents, "latents are not cropped at random"),
+    _Condition("data.zoom data.pan", lambda c: not c.model.takes_latents, "latents are not cropped at random"),
+    _Condition("data.pan", lambda c: c.data.zoom > 1 or not c.data.pan, "data.zoom is 1, which leaves no room to move"),
     _Condition(
         "data.frame_buckets data.aspect_ratios data.windows",
         lambda c: c.model.takes_latents,

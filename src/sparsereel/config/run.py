@@ -12,7 +12,7 @@ import numpy as np
 
 from pallas_kernels import TILE
 from sparsereel import extensions
-from sparsereel.attention import AttentionKind, Dense
+from sparsereel.attention import DSV, AttentionKind, Dense
 from sparsereel.attention.layer import LayerKind, layer_kinds
 from sparsereel.conditions import FIRST_FRAME, GIVEN_FRAMES, IMAGE_TOKENS, Conditions
 from sparsereel.config.conversion import convert, flatten
@@ -26,7 +26,7 @@ from sparsereel.offload import OffloadConfig
 from sparsereel.optimizers import OPTIMIZERS, Optimizer, OptimizerConfig, UpdateRule
 from sparsereel.parallel import ClusterConfig, MeshConfig, ParallelConfig
 from sparsereel.settings import AT_ANY_TIME, ON_RESUMING, ON_SAMPLING, Options, options, section, setting
-from sparsereel.sparsity import AttentionConfig, PredictorConfig, SelectionRule, SparsityConfig
+from sparsereel.sparsity import AttentionConfig, PaperRule, PredictorConfig, SelectionRule, SparsityConfig
 from sparsereel.sparsity.attention import SparseOptions, passes_cost, pooled_keys_cost
 from sparsereel.sparsity.predictor import RULES
 from sparsereel.sparsity.schedule import Schedule
@@ -285,8 +285,11 @@ class RunConfig:
         """Says when the layers are sparse, and how much they read."""
         try:
             can_stretch = not (self.is_dense or any(map(self.reads_grid, range(self.model.layers))))
+            # The paper's rule reads the layer's input, which all heads share.
+            are_packaged = {type(self.layers[layer].kind) for layer in self.predicted_layers} == {DSV}
+            can_shape_heads = can_stretch and are_packaged and not isinstance(self.selection_rule, PaperRule)
         except InputError:  # An export needs only the timeline, and so not the class of a user's rule.
-            can_stretch = False
+            can_stretch = can_shape_heads = False
         return Schedule(
             config=self.sparsity,
             predictor=self.predictor,
@@ -295,6 +298,7 @@ class RunConfig:
             heads=self.model.heads,
             starts_trained=self.starts_trained,
             can_stretch=can_stretch,
+            can_shape_heads=can_shape_heads,
         )
 
     @property

@@ -201,8 +201,14 @@ class Dataset:
         if clip.bucket:
             return clip.open()
         size, shape = Size.of(self._config), (clip.frames, *clip.open(range(0)).shape[1:3])
-        first, top, left = rng.integers(0, np.subtract(shape, size), endpoint=True).tolist()
-        return clip.open(range(first, first + size.frames))[:, top : top + size.height, left : left + size.width]
+        room, path = np.subtract(shape, size), np.zeros((size.frames, 2), int)
+        if pan := self._config.pan:
+            travel = rng.uniform(-1, 1, 2) * np.minimum(pan * (size.frames - 1), room[1:])
+            path = np.linspace(0, travel, size.frames).round().astype(int)
+            path -= path.min(axis=0)
+        first, *corner = rng.integers(0, room - [0, *path.max(axis=0)], endpoint=True).tolist()
+        frames = zip(clip.open(range(first, first + size.frames)), corner + path, strict=True)
+        return np.stack([frame[top : top + size.height, left : left + size.width] for frame, (top, left) in frames])
 
     def _batch(self, clips: list[Clip], crops: list[np.ndarray], captions: list[str]) -> Batch:
         conditions = map(self.conditions, clips, captions)

@@ -29,6 +29,7 @@ class DataConfig:
     fps: float = setting(16.0, ON_SAMPLING)
     batch_size: int = 8
     zoom: float = 1.125  # Pixels are stored this much larger than the crop, which leaves room for random crops.
+    pan: float = 0.0  # A crop moves through that room at a random speed, of up to so many pixels a frame.
     validation_share: float = 0.1  # This share of the source clips is held out of training.
     caption_dropout: float = 0.1  # This share of crops gets the empty caption, for classifier-free guidance.
     require_captions: bool = setting(True, ON_RESUMING)
@@ -46,7 +47,7 @@ class DataConfig:
     version: int = setting(DATA_VERSION, AT_ANY_TIME)
 
     def __post_init__(self) -> None:
-        require_at_least(0, "data", self, "frames", "height", "width")
+        require_at_least(0, "data", self, "frames", "height", "width", "pan")
         require_at_least(1, "data", self, "batch_size")
         if self.fps:
             require_between(0.01, 1000, "data", self, "fps")

@@ -45,6 +45,4 @@ def choose_backends(config: RunConfig, samples: int) -> Backends:
     except BackendError as error:
         raise InputError(f"attention.backend: {error}") from error
     dense = dense_backend(model.head_dim, q.dtype)
-    # Beside XLA's slow attention, the passes over memory cost next to nothing.
-    overhead = config.pooled_keys_cost + config.passes_cost * (sparse != "xla")
-    return Backends(sparse, dense, of_kinds, Dispatcher.create(sparse, dense, tokens, sparsity, overhead))
+    return Backends(sparse, dense, of_kinds, Dispatcher.create(sparse, dense, tokens, sparsity))

@@ -82,7 +82,7 @@ def _scores(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> Float[Arr
     def score(block: Block, inputs: AttentionInputs, context: LayerContext) -> Array:
         assert context.predictor is not None
         tiles = jnp.arange(count_runs(context.shard.length(inputs.q)))
-        return jnp.moveaxis(context.predictor.scores(inputs, tiles), 0, 2)
+        return jnp.moveaxis(context.predictor.scores(context.predictor.in_tiles(inputs), tiles), 0, 2)
 
     return spec.model.mesh.replicate(programs.inspect_block(spec, score, inputs, routing, results=BY_SAMPLE))
 
@@ -91,7 +91,7 @@ def _scores(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> Float[Arr
 def _selections(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> Int[Array, "1 H tiles bytes"]:
     def select(block: Block, inputs: AttentionInputs, context: LayerContext) -> Array:
         assert context.predictor is not None
-        return tiles_read(inputs, context.predictor)
+        return tiles_read(context.predictor.in_tiles(inputs), context.predictor)
 
     return spec.model.mesh.replicate(programs.inspect_block(spec, select, inputs, routing, results=BY_SAMPLE)[:1])
 

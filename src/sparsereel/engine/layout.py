@@ -17,6 +17,7 @@ from sparsereel.geometry.rotary import rotary_at
 from sparsereel.geometry.token_order import Grid, stretched_order, token_positions
 from sparsereel.model.blocks import ModelInputs
 from sparsereel.parallel.mesh import BY_TOKEN, SHARED, DeviceMesh
+from sparsereel.sparsity.head_orders import HeadOrders, order_tables
 
 
 class Layout(NamedTuple):
@@ -53,6 +54,11 @@ def lay_out(mesh: DeviceMesh, grid: Grid, head_dim: int, placement: tuple[int, .
         return Layout(tiles, rotary)
     order = stretched_order(grid, stretch)
     return Layout(tiles, rotary, *mesh.from_local_rows((order, np.argsort(order)), len(order), SHARED))
+
+
+def head_orders(mesh: DeviceMesh, grid: Grid, stretches: tuple[float, ...], held: int) -> HeadOrders:
+    """Returns, on the devices, the orders with these stretches for layers that hold their tokens with `held`."""
+    return mesh.from_local_rows(order_tables(grid, stretches, held), len(stretches), SHARED)
 
 
 @jax.jit

@@ -19,7 +19,7 @@ from sparsereel.engine import programs
 from sparsereel.engine.backends import choose_backends
 from sparsereel.engine.backward import ForwardPass, GradientConsumer, backward_pass
 from sparsereel.engine.first_frame import predicted_tokens, with_first_frame_pinned
-from sparsereel.engine.layout import Layout, lay_out
+from sparsereel.engine.layout import Layout, head_orders, lay_out
 from sparsereel.engine.programs import BlockInputs, LayerReport, LayerSpec, Moment, PredictorSpec, Routing, ShardedModel
 from sparsereel.model.blocks import ModelInputs, Positions
 from sparsereel.model.parts import Parts, Tree
@@ -29,6 +29,7 @@ from sparsereel.parallel.mesh import DeviceMesh
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.planning.resources import make_planner, make_sampling_planner
 from sparsereel.sparsity.attention import count_slots
+from sparsereel.sparsity.head_orders import HeadOrders
 from sparsereel.sparsity.pattern import NO_PATTERN, Pattern
 from sparsereel.sparsity.rules import Weights
 
@@ -93,6 +94,7 @@ class Network:
         self._reads_grid = list(map(config.reads_grid, range(model.layers)))
         self._kinds_density = np.array([layer.density(config.grid) for layer in config.layers])
         self._lay_out = functools.lru_cache(1)(functools.partial(lay_out, self.mesh, config.grid, model.head_dim))
+        self._head_orders = functools.lru_cache(1)(functools.partial(head_orders, self.mesh, config.grid))
 
     @functools.cached_property
     def teacher(self) -> "Network":
@@ -204,7 +206,17 @@ class Network:
         is_same = parallel is None and self.backends.dense == self.backends.sparse and granule == TILE
         if pattern.is_sparse[number] or (is_same and rule.fills_budgets):
             spec = spec._replace(sparse=config.sparse_options(count_slots(pattern.granules, int(budgets.max()))))
-        return spec, routing._replace(predictor=parameters.predictors[number], budgets=budgets, offset=offset)
+        routing = routing._replace(budgets=budgets, gains=pattern.gains_of(number), orders=self.orders(pattern, number))
+        return spec, routing._replace(predictor=parameters.predictors[number], offset=offset)
+
+    def orders(self, pattern: Pattern, number: int) -> HeadOrders | None:
+        """Returns the heads' orders in the DSV layer with this number, or None if they take the tokens as they are."""
+        if pattern.head_stretches is None:
+            return None
+        # Every layer and trial gets the same table, so that all share one compilation.
+        stretches = np.unique(np.append(self.config.schedule.head_stretches, pattern.head_stretches).astype(np.float32))
+        shapes = np.searchsorted(stretches, np.float32(pattern.head_stretches[number])).astype(np.int32)
+        return self._head_orders(tuple(stretches.tolist()), pattern.stretch)._replace(shapes=shapes)
 
     def layout(self, parameters: Parameters) -> Layout:
         plan = parameters.plan

@@ -31,6 +31,7 @@ from sparsereel.parallel.mesh_shards import TileShard
 from sparsereel.parallel.plan import Split
 from sparsereel.sparsity import AttentionInputs, SelectionContext, SelectionRule, SparsityConfig
 from sparsereel.sparsity.attention import SparseOptions, saves_attention, saves_selection
+from sparsereel.sparsity.head_orders import HeadOrders
 from sparsereel.sparsity.lists import ListCheck
 from sparsereel.sparsity.measured import Profile
 from sparsereel.sparsity.predictor import Predictor, PredictorGradients
@@ -107,6 +108,8 @@ class Routing(NamedTuple):
     head_places: Int[np.ndarray, " H"] | None = None
     predictor: Weights | None = None
     budgets: Int[np.ndarray, " H"] | None = None
+    gains: Float[np.ndarray, " H"] | None = None
+    orders: HeadOrders | None = None
     # It picks the queries that the predictor learns from. With None the predictor does not learn.
     offset: Float[Array, ""] | None = None
     moment: Moment | None = None  # The packaged kinds have no use for it.
@@ -193,7 +196,7 @@ def block_profile(spec: LayerSpec, sparsity: SparsityConfig, inputs: BlockInputs
 
     def profile(block: Block, inputs: AttentionInputs, context: LayerContext, offset: Array) -> Profile:
         assert context.predictor is not None
-        return profile_attention(context.predictor, inputs, offset, sparsity)
+        return profile_attention(context.predictor, context.predictor.in_tiles(inputs), offset, sparsity)
 
     with jax.named_scope("profile_attention"):
         return inspect_block(spec, profile, inputs, routing, routing.offset, results=SHARED)
@@ -266,7 +269,7 @@ def _run_block(
     if spec.predictor and context.predictor and routing.offset is not None:
         with jax.named_scope("train_predictor"):
             sample = spec.predictor.sampled_tiles, spec.predictor.sampled_queries
-            gradients = context.predictor.gradients(inputs, routing.offset, *sample)
+            gradients = context.predictor.gradients(context.predictor.in_tiles(inputs), routing.offset, *sample)
     report = context.report
     scalars, loss = shard.mean(jax.tree.map(jnp.float32, (report.scalars, report.loss)))
     return (y, loss), LayerReport(gradients, shard.mean(report.lists), report.demand, scalars, loss)
@@ -295,7 +298,7 @@ def _context(spec: LayerSpec, shard: Shard, routing: Routing) -> LayerContext:
             backend=spec.sparse.backend if spec.sparse else spec.backend,
             shard=shard,
         )
-        predictor = Predictor(spec.predictor.rule, routing.predictor, selection)
+        predictor = Predictor(spec.predictor.rule, routing.predictor, selection, routing.orders)
     if spec.split is not None:
         assert isinstance(shard, TileShard)
         exchange = ParallelAttention.create(shard, spec.split, jnp.asarray(routing.head_places))
@@ -311,5 +314,6 @@ def _context(spec: LayerSpec, shard: Shard, routing: Routing) -> LayerContext:
         is_replaced=spec.is_replaced,
         predictor=predictor,
         sparse=spec.sparse,
+        gains=1 if routing.gains is None else jnp.asarray(routing.gains),
         exchange=exchange,
     )

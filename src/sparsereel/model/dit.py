@@ -1,6 +1,7 @@
 """Defines the whole diffusion transformer (DiT) as one Flax NNX module, for notebooks and for other programs."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -24,6 +25,9 @@ from sparsereel.geometry.token_order import (
 from sparsereel.model.blocks import Block, DenseAttention, Embeddings, ModelInputs, OutputLayer, Positions, Stem
 from sparsereel.model.config import ModelConfig
 from sparsereel.sparsity import AttentionInputs, SparseAttention
+from sparsereel.sparsity.drop_in_arguments import call_for, with_predictor
+from sparsereel.sparsity.predictor_file import PredictorFile
+from sparsereel.sparsity.sharded_attention import attend_on_shards
 
 type Text = Float[Array, "B L text_dim"] | Int[Array, "B L"]  # a text encoder's output, or word numbers
 type ImageTokens = Float[Array, "B M image_dim"] | None
@@ -52,11 +56,30 @@ class DiT(nnx.Module):
             x, _ = block(x, embeddings, positions, grid)
         return from_tokens(self.head(x, embeddings, positions.timestep_index), grid, self.config.patch)
 
-    def sparsify(self, density: float, *, rngs: nnx.Rngs, **options: Any) -> None:
-        """Gives every block DSV's attention: a `SparseAttention` with these options, and an untrained predictor."""
-        for block in self.blocks:
-            attention = SparseAttention(self.config.heads, self.config.head_dim, density=density, rngs=rngs, **options)
-            block.local = nnx.data(_SparseLayer(attention))
+    def sparsify(
+        self,
+        density: float | None = None,
+        *,
+        rngs: nnx.Rngs | None = None,
+        pattern: str | Path | None = None,
+        **options: Any,
+    ) -> None:
+        """Gives every block DSV's attention.
+
+        With a `density` and `rngs`, that is a `SparseAttention` with these options, and an untrained predictor. With a
+        run's predictor file as the `pattern`, the blocks attend as that run's did, at any size.
+        """
+        if pattern is not None and (density, rngs, options) == (None, None, {}):
+            file = PredictorFile.read(pattern, "pattern")
+            file.check_for_drop_in(len(self.blocks))
+            layers: list[DenseAttention] = [_LearnedLayer(file, layer) for layer in range(len(self.blocks))]
+        elif pattern is None and density is not None and rngs is not None:
+            shape = self.config.heads, self.config.head_dim
+            layers = [_SparseLayer(SparseAttention(*shape, density=density, rngs=rngs, **options)) for _ in self.blocks]
+        else:
+            raise InputError("give sparsify either a density and rngs, or a predictor file as its pattern alone")
+        for block, layer in zip(self.blocks, layers, strict=True):
+            block.local = nnx.data(layer)
 
     def predictor_loss(
         self,
@@ -69,7 +92,7 @@ class DiT(nnx.Module):
     ) -> Float[Array, ""]:
         """Returns the mean of the predictors' losses, after `sparsify`. Its gradient reaches no other weight."""
         if not all(isinstance(block.local, _SparseLayer) for block in self.blocks):
-            raise InputError("this model has no predictors: call sparsify first")
+            raise InputError("this model has no predictors to train: call sparsify first, with a density")
         grid, x, embeddings, positions = self._embed(latents, timesteps, text, image_tokens)
         losses = []
         for block in self.blocks:
@@ -120,6 +143,20 @@ class _SparseLayer(DenseAttention):
 
     def __call__(self, inputs: AttentionInputs, grid: Grid) -> Float[Array, "B N H D"]:
         out = self.attention(*_in_raster_order(inputs, grid), grid=grid)
+        return from_grid(out.reshape(len(out), *grid, *out.shape[2:]))
+
+
+class _LearnedLayer(DenseAttention):
+    def __init__(self, file: PredictorFile, layer: int) -> None:
+        self.file, self.layer = file, layer
+
+    def __call__(self, inputs: AttentionInputs, grid: Grid) -> Float[Array, "B N H D"]:
+        learned = self.file.layers_for(jax.ShapeDtypeStruct(inputs.q.shape, inputs.q.dtype)).get(self.layer)
+        if learned is None:
+            return super().__call__(inputs, grid)
+        q, k, v = _in_raster_order(inputs, grid)
+        settings = call_for(q, k, v, None, grid=grid, pattern=learned.pattern, dropped_keys=learned.dropped_keys)
+        out = attend_on_shards(*with_predictor(*settings, learned.weights), None, q, k, v)
         return from_grid(out.reshape(len(out), *grid, *out.shape[2:]))
 
 

@@ -51,7 +51,11 @@ class ParallelAttention(NamedTuple):
         return self.heads.collect(dense_attention(q, self._whole_video(k), self._whole_video(v)))
 
     def predicted(
-        self, inputs: AttentionInputs, predictor: Predictor, options: SparseOptions
+        self,
+        inputs: AttentionInputs,
+        predictor: Predictor,
+        options: SparseOptions,
+        gains: Float[Array, " H"] | float = 1,
     ) -> tuple[Float[Array, "B N H D"], ListCheck | None, Int[Array, " capacities"] | None]:
         """Returns the output, any check of the lists, and the demand on the split's capacities.
 
@@ -66,7 +70,7 @@ class ParallelAttention(NamedTuple):
         out = self.heads.collect(out)
         if pooled is not None and options.dropped_keys == "first_order":
             shares = self.heads.collect(first_order.pooled_shares(q, lse, pooled, lengths)[..., None])[..., 0]
-            out = first_order.corrected(out, inputs.q, inputs.k, inputs.v, shares, options.granule, self.shard)
+            out = first_order.corrected(out, inputs.q, inputs.k, inputs.v, gains * shares, options.granule, self.shard)
         return out, check, demand
 
     def _pooled_keys(self, inputs: AttentionInputs, lists: Lists, granule: int) -> PooledKeys:

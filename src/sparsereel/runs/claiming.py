@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from sparsereel.config.run import RunConfig
 from sparsereel.errors import InputError
 from sparsereel.files import read_json
-from sparsereel.model.tensor_format import exporting_run
 from sparsereel.ownership import is_our_plot, is_our_video, refuse_to_replace
 from sparsereel.parallel.processes import is_leader
 from sparsereel.runs.changes import check_can_resume
@@ -17,6 +16,7 @@ from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.lock import locked
 from sparsereel.runs.origin import read_origin
 from sparsereel.runs.workdir import Workdir
+from sparsereel.tensor_format import exporting_run
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from sparsereel.config.run import RunConfig
 from sparsereel.digests import digest
 from sparsereel.errors import InputError
 from sparsereel.files import read_json, write_json
+from sparsereel.migrations import migrated_config
 from sparsereel.model.config import EXPERTS
 from sparsereel.parallel import MeshConfig
 from sparsereel.parallel.mesh import fits
@@ -20,7 +21,6 @@ from sparsereel.runs.checkpoints.arrays import Checkpoint
 from sparsereel.runs.checkpoints.folder import keep_for_good, read_metadata, saved_steps
 from sparsereel.runs.exports.kept_loras import KeptLora
 from sparsereel.runs.metrics import read_rows
-from sparsereel.runs.migrations import migrated_config
 from sparsereel.runs.origin import Origin, read_origin
 from sparsereel.runs.saved_weights import SavedWeights
 

@@ -56,7 +56,9 @@ def count_slots(granules: int, largest_budget: int) -> int:
     return slots
 
 
-def listed_attention(q: _Heads, k: _Heads, v: _Heads, lists: Lists, options: SparseOptions) -> _Heads:
+def listed_attention(
+    q: _Heads, k: _Heads, v: _Heads, lists: Lists, options: SparseOptions, gains: Float[Array, " H"] | float = 1
+) -> _Heads:
     """Attends to a whole video's listed granules, and treats the others as `options.dropped_keys` says."""
     in_kernel = "ignored" if options.dropped_keys == "ignored" else "pooled"
     out, lse = block_sparse_attention(
@@ -64,7 +66,8 @@ def listed_attention(q: _Heads, k: _Heads, v: _Heads, lists: Lists, options: Spa
     )
     if options.dropped_keys != "first_order":
         return out
-    return first_order.corrected(out, q, k, v, pooled_shares(q, k, lse, lists, options.granule), options.granule)
+    shares = gains * pooled_shares(q, k, lse, lists, options.granule)
+    return first_order.corrected(out, q, k, v, shares, options.granule)
 
 
 def pooled_shares(

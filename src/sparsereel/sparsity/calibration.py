@@ -18,7 +18,7 @@ from sparsereel.sparsity.baselines import EveryKeyRule
 from sparsereel.sparsity.drop_in_arguments import GlobalTokens, call_for
 from sparsereel.sparsity.layer_pattern import STRETCHES, LayerPattern
 from sparsereel.sparsity.pattern import budget_for
-from sparsereel.sparsity.raster_attention import ByHead, Call, Heads, Mask, in_tile_order
+from sparsereel.sparsity.raster_attention import ByHead, Call, Heads, Mask, orders_of
 from sparsereel.sparsity.sharded_attention import for_each_query_head
 
 DENSITIES = np.array([0.01, 0.02, 0.035, 0.06, 0.1, 0.15, 0.25, 0.4, 0.6, 1.0], np.float32)
@@ -28,8 +28,7 @@ _MOST_GAIN = 1.5  # A larger one would rest on a term that was next to nothing i
 class Trials(NamedTuple):
     """Holds sums over one layer's samples, for each shape, budget and head. Those of several calls add up."""
 
-    # With e the error under pooled keys and t the first-order term, they are e . e, e . t, t . t and the output's own.
-    sums: Float[np.ndarray, "shapes budgets 4 H"]
+    sums: Float[np.ndarray, "shapes budgets H 4"]  # from `error_sums`
     tiles: int
 
     def plus(self, other: "Trials") -> "Trials":
@@ -71,7 +70,7 @@ def run_trials(q: Heads, k: Heads, v: Heads, mask: Mask, **layout: Any) -> Trial
     if any(isinstance(x, jax.core.Tracer) for x in (q, k, v, mask)):
         raise InputError("calibrate needs the values of q, k and v, so call it outside jit")
     tiles = count_runs(math.prod(call.grid))
-    call = call._replace(rule=EveryKeyRule(), dropped_keys="first_order")
+    call = call._replace(rule=EveryKeyRule(), dropped_keys="first_order", stretches=STRETCHES)
     sums = np.asarray(_trials(call, heads, mask, q, k, v), float)
     if not np.isfinite(sums).all():
         raise InputError("calibration was given a q, k or v that is not finite")
@@ -80,21 +79,34 @@ def run_trials(q: Heads, k: Heads, v: Heads, mask: Mask, **layout: Any) -> Trial
 
 def best_pattern(trials: Trials, density: float | None, tolerance: float | None) -> LayerPattern:
     """Returns the pattern with the least error at this mean density, or the least density within this tolerance."""
-    errors, aligned, terms, norms = np.moveaxis(trials.sums, 2, 0)
-    gains = np.clip(aligned / np.maximum(terms, np.finfo(float).tiny), -_MOST_GAIN, _MOST_GAIN)
-    errors = errors - 2 * gains * aligned + gains**2 * terms
+    errors, gains = fit_gains(trials.sums)
     ladder, heads = _budgets(trials.tiles) / trials.tiles, np.arange(errors.shape[-1])
     steps = np.searchsorted(ladder, frontier(errors.min(axis=0), ladder))
     if density is not None:  # It is rounded up to whole tiles, as `sparse_attention` rounds it.
         fits = ladder[steps].mean(axis=1) <= (1 + 1e-6) * budget_for(density, trials.tiles) / trials.tiles
         step = steps[max(fits.sum() - 1, 0)]
     else:
-        step = steps[
-            np.argmax(errors.min(axis=0)[steps, heads].sum(axis=1) <= (tolerance or 0) ** 2 * norms[0, 0].sum())
-        ]
+        allowed = (tolerance or 0) ** 2 * trials.sums[0, 0, :, -1].sum()
+        step = steps[np.argmax(errors.min(axis=0)[steps, heads].sum(axis=1) <= allowed)]
     shapes = errors[:, step, heads].argmin(axis=0)
     chosen = np.array(STRETCHES)[shapes], ladder[step], gains[shapes, step, heads]
     return LayerPattern(*map(tuple, chosen), tiles=0 if tolerance is None else trials.tiles)  # type: ignore[arg-type, misc]
+
+
+@jax.jit
+def error_sums(dense: Heads, sparse: Heads, term: Heads) -> Float[Array, "H 4"]:
+    """Returns each head's e . e, e . t, t . t and dense . dense, for the error e and a first-order term t."""
+    dense, term = dense.astype(jnp.float32), term.astype(jnp.float32)
+    error = dense - sparse
+    pairs = (error, error), (error, term), (term, term), (dense, dense)
+    return jnp.stack([(a * b).sum(axis=(0, 1, 3)) for a, b in pairs], axis=1)
+
+
+def fit_gains(sums: Float[np.ndarray, "*heads 4"]) -> tuple[Float[np.ndarray, "*heads"], Float[np.ndarray, "*heads"]]:
+    """Returns each head's least squared error, and the gain on the first-order term that gives it, or 1 for no term."""
+    errors, aligned, terms, _ = np.moveaxis(sums, -1, 0)
+    gains = np.divide(aligned, terms, out=np.ones_like(terms), where=terms > 0).clip(-_MOST_GAIN, _MOST_GAIN)
+    return errors - 2 * gains * aligned + gains**2 * terms, gains.astype(np.float32)
 
 
 def frontier(
@@ -113,7 +125,7 @@ def _budgets(tiles: int) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _trials(call: Call, heads: ByHead, mask: Mask, q: Heads, k: Heads, v: Heads) -> Float[Array, "shapes budgets 4 H"]:
+def _trials(call: Call, heads: ByHead, mask: Mask, q: Heads, k: Heads, v: Heads) -> Float[Array, "shapes budgets H 4"]:
     k, v, count = for_each_query_head(k, q), for_each_query_head(v, q), q.shape[2]
     keys = raster_attention.with_global_keys(call, mask, (k, v), (k[:, call.video], v[:, call.video]))
     in_raster = (
@@ -123,19 +135,18 @@ def _trials(call: Call, heads: ByHead, mask: Mask, q: Heads, k: Heads, v: Heads)
         raster_attention.read_everything(q[:, call.video], keys, call),
     )
 
-    def of_shape(shape: Array) -> Float[Array, "budgets 4 H"]:
-        own_q, own_k, own_v, dense = (in_tile_order(x, call.grid, jnp.full(count, shape)) for x in in_raster)
+    def of_shape(shape: Array) -> Float[Array, "budgets H 4"]:
+        own_q, own_k, own_v, dense = (orders_of(call, jnp.full(count, shape)).entering(x) for x in in_raster)
         keys, dense = raster_attention.with_global_keys(call, mask, (k, v), (own_k, own_v)), dense.astype(jnp.float32)
 
-        def of_budget(budget: Array) -> Float[Array, "4 H"]:
+        def of_budget(budget: Array) -> Float[Array, "H 4"]:
             own = heads._replace(budgets=jnp.full(count, budget))
             out, shares = raster_attention.attend_in_tiles(call, own, own_q, own_k, keys)
             assert shares is not None
             term = first_order.corrected(0 * dense, raster_attention.scaled(own_q, call), own_k, own_v, shares, TILE)
-            pairs = (error := dense - out, error), (error, term), (term, term), (dense, dense)
-            return jnp.stack([(a * b).sum(axis=(0, 1, 3)) for a, b in pairs])
+            return error_sums(dense, out, term)
 
-        at_full_density = jnp.zeros((1, 4, count)).at[0, 3].set(jnp.square(dense).sum(axis=(0, 1, 3)))
+        at_full_density = error_sums(dense, dense, 0 * dense)[None]
         return jnp.concatenate([jax.lax.map(of_budget, _budgets(count_runs(dense.shape[1]))[:-1]), at_full_density])
 
     return jax.lax.map(of_shape, jnp.arange(len(STRETCHES)))

@@ -6,6 +6,7 @@ import numpy as np
 
 from pallas_kernels.shapes import Bool, Float
 from pallas_kernels.tiles import count_runs
+from sparsereel.sparsity.attention import passes_cost, pooled_keys_cost
 from sparsereel.sparsity.config import SparsityConfig
 
 # The density at which selection plus sparse attention costs what dense attention does, forward and backward, by
@@ -31,10 +32,11 @@ class Dispatcher:
     pays_for_densest_head: bool = False  # the XLA backend runs all heads for as long as the longest list
 
     @classmethod
-    def create(
-        cls, sparse_backend: str, dense_backend: str, tokens: int, config: SparsityConfig, overhead: float = 0
-    ) -> "Dispatcher":
+    def create(cls, sparse_backend: str, dense_backend: str, tokens: int, config: SparsityConfig) -> "Dispatcher":
         """Makes a dispatcher from the table, less the overhead, unless the config has a break-even of its own."""
+        overhead = pooled_keys_cost(config.granule) * config.pools_dropped_keys
+        if sparse_backend != "xla":  # Beside XLA's slow attention, the passes over memory cost next to nothing.
+            overhead += passes_cost(tokens, config.dropped_keys)
         table = _BREAK_EVEN[sparse_backend, dense_backend]
         stored = float(np.interp(np.log(tokens), np.log(list(table)), list(table.values())))
         break_even = config.break_even or max(stored - overhead, 0)

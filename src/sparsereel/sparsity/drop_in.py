@@ -9,11 +9,11 @@ from pallas_kernels.shapes import Array, Float
 from sparsereel.errors import InputError
 from sparsereel.geometry.token_order import Grid
 from sparsereel.sparsity.config import PredictorConfig
-from sparsereel.sparsity.drop_in_arguments import GlobalTokens, call_for, check_settings
+from sparsereel.sparsity.drop_in_arguments import GlobalTokens, call_for, check_settings, with_predictor
 from sparsereel.sparsity.layer_pattern import LayerPattern
 from sparsereel.sparsity.learned import RotaryRule
 from sparsereel.sparsity.predictor import init_predictor
-from sparsereel.sparsity.raster_attention import ByHead, Call, Heads, Mask, in_tile_order, predictor_for, rule_inputs
+from sparsereel.sparsity.raster_attention import ByHead, Call, Heads, Mask, orders_of, predictor_for, rule_inputs
 from sparsereel.sparsity.sharded_attention import attend_on_shards, for_each_query_head
 
 
@@ -40,14 +40,14 @@ def sparse_attention(
         first. k and v may have fewer heads than q (GQA). They may be sharded by batch and by heads.
       grid: The video's frames, rows and columns of tokens.
       density: The share of the video's key tiles that each query tile reads, rounded up to whole tiles.
-      pattern: What `calibrate` found for this layer, in the place of `density` and `dropped_keys`.
+      pattern: What `calibrate` found for this layer, in the place of `density`.
       global_tokens: How many tokens, such as text, read everything and are read by all: a count of those before the
         video, or (before, after).
       global_mask: [batch, before + after], and False for padding, which no query reads.
       scale: The factor on the scores, which is D ** -0.5 by default.
       dropped_keys: With "pooled", the default, each tile that is not read joins the softmax as its mean key and
         value. "first_order" also corrects for how the query would lean within those tiles. With "ignored", the
-        softmax covers only the tiles that are read.
+        softmax covers only the tiles that are read. Under a pattern the default is "first_order", with its gains.
     """
     layout = {"grid": grid, "global_tokens": global_tokens, "scale": scale}
     call, heads = call_for(q, k, v, global_mask, density=density, pattern=pattern, dropped_keys=dropped_keys, **layout)  # type: ignore[arg-type]
@@ -78,7 +78,6 @@ class SparseAttention(nnx.Module):
             raise InputError(f"heads, head_dim and rank must be 1 or more, not {heads}, {head_dim} and {rank}")
         self.density, self.global_tokens, self.scale, self.dropped_keys = density, global_tokens, scale, dropped_keys
         check_settings(density, None, global_tokens, scale, dropped_keys)
-        self.rank = rank
         weights = init_predictor(RotaryRule(rank), rngs.params(), heads, head_dim)
         self.query, self.key = nnx.Param(weights["query"]), nnx.Param(weights["key"])
 
@@ -95,13 +94,12 @@ class SparseAttention(nnx.Module):
         call, heads = call_for(q, k, v, mask, grid=grid, **settings)
         if q.shape[2:] != self.query.shape[:2]:
             raise InputError(f"this module is for (heads, head_dim) = {self.query.shape[:2]}, and q has {q.shape[2:]}")
-        weights = {"query": self.query[...], "key": self.key[...]}
-        return call._replace(rule=RotaryRule(self.rank)), heads._replace(weights=weights)
+        return with_predictor(call, heads, {"query": self.query[...], "key": self.key[...]})
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _loss(call: Call, heads: ByHead, q: Heads, k: Heads, key: Array) -> Float[Array, ""]:
-    video = (in_tile_order(x[:, call.video], call.grid, None) for x in (q, for_each_query_head(k, q)))
+    video = (orders_of(call, None).entering(x[:, call.video]) for x in (q, for_each_query_head(k, q)))
     inputs, predictor = rule_inputs(call, *video), predictor_for(call, heads)
     exact = predictor.sample_attention(inputs, jax.random.uniform(key), PredictorConfig.tiles, PredictorConfig.queries)
     return call.rule.loss(heads.weights, inputs, exact, predictor.context)

@@ -14,8 +14,9 @@ from sparsereel.sparsity.attention import count_slots
 from sparsereel.sparsity.baselines import EveryKeyRule, PooledRule
 from sparsereel.sparsity.config import DROPPED_KEYS
 from sparsereel.sparsity.layer_pattern import STRETCHES, LayerPattern
-from sparsereel.sparsity.pattern import budget_for
+from sparsereel.sparsity.learned import RotaryRule
 from sparsereel.sparsity.raster_attention import ByHead, Call
+from sparsereel.sparsity.rules import SelectionRule, Weights
 
 type GlobalTokens = int | tuple[int, int]
 
@@ -42,16 +43,25 @@ def call_for(
         raise InputError(f"global_mask must be bool [batch, global tokens] = {wanted}, not {mask.dtype} {mask.shape}")
     tiles, count = count_runs(math.prod(grid)), q.shape[2]
     if pattern is None:
-        heads = ByHead(np.full(count, budget_for(density or 1, tiles)), None, np.ones(count, np.float32), {})  # type: ignore[arg-type]
+        rule: SelectionRule = PooledRule()
+        pattern, dropped_keys = LayerPattern.even(count, density or 1), dropped_keys or "pooled"
     elif len(pattern.gains) != count:
         raise InputError(f"the pattern is for a layer of {len(pattern.gains)} heads, and q has {count}")
     else:
-        shapes = np.int32([STRETCHES.index(stretch) for stretch in pattern.stretches])  # type: ignore[arg-type]
-        heads = ByHead(pattern.budgets(tiles), shapes, np.float32(pattern.gains), {})  # type: ignore[arg-type]
-        dropped_keys = "first_order" if any(pattern.gains) else "pooled"
-    dropped_keys = "ignored" if heads.budgets.min() == tiles else dropped_keys or "pooled"
-    rule, slots = PooledRule() if pattern is None else EveryKeyRule(), count_slots(tiles, int(heads.budgets.max()))
-    return Call(rule, grid, ends, None if scale is None else float(scale), dropped_keys, slots), heads
+        rule, dropped_keys = EveryKeyRule(), dropped_keys or ("first_order" if any(pattern.gains) else "pooled")
+    stretches, shapes = pattern.stretches[:1], None
+    if len(set(pattern.stretches)) > 1:  # Every layer gets the same table, so that all share one compilation.
+        stretches = tuple(dict.fromkeys(STRETCHES + pattern.stretches))
+        shapes = np.array([stretches.index(stretch) for stretch in pattern.stretches], np.int32)
+    heads = ByHead(pattern.budgets(tiles), shapes, np.array(pattern.gains, np.float32), {})  # type: ignore[arg-type]
+    dropped_keys = "ignored" if heads.budgets.min() == tiles else dropped_keys
+    scale, slots = None if scale is None else float(scale), count_slots(tiles, int(heads.budgets.max()))
+    return Call(rule, grid, ends, scale, dropped_keys, slots, stretches), heads
+
+
+def with_predictor(call: Call, heads: ByHead, weights: Weights) -> tuple[Call, ByHead]:
+    """Returns the settings under which a learned predictor, with these weights, chooses the keys."""
+    return call._replace(rule=RotaryRule(weights["query"].shape[-1])), heads._replace(weights=weights)
 
 
 def before_and_after(global_tokens: GlobalTokens) -> tuple[int, int]:
@@ -81,8 +91,6 @@ def check_settings(
         raise InputError(f"scale must be positive and finite, not {scale}")
     if dropped_keys not in (None, *DROPPED_KEYS):
         raise InputError(f"dropped_keys must be one of {', '.join(DROPPED_KEYS)}, not {dropped_keys!r}")
-    if dropped_keys and pattern:
-        raise InputError("a pattern says how each head treats dropped keys, so leave dropped_keys out")
 
 
 def _check_inputs(q: Any, k: Any, v: Any, grid: Grid, global_tokens: int) -> Grid:

@@ -22,7 +22,7 @@ _FORMAT = "sparsereel-pattern"
 class LayerPattern:
     """Gives each head its own tile shape, density, and gain on the first-order term. It serves any size of video."""
 
-    stretches: tuple[float, ...]  # each is one of `STRETCHES`
+    stretches: tuple[float, ...]  # how many times as long in frames as in rows or columns each head's tiles are
     densities: tuple[float, ...]
     gains: tuple[float, ...]
     tiles: int = 0  # in the video on which a tolerance was met, or else 0
@@ -32,10 +32,15 @@ class LayerPattern:
             object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
         if not 0 < len(self.stretches) == len(self.densities) == len(self.gains):
             raise InputError("a pattern needs a stretch, a density and a gain for each head")
-        if not set(self.stretches) <= set(STRETCHES):
-            raise InputError(f"a pattern's stretches must be among {STRETCHES}, not {self.stretches}")
+        if not all(0 < stretch < math.inf for stretch in self.stretches):
+            raise InputError(f"a pattern's stretches must be positive, not {self.stretches}")
         if not all(0 < density <= 1 for density in self.densities) or not all(map(math.isfinite, self.gains)):
             raise InputError("a pattern's densities must lie in (0, 1], and its gains must be finite")
+
+    @classmethod
+    def even(cls, heads: int, density: float) -> "LayerPattern":
+        """Returns the pattern in which every head has cubes, this density, and the whole first-order term."""
+        return cls((1,) * heads, (density,) * heads, (1,) * heads)
 
     @property
     def density(self) -> float:

@@ -28,6 +28,8 @@ class Measured(NamedTuple):
     profiles: int = 0  # how many the averages hold
     tile_stretch: int = 0
     switch_step: int = 0  # the first sparse step, if the run has found it by itself
+    head_stretches: ByHead | None = None  # if the heads do better with shapes of their own than with `tile_stretch`
+    gains: ByHead | None = None  # on the first-order term
 
     @classmethod
     def nothing(cls, layers: int, heads: int) -> "Measured":

@@ -15,10 +15,20 @@ class Pattern(NamedTuple):
     is_sparse: Bool[np.ndarray, " layers"]
     stretch: int = 1  # how many times as long in frames as in rows or columns a tile is
     replaces_kinds: bool = False  # whether the layers of every other kind attend densely too
+    head_stretches: Float[np.ndarray, "layers H"] | None = None  # if the DSV heads have their own, in its place
+    gains: Float[np.ndarray, "layers H"] | None = None  # on the first-order term. With None they are 1.
 
     @property
     def density(self) -> Float[np.ndarray, "layers H"]:
         return self.budgets / self.granules
+
+    def stretches_of(self, layer: int) -> Float[np.ndarray, " H"]:
+        """Returns the stretch of each head's tiles in a DSV layer, whether or not the heads have their own."""
+        heads = self.budgets.shape[1]
+        return np.full(heads, self.stretch) if self.head_stretches is None else self.head_stretches[layer]
+
+    def gains_of(self, layer: int) -> Float[np.ndarray, " H"]:
+        return np.ones(self.budgets.shape[1], np.float32) if self.gains is None else np.float32(self.gains[layer])
 
     def keeping(self, layers: Bool[np.ndarray, " layers"] | bool) -> "Pattern":
         """Returns the pattern in which only these DSV layers are still sparse."""

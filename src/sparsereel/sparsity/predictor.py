@@ -13,6 +13,7 @@ from pallas_kernels.shapes import Array, Bool, Float, Int
 from pallas_kernels.tiles import count_runs
 from sparsereel.errors import InputError
 from sparsereel.sparsity.baselines import OracleRule, PooledRule
+from sparsereel.sparsity.head_orders import HeadOrders
 from sparsereel.sparsity.learned import PaperRule, RotaryRule
 from sparsereel.sparsity.lists import ListCheck, check_values, clipped, listed_mask, require_shapes
 from sparsereel.sparsity.mass import mass_by_budget, sample_queries, sampled_mass
@@ -58,6 +59,18 @@ class Predictor:
     rule: SelectionRule
     weights: Weights
     context: SelectionContext
+    orders: HeadOrders | None = None  # if the heads have their own shapes of tile
+
+    def in_tiles(self, inputs: AttentionInputs) -> AttentionInputs:
+        """Returns a layer's inputs with each head's tokens in its own order, as the other methods take them."""
+        if self.orders is None:
+            return inputs
+        q, k, v = (self.orders.entering(x, self.context.shard) for x in (inputs.q, inputs.k, inputs.v))
+        return AttentionInputs(q, k, v, source=None)  # type: ignore[arg-type]
+
+    def from_tiles(self, out: Float[Array, "B N H D"]) -> Float[Array, "B N H D"]:
+        """Returns the heads' outputs in the order in which the layers hold the tokens."""
+        return out if self.orders is None else self.orders.leaving(out, self.context.shard)
 
     def on_whole_video(self) -> "Predictor":
         """Returns this predictor for inputs that have been gathered."""

@@ -1,20 +1,17 @@
 """Computes sparse attention on tokens as other models hold them: a video in raster order, between global tokens."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
 from pallas_kernels import TILE, block_sparse_attention
 from pallas_kernels.shapes import Array, Bool, Float, Int
 from pallas_kernels.tiles import count_runs, pad_to_multiple, run_lengths
-from sparsereel.geometry.token_order import Grid, raster_indices
+from sparsereel.geometry.token_order import Grid
 from sparsereel.sparsity import first_order
 from sparsereel.sparsity.attention import pooled_shares
-from sparsereel.sparsity.layer_pattern import STRETCHES
+from sparsereel.sparsity.head_orders import HeadOrders, order_tables
 from sparsereel.sparsity.predictor import Predictor
 from sparsereel.sparsity.rules import AttentionInputs, Lists, SelectionContext, SelectionRule, Weights
 
@@ -31,6 +28,7 @@ class Call(NamedTuple):
     scale: float | None
     dropped_keys: str
     slots: int
+    stretches: tuple[float, ...]  # that the heads' tiles may have
 
     @property
     def video(self) -> slice:
@@ -41,7 +39,7 @@ class ByHead(NamedTuple):
     """Holds each head's settings as arrays, so that all of a model's layers share one compilation."""
 
     budgets: Int[Array, " H"]
-    shapes: Int[Array, " H"] | None  # places in `STRETCHES`, or None for cubes
+    shapes: Int[Array, " H"] | None  # places in `Call.stretches`, or None if that has only one
     gains: Float[Array, " H"]
     weights: Weights  # of the rule, each with the heads first
 
@@ -57,12 +55,13 @@ class Keys(NamedTuple):
 
 def attend(call: Call, heads: ByHead, mask: Mask, q: Heads, k: Heads, v: Heads) -> Heads:
     """Attends sparsely within the video, and densely to and from the global tokens. All have the same heads."""
-    video_q, video_k, video_v = (in_tile_order(x[:, call.video], call.grid, heads.shapes) for x in (q, k, v))
+    orders = orders_of(call, heads.shapes)
+    video_q, video_k, video_v = (orders.entering(x[:, call.video]) for x in (q, k, v))
     keys = with_global_keys(call, mask, (k, v), (video_k, video_v))
     out, shares = attend_in_tiles(call, heads, video_q, video_k, keys)
     if shares is not None:
         out = first_order.corrected(out, scaled(video_q, call), video_k, video_v, shares * heads.gains, TILE)
-    out = _reordered(out, heads.shapes, call.grid, True)
+    out = orders.leaving(out)
     if not keys.global_tiles:
         return out
     before, after = jnp.split(read_everything(_global_part(q, call), keys, call), [call.video.start], axis=1)
@@ -114,25 +113,8 @@ def scaled(q: Heads, call: Call) -> Heads:
     return q if call.scale is None else q * (call.scale * math.sqrt(q.shape[-1]))
 
 
-def in_tile_order(x: Heads, grid: Grid, shapes: Int[Array, " H"] | None) -> Heads:
-    return _reordered(x, shapes, grid, False)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _reordered(x: Heads, shapes: Int[Array, " H"] | None, grid: Grid, to_raster: bool) -> Heads:
-    """Permutes each head's tokens, in one gather. Its gradient is the opposite gather, and not a sum into zeros."""
-    orders = np.stack([raster_indices(grid, stretch) for stretch in (STRETCHES[:1] if shapes is None else STRETCHES)])
-    orders = np.argsort(orders).astype(np.int32) if to_raster else orders
-    if shapes is None:
-        return x[:, orders[0]]
-    rows = jnp.asarray(orders)[shapes].T * len(shapes) + jnp.arange(len(shapes))
-    return x.reshape(len(x), -1, x.shape[-1]).at[:, rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-_reordered.defvjp(
-    lambda x, shapes, grid, to_raster: (_reordered(x, shapes, grid, to_raster), shapes),
-    lambda grid, to_raster, shapes, d_out: (_reordered(d_out, shapes, grid, not to_raster), None),
-)
+def orders_of(call: Call, shapes: Int[Array, " H"] | None) -> HeadOrders:
+    return order_tables(call.grid, call.stretches)._replace(shapes=shapes)
 
 
 def _global_part(x: Heads, call: Call) -> Heads:

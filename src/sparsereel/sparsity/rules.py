@@ -79,7 +79,7 @@ class SelectionRule:
     Its methods are traced by `jax.jit`. No gradient passes between a rule and the model.
     """
 
-    # Set this if the rule does not use `context.grid`. Its tiles are then stretched as the packaged rules' are.
+    # Set this if the rule uses neither `context.grid` nor `inputs.source`. Its tiles are then shaped as ours are.
     takes_any_order: ClassVar[bool] = False
 
     def init(self, key: Array, heads: int, head_dim: int) -> Weights:

@@ -51,6 +51,7 @@ class Schedule:
     heads: int
     starts_trained: bool = False
     can_stretch: bool = False  # whether some layer is not dense, and all can take the tokens in any order
+    can_shape_heads: bool = False  # whether each DSV head can have an order of its own too
 
     # The timeline.
 
@@ -91,7 +92,8 @@ class Schedule:
         """Returns the pattern for the dispatcher's video: first the budgets, and then the layers that gain by them."""
         budgets = self._granules(measured, dispatcher.granules)
         stretch = max(measured.tile_stretch, 1) if self.can_stretch else 1
-        pattern = Pattern(dispatcher.granules, budgets, np.full(self.layers, is_sparse), stretch)
+        by_head = {"head_stretches": measured.head_stretches if self.can_shape_heads else None, "gains": measured.gains}
+        pattern = Pattern(dispatcher.granules, budgets, np.full(self.layers, is_sparse), stretch, **by_head)  # type: ignore[arg-type]
         return pattern.keeping(dispatcher.gains(pattern.density) if self.config.dispatches else True)
 
     def as_trained(self, step: int, measured: Measured, dispatcher: Dispatcher) -> Pattern:
@@ -127,6 +129,8 @@ class Schedule:
         allowed, stretch = self.config.tile_stretches, measured.tile_stretch
         if stretch not in allowed:
             stretch = allowed[0] if len(allowed) == 1 else 0
+        if not (stretch and self.chooses_stretch):
+            measured = measured._replace(head_stretches=None)
         return measured._replace(calibrated=0 * measured.calibrated, calibrated_granules=0, tile_stretch=stretch)
 
     @property
@@ -139,6 +143,11 @@ class Schedule:
     @property
     def chooses_stretch(self) -> bool:
         return self.can_stretch and len(self.config.tile_stretches) > 1
+
+    @property
+    def head_stretches(self) -> tuple[float, ...]:
+        """The stretches among which a head chooses: those of the config, and one as flat as the longest is long."""
+        return tuple(dict.fromkeys([*self.config.tile_stretches, 1 / max(self.config.tile_stretches)]))
 
     @property
     def runs_batches(self) -> bool:

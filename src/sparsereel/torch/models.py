@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
@@ -16,8 +17,9 @@ from sparsereel.geometry.token_order import Grid
 from sparsereel.sparsity import LayerPattern, calibration
 from sparsereel.sparsity.drop_in_arguments import check_settings
 from sparsereel.sparsity.layer_pattern import load_patterns, save_patterns
-from sparsereel.torch import layout
-from sparsereel.torch.operator import run_trials, sparse_attention
+from sparsereel.sparsity.predictor_file import PredictorFile
+from sparsereel.torch import bridge, layout
+from sparsereel.torch.operator import attend, run_trials
 
 
 def sparsify(
@@ -34,7 +36,8 @@ def sparsify(
       model: A diffusers or transformers model, or any whose modules named like `Attention` call PyTorch's
         `scaled_dot_product_attention` on the video's tokens in raster order.
       density: The share of the video's keys that each query reads.
-      pattern: In its place, what an earlier handle calibrated: its `patterns`, or the file that it saved.
+      pattern: In its place, what an earlier handle calibrated: its `patterns`, or the file that it saved. It may
+        also be the predictor file of one of our runs, and the model then attends as that run did.
       grid: The frames, rows and columns of tokens, if the model's config and input do not tell them.
       text: Whether other tokens in the same attention come "before" or "after" the video, if the model is not known.
     """
@@ -46,8 +49,11 @@ def sparsify(
         raise InputError(f'text must be "before" or "after", not {text!r}')
     if not isinstance(model, nn.Module):
         raise InputError(f"sparsify takes a torch module, such as pipeline.transformer, not a {type(model).__name__}")
+    text = text or layout.text_side(model)
+    if isinstance(pattern, str | Path) and Path(pattern).suffix == ".safetensors":
+        return Handle(model, None, {}, grid, text, PredictorFile.read(pattern, "pattern"))
     patterns = load_patterns(pattern) if isinstance(pattern, str | Path) else dict(pattern or {})
-    return Handle(model, density, patterns, grid, text or layout.text_side(model))
+    return Handle(model, density, patterns, grid, text)
 
 
 class Handle:
@@ -60,6 +66,7 @@ class Handle:
         patterns: dict[str, LayerPattern],
         grid: Grid | None,
         text: str | None,
+        run: PredictorFile | None = None,
     ) -> None:
         self.patterns, self._density, self._given_grid, self._text = patterns, density, grid, text
         self._grid, self._was_used = grid, False
@@ -71,6 +78,10 @@ class Handle:
             raise InputError(f"the pattern is for another model: this one has no attention named {min(unknown)!r}")
         if any("_sparsereel" in vars(module) for module in model.modules()):
             raise InputError("this model is sparse already: call remove() on its handle first")
+        self._run, self._names = run, list(layers)
+        self._predictors: dict[tuple[str, torch.device], Tensor] = {}
+        if run is not None:
+            run.check_for_drop_in(len(layers))
         self._undo = contextlib.ExitStack()
         for name, module in layers.items():
             self._wrap(module, functools.partial(_run_layer, functools.partial(self._attend, name)))
@@ -168,16 +179,32 @@ class Handle:
             trials = run_trials(q, k, v, mask, **where)
             self._trials[name] = self._trials[name].plus(trials) if name in self._trials else trials
             return dense(**options)
-        out = sparse_attention(q, k, v, global_mask=mask, **where, **self._reads(name))
+        if (reads := self._reads(name, q[:, video])) is None:
+            return dense(**options)
+        out = attend(q, k, v, mask, **where, **reads)
         return (out if queries is None else out * queries[..., None, None]).transpose(1, 2)
 
-    def _reads(self, name: str) -> dict[str, Any]:
+    def _reads(self, name: str, q: Tensor) -> dict[str, Any] | None:
+        """Returns the arguments that say what a layer reads for the video's queries, or None if a run left it dense."""
         if self.patterns and name not in self.patterns:
             raise InputError(f"the pattern is for another model: it has no layer named {name!r}")
-        return {"pattern": self.patterns[name]} if self.patterns else {"density": self._density}
+        if self.patterns or self._run is None:
+            return {
+                "predictor": None,
+                "pattern": self.patterns.get(name),
+                "density": None if self.patterns else self._density,
+            }
+        bridge.require_backend(q.device)
+        if (learned := self._run.layers_for(bridge.abstract(q)).get(self._names.index(name))) is None:
+            return None
+        if (key := (name, q.device)) not in self._predictors:
+            with torch.inference_mode(False):  # A later call may have to save it for its backward pass.
+                weights = np.stack([learned.weights["query"], learned.weights["key"]])
+                self._predictors[key] = torch.tensor(weights, device=q.device)
+        return {"predictor": self._predictors[key], "pattern": learned.pattern, "dropped_keys": learned.dropped_keys}
 
 
-class _Catching(torch.overrides.TorchFunctionMode):
+class Catching(torch.overrides.TorchFunctionMode):
     """Hands calls of `scaled_dot_product_attention` to `attend`, while one module runs, and on its thread alone."""
 
     def __init__(self, attend: Callable[..., Tensor]) -> None:
@@ -189,7 +216,7 @@ class _Catching(torch.overrides.TorchFunctionMode):
 
 
 def _run_layer(attend: Callable[..., Tensor], forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    with _Catching(attend):
+    with Catching(attend):
         return forward(*arguments, **options)
 
 

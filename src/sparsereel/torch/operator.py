@@ -13,7 +13,7 @@ from pallas_kernels.shapes import Bool, Float
 from sparsereel.geometry.token_order import Grid
 from sparsereel.sparsity import LayerPattern, calibration
 from sparsereel.sparsity.attention import saves_attention
-from sparsereel.sparsity.drop_in_arguments import GlobalTokens, before_and_after, call_for
+from sparsereel.sparsity.drop_in_arguments import GlobalTokens, before_and_after, call_for, with_predictor
 from sparsereel.sparsity.raster_attention import ByHead, Call
 from sparsereel.sparsity.sharded_attention import attend_on_shards
 from sparsereel.torch import bridge
@@ -22,6 +22,7 @@ type _Heads = Float[Tensor, "B N H D"]
 type _Mask = Bool[Tensor, "B before_and_after"] | None
 
 # An operator takes only tensors and plain values. The settings follow the tensors, as `_prepared` takes them.
+_INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? predictor"
 _SETTINGS = (
     "int[] grid, int[] global_tokens, float? scale, str? dropped_keys, float? density, "
     "float[] stretches, float[] densities, float[] gains, int tiles"
@@ -42,6 +43,23 @@ def sparse_attention(
     dropped_keys: str | None = None,
 ) -> _Heads:
     """Is `sparsereel.sparsity.sparse_attention` on tensors, with autograd. They are [batch, tokens, heads, dim]."""
+    return attend(q, k, v, global_mask, None, grid, global_tokens, scale, dropped_keys, density, pattern)
+
+
+def attend(
+    q: _Heads,
+    k: _Heads,
+    v: _Heads,
+    mask: _Mask,
+    predictor: Float[Tensor, "2 H D rank"] | None,
+    grid: Grid,
+    global_tokens: GlobalTokens,
+    scale: float | None,
+    dropped_keys: str | None = None,
+    density: float | None = None,
+    pattern: LayerPattern | None = None,
+) -> _Heads:
+    """Is `sparse_attention`, in which a learned `predictor` may choose the keys. It holds two projections."""
     if torch.is_autocast_enabled(q.device.type):  # as PyTorch's own attention does
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     by_head = (
@@ -49,7 +67,7 @@ def sparse_attention(
     )
     trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     settings = grid, before_and_after(global_tokens), scale, dropped_keys, density, *by_head
-    return _forward(q, k, v, global_mask, trains, *settings)[0]
+    return _forward(q, k, v, mask, predictor, trains, *settings)[0]
 
 
 def calibrate(
@@ -80,15 +98,16 @@ class _Prepared(NamedTuple):
 
     call: Call
     heads: ByHead
-    shapes: tuple[jax.ShapeDtypeStruct | None, ...]  # of the mask, q, k and v
+    shapes: tuple[jax.ShapeDtypeStruct | None, ...]  # of the predictor, the mask, q, k and v
 
 
 @functools.lru_cache(1024)
 def _prepared(shapes: tuple[Any, ...], grid: Grid, *settings: Any) -> _Prepared:
-    (mask, q, k, v), (global_tokens, scale, dropped_keys, density, *by_head) = shapes, settings
+    (_, mask, q, k, v), (global_tokens, scale, dropped_keys, density, *by_head) = shapes, settings
     options = {"global_tokens": global_tokens, "scale": scale, "dropped_keys": dropped_keys, "density": density}
     pattern = LayerPattern(*by_head) if by_head[0] else None
-    return _Prepared(*call_for(q, k, v, mask, grid=grid, pattern=pattern, **options), shapes)
+    call, heads = call_for(q, k, v, mask, grid=grid, pattern=pattern, **options)
+    return _Prepared(call, heads, shapes)
 
 
 def _key(tensors: tuple[Tensor | None, ...], settings: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -100,21 +119,28 @@ def _key(tensors: tuple[Tensor | None, ...], settings: tuple[Any, ...]) -> tuple
 def _heads_on(device: torch.device, key: tuple[Any, ...]) -> ByHead:
     """Returns the heads' settings as tensors, so that JAX makes no transfer outside the stream's order."""
     bridge.require_backend(device)
-    if device.type == "cuda" and key[0][1].dtype.itemsize > 2:
+    if device.type == "cuda" and key[0][-1].dtype.itemsize > 2:
         warnings.warn("in float32, sparse attention is slower than dense. Use bfloat16 or float16", stacklevel=2)
     return jax.tree.map(lambda x: torch.tensor(x, device=device), _prepared(*key).heads)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _with_pullback(call: Call, heads: ByHead, mask: Any, q: Any, k: Any, v: Any) -> tuple[jax.Array, Any]:
+def _attend(call: Call, heads: ByHead, predictor: jax.Array | None, *inputs: Any) -> jax.Array:
+    if predictor is not None:
+        call, heads = with_predictor(call, heads, {"query": predictor[0], "key": predictor[1]})
+    return attend_on_shards(call, heads, *inputs)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _with_pullback(call: Call, *arguments: Any) -> tuple[jax.Array, Any]:
     """Keeps only the kernel's results and the lists, since each array costs time to hand over."""
-    attend = jax.checkpoint(functools.partial(attend_on_shards, call), policy=saves_attention, prevent_cse=False)
-    return jax.vjp(attend, heads, mask, q, k, v, saveable_args=False)  # type: ignore[call-overload]
+    attend = jax.checkpoint(functools.partial(_attend, call), policy=saves_attention, prevent_cse=False)
+    return jax.vjp(attend, *arguments, saveable_args=False)  # type: ignore[call-overload]
 
 
 @jax.jit
-def _pull_back(pullback: Any, inputs: list[Any], d_out: jax.Array) -> tuple[jax.Array, ...]:
-    return dataclasses.replace(pullback, args_res=inputs)(d_out)[2:]
+def _pull_back(pullback: Any, arguments: list[Any], d_out: jax.Array) -> tuple[jax.Array, ...]:
+    return dataclasses.replace(pullback, args_res=arguments)(d_out)[-3:]
 
 
 @functools.lru_cache(1024)
@@ -126,20 +152,24 @@ def _abstract_pullback(key: tuple[Any, ...]) -> Any:
 @torch.library.custom_op(
     "sparsereel::sparse_attention",
     mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, Tensor? mask, bool trains, {_SETTINGS}) -> Tensor[]",
+    schema=f"({_INPUTS}, bool trains, {_SETTINGS}) -> Tensor[]",
 )
-def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, trains: bool, *settings: Any) -> list[Tensor]:
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, predictor: Tensor | None, trains: bool, *settings: Any
+) -> list[Tensor]:
     """Returns the output and, if it trains, what the backward pass needs."""
-    key = _key((mask, q, k, v), settings)
-    function = functools.partial(_with_pullback if trains else attend_on_shards, _prepared(*key).call)
-    out, *residuals = jax.tree.leaves(bridge.run(function, _heads_on(q.device, key), mask, q, k, v))
+    key = _key((predictor, mask, q, k, v), settings)
+    function = functools.partial(_with_pullback if trains else _attend, _prepared(*key).call)
+    out, *residuals = jax.tree.leaves(bridge.run(function, _heads_on(q.device, key), predictor, mask, q, k, v))
     return [out.clone(), *residuals]
 
 
 @_forward.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, trains: bool, *settings: Any) -> list[Tensor]:
+def _(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, predictor: Tensor | None, trains: bool, *settings: Any
+) -> list[Tensor]:
     bridge.require_backend(q.device)
-    _prepared(*(key := _key((mask, q, k, v), settings)))
+    _prepared(*(key := _key((predictor, mask, q, k, v), settings)))
     residuals = jax.tree.leaves(_abstract_pullback(key)) if trains else []
     return [q.new_empty(q.shape), *(q.new_empty(x.shape, dtype=getattr(torch, x.dtype.name)) for x in residuals)]
 
@@ -147,14 +177,23 @@ def _(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, trains: bool, *setti
 @torch.library.custom_op(
     "sparsereel::sparse_attention_backward",
     mutates_args=(),
-    schema=f"(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor[] residuals, {_SETTINGS}) -> Tensor[]",
+    schema=f"(Tensor d_out, {_INPUTS}, Tensor[] residuals, {_SETTINGS}) -> Tensor[]",
 )
 def _backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, residuals: list[Tensor], *settings: Any
+    d_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    predictor: Tensor | None,
+    residuals: list[Tensor],
+    *settings: Any,
 ) -> list[Tensor]:
-    key = _key((mask, q, k, v), settings)
+    key = _key((predictor, mask, q, k, v), settings)
     pullback = jax.tree.unflatten(jax.tree.structure(_abstract_pullback(key)), residuals)
-    return [x.clone() for x in bridge.run(_pull_back, pullback, [_heads_on(q.device, key), mask, q, k, v], d_out)]
+    return [
+        x.clone() for x in bridge.run(_pull_back, pullback, [_heads_on(q.device, key), predictor, mask, q, k, v], d_out)
+    ]
 
 
 @_backward.register_fake
@@ -163,17 +202,17 @@ def _(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Tensor]:
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.settings = inputs[5:]
-    ctx.save_for_backward(*inputs[:4], *output[1:])
+    ctx.settings = inputs[6:]
+    ctx.save_for_backward(*inputs[:5], *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, d_outputs: list[Tensor]) -> tuple[Any, ...]:
-    q, k, v, mask, *residuals = ctx.saved_tensors
-    gradients = _backward(d_outputs[0], q, k, v, mask, residuals, *ctx.settings)
+    q, k, v, mask, predictor, *residuals = ctx.saved_tensors
+    gradients = _backward(d_outputs[0], q, k, v, mask, predictor, residuals, *ctx.settings)
     # An empty list counts as one of tensors, whose gradients are an empty list too.
-    return *gradients, None, None, *([] if x == [] else None for x in ctx.settings)
+    return *gradients, None, None, None, *([] if x == [] else None for x in ctx.settings)
 
 
 _forward.register_autograd(_gradients, setup_context=_keep_for_backward)

@@ -200,6 +200,8 @@ def _record(
     metrics |= layer_metrics(network.layer_density(pattern), by_layer)
     if pattern.stretch > 1:
         metrics["tile_stretch"] = pattern.stretch
+    if pattern.head_stretches is not None:
+        metrics["tile_shapes"] = len(np.unique(pattern.head_stretches))
     if state.predictors:
         metrics |= sparsity_metrics(phase, pattern, by_predictor)
     if profiles:

@@ -12,12 +12,12 @@ from sparsereel.files import write_json
 from sparsereel.model.config import ModelConfig
 from sparsereel.model.lora import DOWN, UP, LoraConfig
 from sparsereel.model.parts import Tree, part_names
-from sparsereel.model.tensor_format import RUN_ID, write_tensors
 from sparsereel.model.wan.architecture import to_diffusers_config
 from sparsereel.model.wan.checkpoint import WEIGHTS_STEM
 from sparsereel.model.wan.lora_file import ON_TOP_OF
 from sparsereel.model.wan.lora_source import describe_stack
 from sparsereel.model.wan.names import DIFFUSERS, ORIGINAL, rename, to_stored_layout
+from sparsereel.tensor_format import RUN_ID, write_tensors
 
 SHARD_BYTES = 5e9  # a shard ends once it has this many, which bounds the memory that an export takes
 STEP = "sparsereel_step"  # in a LoRA's metadata

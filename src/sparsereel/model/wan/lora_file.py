@@ -19,11 +19,11 @@ from sparsereel.files import read_json
 from sparsereel.model.config import ModelConfig
 from sparsereel.model.lora import DOWN, UP, LoraConfig, rounded_at_random
 from sparsereel.model.parts import Tree, part_names, weight_shapes
-from sparsereel.model.tensor_format import verified_metadata
 from sparsereel.model.wan import names
 from sparsereel.model.wan.lora_source import PEFT_SETTINGS, PEFT_WEIGHTS, LoraSource, merged_loras
 from sparsereel.model.wan.lora_updates import ROLES, MisfitError, Update
 from sparsereel.model.wan.stored_tensors import FLOAT_TYPES, StoredTensor, list_tensors
+from sparsereel.tensor_format import verified_metadata
 
 _logger = logging.getLogger(__name__)
 ON_TOP_OF = "sparsereel_on_top_of"  # in the metadata of our own exports

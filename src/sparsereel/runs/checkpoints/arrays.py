@@ -11,11 +11,11 @@ from flax import traverse_util
 
 from sparsereel.engine.state import TrainState
 from sparsereel.errors import InputError
+from sparsereel.migrations import migrated_measurements
 from sparsereel.model.parts import Tree
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.parallel.processes import decided_by_leader
 from sparsereel.runs.checkpoints.folder import newest_whole_step, read_metadata, whole_steps
-from sparsereel.runs.migrations import migrated_measurements
 from sparsereel.sparsity.measured import Measured
 
 _SEPARATOR = "-"
@@ -73,7 +73,7 @@ class Checkpoint:
         if "measured" in self.metadata:
             return Measured.from_json(self.metadata["measured"])
         arrays = self.read(["sparsity"])
-        return migrated_measurements(arrays) if arrays else None
+        return Measured.from_json(migrated_measurements(arrays)) if arrays else None
 
     def read(self, path: list[str]) -> Tree:
         """Returns everything that is stored below this path of the state, as nested NumPy arrays."""

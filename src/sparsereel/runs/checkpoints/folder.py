@@ -19,7 +19,7 @@ from sparsereel.files import PARTIAL_PREFIX, flush_to_disk, read_json, write_jso
 
 _logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3  # `runs/migrations.py` reads the earlier ones.
+FORMAT_VERSION = 3  # `migrations.py` reads the earlier ones.
 _METADATA, _CHECKSUMS, _KEPT = "metadata.json", "checksums.json", "kept.json"
 _READ_BYTES = 1 << 22
 

@@ -24,7 +24,6 @@ from sparsereel.files import PARTIAL_PREFIX, filling
 from sparsereel.model import lora
 from sparsereel.model.config import EXPERTS
 from sparsereel.model.parts import Tree, part_names
-from sparsereel.model.tensor_format import exporting_run
 from sparsereel.model.wan.checkpoint import WanCheckpoint
 from sparsereel.model.wan.expert_names import expert_named
 from sparsereel.model.wan.experts import DIFFUSERS_FOLDERS, exported_as
@@ -36,6 +35,7 @@ from sparsereel.runs.exports.predictor_file import PREDICTOR, predictor_beside, 
 from sparsereel.runs.exports.weights_file import write_weights
 from sparsereel.runs.saved_weights import SavedWeights
 from sparsereel.runs.workdir import Workdir
+from sparsereel.tensor_format import exporting_run
 
 _logger = logging.getLogger(__name__)
 _FORMATS, _DTYPES = ("diffusers", "lora", "weights", "predictor"), ("float32", "bfloat16")

@@ -16,7 +16,6 @@ from sparsereel.engine.network import Network
 from sparsereel.engine.state import TrainState
 from sparsereel.errors import InputError
 from sparsereel.model.parts import Tree
-from sparsereel.model.tensor_format import RUN_ID, exporting_run, verified_metadata
 from sparsereel.model.wan.export import STEP, write_lora
 from sparsereel.model.wan.lora_file import LoraFile
 from sparsereel.model.wan.lora_source import LoraSource
@@ -25,6 +24,7 @@ from sparsereel.parallel.processes import is_leader
 from sparsereel.runs.exports.predictor_file import predictor_beside, read_predictors, write_predictors
 from sparsereel.runs.saved_weights import SavedWeights
 from sparsereel.sparsity.measured import Measured
+from sparsereel.tensor_format import RUN_ID, exporting_run, verified_metadata
 
 _logger = logging.getLogger(__name__)
 

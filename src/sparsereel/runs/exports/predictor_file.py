@@ -1,4 +1,4 @@
-"""Reads and writes the file that carries a run's predictors, and its whole pattern, to another run or to sampling."""
+"""Writes a run's predictor file, and checks one against the config that is to load it."""
 
 import json
 from collections.abc import Mapping
@@ -12,19 +12,14 @@ from sparsereel.config.run import RunConfig
 from sparsereel.engine.state import new_predictors
 from sparsereel.errors import InputError
 from sparsereel.model.parts import Tree
-from sparsereel.model.tensor_format import RUN_ID, TensorFormat
-from sparsereel.runs.migrations import STATE_ARRAYS, migrated_measurements
 from sparsereel.sparsity.measured import Measured
+from sparsereel.sparsity.predictor_file import DSV_LAYERS, FORMAT, LIMITS, PredictorFile
 from sparsereel.sparsity.rules import Weights
+from sparsereel.tensor_format import RUN_ID
 
-FORMAT_VERSION = 3  # `runs/migrations.py` reads the earlier ones.
 PREDICTOR = "predictor.safetensors"
-_FORMAT = TensorFormat(
-    "sparsereel-predictor", FORMAT_VERSION, "predictor.init_from", "is not a predictor file, such as `export` writes"
-)
 # With the measurements, these keys of `sparsity` give the pattern at any size.
 _PATTERN_KEYS = ("density", "budget_rule", "cap_density", "cap_keys", "dropped_keys", "dispatch", "break_even")
-_LIMITS = ("tolerance", "mean_density")
 
 
 def write_predictors(
@@ -34,38 +29,24 @@ def write_predictors(
     arrays = {name: np.stack([layer[name] for layer in predictors]) for name in predictors[0]}
     measured = measured._replace(switch_step=int(config.schedule.has_switched(step, measured)))
     pattern = {f"sparsity.{name}": getattr(config.sparsity, name) for name in _PATTERN_KEYS}
-    pattern |= {f"sparsity.{name}": getattr(config.sparsity, name) * measured.is_calibrated for name in _LIMITS}
+    pattern |= {key: config.settings[key] * measured.is_calibrated for key in LIMITS}
     described = {"settings": _settings(config), "measured": measured.to_json(), "pattern": pattern}
-    _FORMAT.write(path, arrays, **{name: json.dumps(value) for name, value in described.items()}, **{RUN_ID: run_id})
+    FORMAT.write(path, arrays, **{name: json.dumps(value) for name, value in described.items()}, **{RUN_ID: run_id})
 
 
 def pattern_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the keys under which the file in `predictor.init_from`, if nested settings name one, was sampled."""
-    if not (path := values["predictor"]["init_from"]):
-        return {}
-    with _FORMAT.open(Path(path).expanduser()) as file:
-        if "pattern" in file.metadata():
-            return json.loads(file.metadata()["pattern"])
-        is_calibrated = "calibrated" in file.keys() and file.get_tensor("calibrated").any()  # noqa: SIM118
-    return {} if is_calibrated else {f"sparsity.{name}": 0.0 for name in _LIMITS}
+    path = values["predictor"]["init_from"]
+    return PredictorFile.read(path).pattern_keys if path else {}
 
 
 def read_predictors(config: RunConfig, path: Path | None = None) -> tuple[list[Weights], Measured]:
     """Returns the predictors and measurements in a file that suits this config, by default `predictor.init_from`."""
-    path = path or Path(config.predictor.init_from).expanduser()
-    with _FORMAT.open(path) as file:
-        arrays, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
-    stored = json.loads(metadata["settings"])
+    file = PredictorFile.read(path or config.predictor.init_from)
     for key, value in _settings(config).items():
-        if stored.get(key, "") != value:
-            raise InputError(f"predictor.init_from: {path} is for {key}={stored.get(key, '')}, not {value}")
-    if "measured" in metadata:
-        measured = Measured.from_json(json.loads(metadata["measured"]))
-    else:
-        measured = migrated_measurements({name: arrays.pop(name) for name in STATE_ARRAYS & arrays.keys()})
-    return [
-        {name: stacked[layer] for name, stacked in arrays.items()} for layer in range(len(measured.recall))
-    ], measured
+        if file.settings.get(key, "") != value:
+            raise InputError(f"predictor.init_from: {file.path} is for {key}={file.settings.get(key, '')}, not {value}")
+    return file.predictors, file.measured
 
 
 def starting_predictors(config: RunConfig) -> tuple[list[Weights], Measured] | None:
@@ -92,7 +73,7 @@ def _settings(config: RunConfig) -> dict[str, Any]:
     return {
         **{f"model.{name}": getattr(config.model, name) for name in ("layers", "heads", "head_dim")},
         "model.expert": config.model.expert,
-        "the DSV layers of attention.kind": config.predicted_layers,
+        DSV_LAYERS: config.predicted_layers,
         "predictor.kind": config.predictor.kind,
         "predictor.rank": config.predictor.rank,
         "sparsity.granule": config.sparsity.granule,

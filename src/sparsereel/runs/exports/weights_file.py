@@ -10,7 +10,7 @@ from flax import traverse_util
 
 from sparsereel.config.run import RunConfig
 from sparsereel.model.parts import Tree, part_names
-from sparsereel.model.tensor_format import RUN_ID, TensorFormat
+from sparsereel.tensor_format import RUN_ID, TensorFormat
 
 FORMAT_VERSION = 1
 _FORMAT = TensorFormat(

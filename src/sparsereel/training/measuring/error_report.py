@@ -21,7 +21,9 @@ from sparsereel.engine.state import TrainState
 from sparsereel.model.blocks import ModelInputs
 from sparsereel.planning.resources import attention_at, step_time
 from sparsereel.runs.datasets import load_batch
+from sparsereel.sparsity.calibration import error_sums
 from sparsereel.sparsity.pattern import Pattern
+from sparsereel.sparsity.raster_attention import Heads
 from sparsereel.training.buckets import BucketNetworks
 from sparsereel.training.objectives import noisy_inputs
 from sparsereel.training.stopping import reading_data
@@ -39,7 +41,7 @@ def error_report(networks: BucketNetworks, state: TrainState, dataset: Dataset) 
     ):
         parameters = networks.parameters(state, network)
         (errors,), dense = dense_pass(network, [parameters], inputs)
-        layers.append(errors.sum(axis=1))
+        layers.append(errors.sum(axis=1)[:, [0, -1]])
         output.extend(output_error(network, parameters, inputs, dense))
         rounding.extend(rounding_error(network, parameters.only_dsv_dense(), inputs, dense, layer=0))
         levels.extend(np.asarray(network.mesh.replicate(inputs.timesteps)) / TIMESTEPS)
@@ -103,23 +105,26 @@ def typical_inputs(
 
 
 def dense_pass(
-    network: Network, trials: Sequence[Parameters], inputs: ModelInputs
-) -> tuple[Float[np.ndarray, "trials layers H 2"], Float[np.ndarray, "B N P"]]:
-    """Runs the dense model, and returns each head's `_squared_norms` on its inputs in each trial, and its output.
+    network: Network, trials: Sequence[Parameters], inputs: ModelInputs, *, with_term: bool = False
+) -> tuple[Float[np.ndarray, "trials layers H 4"], Float[np.ndarray, "B N P"]]:
+    """Runs the dense model, and returns each head's `error_sums` on its inputs in each trial, and its output.
 
-    The trials have the same weights, and differ in their budgets.
+    The trials have the same weights, and differ in their patterns. `with_term` measures each head without the
+    first-order term, and the term apart, so that a gain can be fitted. Otherwise the term counts as 0.
     """
     trials, model = list(map(network.with_worst_case_plan, trials)), network.config.model
-    errors, numbers = np.tile([0.0, 1.0], (len(trials), model.layers, model.heads, 1)), itertools.count()
+    errors, numbers = np.tile([0.0, 0, 0, 1], (len(trials), model.layers, model.heads, 1)), itertools.count()
 
     def run_block(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tuple[Array, None, LayerReport]:
         layer = next(numbers)
         exact = attention_output(spec, inputs, routing) if layer in network.predicted_layers else None
-        for own, trial in zip(errors, trials, strict=True):
+        for sums, trial in zip(errors, trials, strict=True):
             if layer in np.compress(trial.pattern.is_sparse, network.predicted_layers):
-                sparse_spec, sparse_routing = network.layer(trial, layer)
-                sparse = attention_output(sparse_spec, inputs, sparse_routing._replace(moment=routing.moment))
-                own[layer] = jax.device_get(network.mesh.replicate(_squared_norms(sparse, exact)))
+                sparse_spec, route = network.layer(trial, layer)
+                gains = [np.full(model.heads, gain, np.float32) for gain in (0, 1)] if with_term else [route.gains]
+                routes = (route._replace(moment=routing.moment, gains=each) for each in gains)
+                outputs = [attention_output(sparse_spec, inputs, each) for each in routes]
+                sums[layer] = jax.device_get(network.mesh.replicate(_sums(exact, outputs[0], outputs[-1])))
         return programs.block(spec, inputs, routing)
 
     # Every such plan places the tiles alike.
@@ -170,10 +175,8 @@ def predicted_output(network: Network, parameters: Parameters, inputs: ModelInpu
 
 
 @jax.jit
-def _squared_norms(sparse: Float[Array, "B N H D"], dense: Float[Array, "B N H D"]) -> Float[Array, "H 2"]:
-    """Returns the squared norms of each head's difference from dense attention, and of the latter."""
-    sparse, dense = sparse.astype(jnp.float32), dense.astype(jnp.float32)
-    return jnp.stack([jnp.square(x).sum((0, 1, 3)) for x in (sparse - dense, dense)], axis=1)
+def _sums(dense: Heads, sparse: Heads, with_term: Heads) -> Float[Array, "H 4"]:
+    return error_sums(dense, sparse, with_term.astype(jnp.float32) - sparse)
 
 
 def _predicted(network: Network, output: Array, inputs: ModelInputs) -> Float[np.ndarray, "B M P"]:

@@ -1,11 +1,9 @@
-"""Brings what earlier releases stored in a run's folder up to date. Nothing on the disk is changed."""
+"""Brings what earlier releases stored up to date. Nothing on the disk is changed."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-
-from sparsereel.sparsity.measured import Measured
 
 # What sparsereel 0.1 did, before these keys existed.
 _FIRST_RELEASE: dict[str, dict[str, Any]] = {
@@ -26,15 +24,12 @@ def migrated_config(stored: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def migrated_measurements(arrays: Mapping[str, Any]) -> Measured:
-    """Returns what formats 1 and 2 of checkpoints and predictor files held as arrays, beside decisions made from it."""
+def migrated_measurements(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the stored form of `Measured`, from the arrays in formats 1 and 2 of checkpoints and predictor files."""
     calibrated = arrays.get("calibrated", np.zeros_like(arrays["tile_density"]))
-    return Measured(
-        key_density=arrays["key_density"],
-        tile_density=arrays["tile_density"],
-        recall=arrays["recall"],
-        calibrated=calibrated,
-        profiles=int(arrays["profiles"]),
-        tile_stretch=int(arrays.get("tile_stretch", 0)),
-        switch_step=int(arrays["stage"] == 2 or calibrated.any()),  # A dense finish went back to stage 1.
-    )
+    return {name: arrays[name] for name in ("key_density", "tile_density", "recall")} | {
+        "calibrated": calibrated,
+        "profiles": int(arrays["profiles"]),
+        "tile_stretch": int(arrays.get("tile_stretch", 0)),
+        "switch_step": int(arrays["stage"] == 2 or calibrated.any()),  # A dense finish went back to stage 1.
+    }

@@ -1,0 +1,61 @@
+"""Gives each head its own order of the tokens, and so its own shape of tiles."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.shapes import Array, Float, Int
+from sparsereel.geometry.token_order import Grid, raster_indices
+from sparsereel.sparsity.shard import WHOLE, Shard
+
+type _Heads = Float[Array, "B N H D"]
+type _Table = Int[Array | np.ndarray, "shapes N"]
+
+
+class HeadOrders(NamedTuple):
+    """Moves tokens between the order in which a model holds them and each head's own. Which head has which is data."""
+
+    sources: _Table  # for each shape of tile, where the model holds each token of that shape's order
+    places: _Table  # the inverse
+    shapes: Int[Array | np.ndarray, " H"] | None = None  # each head's row in those, or None if there is only one
+
+    def entering(self, x: _Heads, shard: Shard = WHOLE) -> _Heads:
+        """Puts each head's tokens in its own order. A video that is split among devices is traded for heads first."""
+        shapes = None if self.shapes is None else shard.own_heads(jnp.asarray(self.shapes), axis=0)
+        own = HeadOrders(jnp.asarray(self.sources), jnp.asarray(self.places), shapes)
+        return shard.collect(_gathered(shard.spread(x), own), x.shape[2])
+
+    def leaving(self, x: _Heads, shard: Shard = WHOLE) -> _Heads:
+        """Undoes `entering`."""
+        return self.inverse().entering(x, shard)
+
+    def inverse(self) -> "HeadOrders":
+        return HeadOrders(self.places, self.sources, self.shapes)
+
+
+@functools.lru_cache(16)
+def order_tables(grid: Grid, stretches: tuple[float, ...], held: float | None = None) -> HeadOrders:
+    """Returns the orders with these stretches, for tokens that are held with the stretch `held`, or in raster order."""
+    sources = np.stack([raster_indices(grid, stretch) for stretch in stretches])
+    if held is not None:
+        sources = np.argsort(raster_indices(grid, held))[sources]
+    return HeadOrders(sources.astype(np.int32), np.argsort(sources).astype(np.int32))
+
+
+@jax.custom_vjp
+def _gathered(x: _Heads, orders: HeadOrders) -> _Heads:
+    """Permutes every head's tokens in one gather. Its gradient is the opposite gather, and not a sum into zeros."""
+    if orders.shapes is None:
+        rows, by_row = orders.sources[0], x
+    else:
+        rows = orders.sources[orders.shapes].T * x.shape[2] + jnp.arange(x.shape[2])
+        by_row = jax.lax.collapse(x, 1, 3)
+    return by_row.at[:, rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+_gathered.defvjp(
+    lambda x, orders: (_gathered(x, orders), orders), lambda orders, d_out: (_gathered(d_out, orders.inverse()), None)
+)
