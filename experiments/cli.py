@@ -4,13 +4,11 @@ import gc
 import importlib
 import io
 import logging
-import os
 import sys
 import traceback
 
 from absl import flags
 
-from sparsereel.encoders.process import start_early
 from sparsereel.errors import DivergedError, InputError, Stopped, unknown_name
 from sparsereel.experiments.abandoned_writes import hide_abandoned_writes
 from sparsereel.experiments.spelling import check_spelling
@@ -51,8 +49,6 @@ def main(arguments: list[str] | None = None) -> None:
         check_spelling([command, *rest])
     except InputError as error:
         sys.exit(f"sparsereel: {error}")
-    if command == "sample" and arguments is None and joining.RANK not in os.environ:
-        start_early()
     configure_xla()  # commands are imported after this, since they import JAX
     from pallas_kernels import BackendError
 

@@ -23,7 +23,6 @@ from sparsereel.planning.remat import describe_remat, with_remat
 from sparsereel.planning.resources import (
     count_all_weights,
     device_memory,
-    given_up_to_decoder,
     layer_costs,
     make_planner,
     needs,
@@ -96,7 +95,9 @@ def main(arguments: list[str]) -> None:
     if unknown := unknown_costs(config):
         print(f"\nThe time and memory of {' and '.join(unknown)} are not known, and are guessed from the density.")
     if decoder := validation_decoder_bytes(config):
-        print(f"\nValidation videos are decoded on the first GPU, for which {decoder / 1e9:.3g} GB are left free.")
+        print(
+            f"\nValidation videos are decoded on the first GPU, in {decoder / 1e9:.3g} GB beside the weights and state."
+        )
     _show_verdict(config)
 
 
@@ -156,7 +157,7 @@ def _show(config: RunConfig, layers: tuple[LayerAssignment, ...], costs: list[Co
 def _show_verdict(config: RunConfig) -> None:
     """Prints whether the run fits the cluster's memory."""
     usable, host_bytes = usable_bytes(config), 1e9 * config.cluster.host_memory_gb or host_memory()
-    machine = Machine(usable, host_bytes, left_for_decoder=given_up_to_decoder(config, usable))
+    machine = Machine(usable, host_bytes)
     host = "cluster.host_memory_gb" if config.cluster.host_memory_gb else "this machine's host memory"
     reason = refusal(config, machine)
     print(f"\nAgainst cluster.memory_gb and {host}, it {f'does not fit: {reason}' if reason else 'fits'}.")

@@ -6,7 +6,6 @@ Makes videos from a run's newest checkpoint, or from a pretrained model. --confi
 file that sparsereel did not sample is not replaced, unless --overwrite is given.
 """
 
-import contextlib
 from pathlib import Path
 
 from absl import flags
@@ -14,14 +13,17 @@ from absl import flags
 from sparsereel.config.effects import require_effect
 from sparsereel.data.captions.prompts import Prompt, read_prompts
 from sparsereel.data.video.writer import check_video_path, write_sample
+from sparsereel.encoders.running import Frames
 from sparsereel.errors import InputError, no_effect
 from sparsereel.experiments import command_line, model_flags, sample_files
 from sparsereel.files import check_writable
 from sparsereel.model.wan.lora_source import LoraSource
 from sparsereel.ownership import is_our_video, refuse_to_replace
 from sparsereel.parallel.processes import is_leader
-from sparsereel.sampling.requests import Request, checked_request
-from sparsereel.sampling.videos import Frames, sample_videos
+from sparsereel.sampling.loading import attention_settings
+from sparsereel.sampling.requests import Request, checked_request, from_video
+from sparsereel.sampling.sampler import Sampler
+from sparsereel.sampling.side_by_side import side_by_side
 from sparsereel.training import RunConfig
 
 
@@ -38,7 +40,13 @@ def main(arguments: list[str]) -> None:
         required=True,
     )
     flags.DEFINE_integer("seed", None, "Chooses the noise. By default it is the config's seed.", flag_values=options)
-    flags.DEFINE_integer("step", None, "Samples what the run saved at this step, and not its newest.", 1, None, options)
+    flags.DEFINE_list(
+        "step",
+        None,
+        "Samples what the run saved at this step, and not its newest. With several, such as 8,16,24, each video gets "
+        "its step in its name, and --out shows them side by side.",
+        flag_values=options,
+    )
     flags.DEFINE_string(
         "attention",
         None,
@@ -51,6 +59,10 @@ def main(arguments: list[str]) -> None:
     )
     flags.DEFINE_string("image", None, "Names the video's first frame, for an image-to-video model.", options)
     flags.DEFINE_string("last_image", None, "Names the video's last frame, for a model that takes one.", options)
+    flags.DEFINE_string("video", None, "Starts from this clip, in the place of pure noise.", options)
+    flags.DEFINE_float(
+        "strength", None, "Takes this share of the steps from --video, by default 0.6.", flag_values=options
+    )
     flags.DEFINE_integer(
         "vbench",
         None,
@@ -74,10 +86,12 @@ def main(arguments: list[str]) -> None:
         raise no_effect("--vbench", "it names the videos of --prompts")
     else:
         prompts, files = sample_files.for_vbench(out, prompts, options.vbench)
+    steps = _steps(options)
+    by_step = [sample_files.of_step(file, step) for step in steps for file in files] if len(steps) > 1 else files
     check_video_path(files[0])
     check_writable(files[0].parent)
     if not options.overwrite:
-        refuse_to_replace(files, is_our_video)
+        refuse_to_replace([*files, *by_step], is_our_video)
     given = command_line.overridden_keys(overrides)
     if options.seed is not None and "seed" in given:
         raise no_effect("--config.seed", "--seed takes its place")
@@ -93,15 +107,36 @@ def main(arguments: list[str]) -> None:
             own._replace(config=own.config.changed({"seed": own.config.seed + n})) for n, own in enumerate(requests)
         ]
 
+    loras = tuple(map(LoraSource.parse, options.lora))
+    requests = [request._replace(step=step, loras=loras) for step in steps for request in requests]
+
+    def write(file: Path, request: Request, frames: Frames) -> None:
+        write_sample(file, frames, fps=request.config.data.fps, prompt=request.prompt, seed=request.config.seed)
+        print(f"wrote {file}", flush=True)
+
     def save(number: int, frames: Frames) -> None:
-        prompt, own, _ = requests[number]
-        write_sample(files[number], frames, fps=own.data.fps, prompt=prompt, seed=own.seed)
+        write(by_step[number], requests[number], frames)
         if number == 0 and options.prompts is not None and options.vbench is None:
             sample_files.set_aside_longer_list(options.out, len(files))
-        print(f"wrote {files[number]}", flush=True)
+        if len(steps) > 1 and (place := number - len(by_step) + len(files)) >= 0:  # It is this prompt's last.
+            labelled = {f"step {step}": sample_files.of_step(files[place], step) for step in steps}
+            write(files[place], requests[number], side_by_side(labelled, requests[number].config.data))
 
-    loras = list(map(LoraSource.parse, options.lora))
-    sample_videos(options.workdir, requests, save, decodes=is_leader(), step=options.step, loras=loras)
+    sampler = Sampler(
+        options.workdir, config=config, step=steps[0], loras=loras, is_reused=len(files) > 1, is_resolved=True
+    )
+    sampler.sample_all(requests, save if is_leader() else None)
+
+
+def _steps(options: flags.FlagValues) -> list[int | None]:
+    """Returns the saves to sample, where None is the newest."""
+    if options.step is None:
+        return [None]
+    if not options.step or not all(step.isdecimal() and int(step) for step in options.step):
+        raise InputError(f"--step must list steps from 1 up, such as 8,16,24, and not {','.join(options.step)!r}")
+    if len(options.step) > 1 and options.vbench is not None:
+        raise InputError("--vbench names its videos by their prompts alone, so it takes one --step")
+    return list(dict.fromkeys(map(int, options.step)))
 
 
 def _attention_overrides(attention: str | None, given: set[str]) -> list[str]:
@@ -110,12 +145,7 @@ def _attention_overrides(attention: str | None, given: set[str]) -> list[str]:
         return []
     if both := given & {"sampler.attention", "sparsity.density"}:
         raise no_effect(min(both), "--attention takes its place")
-    if attention in ("dense", "learned"):
-        return [f"--config.sampler.attention={attention}"]
-    with contextlib.suppress(ValueError):
-        if 0 < float(attention) <= 1:
-            return [f"--config.sparsity.density={float(attention)}"]
-    raise InputError(f"--attention must be dense, learned or a density in (0, 1], not {attention!r}")
+    return [f"--config.{key}={value}" for key, value in attention_settings(attention).items()]
 
 
 def _request(config: RunConfig, prompt: Prompt, options: flags.FlagValues, overrides: list[str]) -> Request:
@@ -131,6 +161,7 @@ def _request(config: RunConfig, prompt: Prompt, options: flags.FlagValues, overr
             require_effect(prompt.settings.keys() - {"sampler.negative_prompt"}, "sample", own)
         keeps_size = bool({"data.height", "data.width"} & {*given, *prompt.settings})
         images = prompt.image or options.image, prompt.last_image or options.last_image
-        return checked_request(prompt.text, own, *images, keeps_size=keeps_size)
+        request = checked_request(prompt.text, own, *images, keeps_size=keeps_size)
+        return from_video(request, options.video, options.strength, {*given, *prompt.settings})
     except InputError as error:
         raise InputError(f"for the prompt {prompt.text!r:.60}: {error}") from error

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from pathlib import Path
 
 from sparsereel.data.captions.prompts import Prompt
@@ -23,13 +24,20 @@ def numbered(out: str, number: int) -> Path:
     return path / f"{number:03}.mp4"
 
 
+def of_step(file: Path, step: int | None) -> Path:
+    """Returns the file of one of several saves' videos, whose comparison is in `file`."""
+    return file.with_stem(f"{file.stem}_step_{step}")
+
+
 def set_aside_longer_list(out: str, count: int) -> None:
     """Moves the videos that a longer list left after the first `count`, which would be taken for this list's."""
     first = numbered(out, 0)
     prefix = first.stem.removesuffix("000")
     for file in sorted(first.parent.glob("*")):
-        number = file.stem.removeprefix(prefix)
-        if number.isdecimal() and int(number) >= count and file == numbered(out, int(number)) and is_our_video(file):
+        stem = re.sub(r"_step_\d+$", "", file.stem)
+        number = stem.removeprefix(prefix)
+        is_later = number.isdecimal() and int(number) >= count
+        if is_later and file.with_stem(stem) == numbered(out, int(number)) and is_our_video(file):
             (file.parent / _EARLIER).mkdir(exist_ok=True)
             print(f"moved {file}, of an earlier list, to {file.replace(file.parent / _EARLIER / file.name)}")
 

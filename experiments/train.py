@@ -10,10 +10,10 @@ from absl import flags
 from sparsereel.analysis import plot_curves, plot_offsets
 from sparsereel.analysis.offsets import has_offsets
 from sparsereel.experiments import command_line
-from sparsereel.launch.environment import leave_gpu_memory, size_pinned_pool
+from sparsereel.launch.environment import size_pinned_pool
 from sparsereel.ownership import save_plot
 from sparsereel.parallel.processes import is_leader
-from sparsereel.planning.resources import needs, validation_decoder_bytes
+from sparsereel.planning.resources import needs
 from sparsereel.runs.experts import training_runs
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import train
@@ -34,7 +34,6 @@ def main(arguments: list[str]) -> None:
     config = command_line.load_for("train", options.config, overrides)
     runs = training_runs(Workdir(options.workdir), config)
     size_pinned_pool(needs(config).pool)
-    leave_gpu_memory(validation_decoder_bytes(config))
     train(config, options.workdir, overwrite=options.overwrite)
     for run, _ in runs:
         plots = {run.curves_plot: plot_curves(run.path)} if is_leader() else {}

@@ -6,8 +6,6 @@ import subprocess
 from sparsereel.files import cache_root
 from sparsereel.planning.host import POOL_LIMIT, limit_for
 
-_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
-_DEFAULT_FRACTION = "0.920"  # spelt so that it can be told from a user's own 0.92
 _XLA_FLAGS = {
     # cuBLAS is as fast at these sizes, and tuning Triton's products costs most of a first step.
     "xla_gpu_enable_triton_gemm": "false",
@@ -23,7 +21,7 @@ def configure_xla() -> None:
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",  # a step is many small programs
     }
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both spellings at once
-        defaults[_FRACTION] = _DEFAULT_FRACTION
+        defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.92"
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     given = os.environ.get("XLA_FLAGS", "")
@@ -34,13 +32,6 @@ def configure_xla() -> None:
 def take_memory_on_demand() -> None:
     """Leaves what JAX does not use of a GPU to other processes. Call it before anything uses a device."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-
-def leave_gpu_memory(size: float) -> None:
-    """Keeps JAX's pool small enough to leave so many bytes of each GPU. Call it before anything uses a device."""
-    if size and os.environ.get(_FRACTION) == _DEFAULT_FRACTION and (total := gpu_bytes()):
-        fraction = min(float(_DEFAULT_FRACTION), max(1 - size / total, 0.5))
-        os.environ[_FRACTION] = f"{fraction:.3f}"
 
 
 def gpu_bytes() -> int:

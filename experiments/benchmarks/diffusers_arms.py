@@ -5,9 +5,9 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from sparsereel.encoders.interpreter import torch_python
 from sparsereel.errors import InputError
 from sparsereel.model.wan.architecture import to_diffusers_config
+from sparsereel.torch_scripts import torch_python
 from sparsereel.training import RunConfig
 
 ARMS = ("diffusers", "diffusers_checkpointed", "diffusers_compiled", "diffusers_checkpointed_compiled")

@@ -70,11 +70,16 @@ def test_the_figures_are_the_same_on_a_mesh_and_streamed(run, change):
 
 
 @pytest.mark.slow
-def test_local_layers_are_left_out_and_dense_ones_have_no_predictor(tmp_path):
+def test_only_dsv_layers_have_a_predictor(tmp_path):
     train(smoke(attention__kind="swin,dense,dsv", **QUICK), tmp_path)
     cli.main(["profile", f"--workdir={tmp_path}", "--steps=4", "--head=2"])
     trace = read_trace(tmp_path)
-    assert trace.curves.groupby("layer").predictor.count().astype(bool).to_dict() == {1: False, 2: True}
+    assert trace.curves.groupby("layer").predictor.count().astype(bool).to_dict() == {
+        0: False,
+        1: False,
+        2: True,
+        3: False,
+    }
     assert trace.example.predicted.tolist() == [False, True] and trace.example.heads.tolist() == [2, 2]
     assert set(trace.history.layer) == {2}
     mean, own = (plot_mass(trace, layer=layer).axes[0].lines[1].get_xydata() for layer in (None, 2))

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from sparsereel import torch_scripts
 from sparsereel.data import read_clip, write_video
 from sparsereel.data.video.writer import write_sample
-from sparsereel.encoders import interpreter
-from sparsereel.encoders.worker import Worker
 from sparsereel.errors import InputError
 from sparsereel.evaluation import evaluate
+from sparsereel.evaluation.features import FeatureProcess
 from sparsereel.experiments import cli
 from sparsereel.experiments.configs import BUNDLED_CLIPS
 from sparsereel.files import write_json
@@ -41,8 +41,10 @@ def root(tmp_path_factory):
 
 @pytest.fixture
 def stand_in(monkeypatch):
-    monkeypatch.setattr(Worker, "_call", lambda _, request, x: x[:, 8::32, 8::32].reshape(len(x), -1) / 128.0 - 1)
-    monkeypatch.setattr(interpreter, "_missing", lambda python, packages: [])
+    monkeypatch.setattr(
+        FeatureProcess, "features", lambda _, model, x: x[:, 8::32, 8::32].reshape(len(x), -1) / 128.0 - 1
+    )
+    monkeypatch.setattr(torch_scripts, "_missing", lambda python, packages: [])
 
 
 def test_the_command_names_the_features_beside_each_figure_and_warns_of_few_clips(root, stand_in, capsys):

@@ -58,4 +58,4 @@ def kill_at(point, step, workdir):
         starts = lambda _, state, *__: state.step + 1 == step  # noqa: E731
         _before(loop, "train_step", starts, lambda: (wait_for((step - 1) // 2 * 2), _die()))
     else:
-        _before(validation, "write_video", lambda path, _: f"{step:07}" in path.name, lambda: (wait_for(step), _die()))
+        _before(validation, "write_sample", lambda path, _: f"{step:07}" in path.name, lambda: (wait_for(step), _die()))

@@ -26,7 +26,7 @@ from sparsereel.runs.exports import weights_file
 from sparsereel.sparsity import predictor_file
 from sparsereel.training import export, train
 from tests.faults.runs import config
-from tests.wan.setups import stand_in_for_torch, wan_config, write_moving_clip, write_pipeline
+from tests.wan.setups import stand_in_encoders, wan_config, write_moving_clip, write_pipeline
 
 ARCHIVES = Path(__file__).parent
 NEXT_STEP = ("loss", "grad_norm", "density", "predictor_loss", "validation_loss")
@@ -91,7 +91,7 @@ if __name__ == "__main__":
         with (
             tempfile.TemporaryDirectory() as folder,
             contextlib.chdir(folder),
-            contextlib.contextmanager(stand_in_for_torch)(),
+            contextlib.contextmanager(stand_in_encoders)(),
         ):
             if not (ARCHIVES / name).exists():
                 _record(make_config, ARCHIVES / name)

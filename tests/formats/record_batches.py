@@ -20,7 +20,7 @@ from sparsereel.data.batches import Dataset
 from sparsereel.data.prepared import index
 from sparsereel.data.prepared.preparation import load_clips
 from tests.data.footage import combed, encode, write_animated_png
-from tests.wan.setups import stand_in_for_torch, write_mixed_clips, write_pipeline
+from tests.wan.setups import stand_in_encoders, write_mixed_clips, write_pipeline
 
 BATCHES = Path(__file__).with_name("batches")
 _SHARED = {"height": 16, "width": 16, "batch_size": 2, "validation_share": 0.25}
@@ -67,6 +67,6 @@ if __name__ == "__main__":
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.chdir(folder),
-        contextlib.contextmanager(stand_in_for_torch)(),
+        contextlib.contextmanager(stand_in_encoders)(),
     ):
         _record(BATCHES / f"clips{index.FORMAT_VERSION}.tar.xz")

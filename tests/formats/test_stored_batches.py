@@ -13,9 +13,9 @@ from sparsereel.data.prepared import index
 from sparsereel.data.prepared.preparation import load_clips
 from sparsereel.errors import InputError
 from tests.formats.record_batches import BATCHES, CONFIGS, what_a_run_sees
-from tests.wan.setups import stand_in_for_torch, write_pipeline
+from tests.wan.setups import stand_in_encoders, write_pipeline
 
-requests = pytest.fixture(stand_in_for_torch)
+requests = pytest.fixture(stand_in_encoders)
 AS_FORMAT = {1: {"windows": "first", "deinterlace": False, "version": 1}, 2: {"version": 2}}
 
 

@@ -74,9 +74,7 @@ def test_the_leader_waits_for_the_others_to_do_what_it_did_first(tmp_path):
 SLOW_DOWNLOAD = """
 import json, os, pathlib, sys, time
 from jax._src import xla_bridge
-from sparsereel.encoders.worker import Worker
 from sparsereel.experiments import cli, command_line
-Worker.start = lambda worker: None  # which needs torch
 downloaded, late_rank, *command = sys.argv[1:]
 load = command_line.load_config
 

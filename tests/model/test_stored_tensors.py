@@ -4,7 +4,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from sparsereel.errors import InputError
-from sparsereel.model.wan.stored_tensors import list_tensors
+from sparsereel.stored_tensors import list_tensors
 
 TENSORS = {"b": np.arange(6, dtype=ml_dtypes.bfloat16).reshape(2, 3), "a": np.arange(5.0), "empty": np.ones((0, 2))}
 DAMAGE = {

@@ -15,11 +15,10 @@ from sparsereel.errors import InputError
 from sparsereel.experiments import cli
 from sparsereel.experiments import train as train_command
 from sparsereel.experiments.command_line import load_config
-from sparsereel.launch import environment
 from sparsereel.planning import fit, host
 from sparsereel.planning.fit import Machine, claim_memory, refusal
 from sparsereel.planning.host import GIB, POOL_LIMIT
-from sparsereel.planning.resources import attention_at, needs, step_time, usable_bytes
+from sparsereel.planning.resources import attention_at, needs, step_time
 from sparsereel.training import train
 from tests.training.setups import flags, smoke
 
@@ -156,37 +155,13 @@ def test_the_pool_takes_what_was_planned(monkeypatch, limit):
     assert growth == pytest.approx(host.pool_size(6.3 * GIB, limit), rel=0.1)
 
 
-@pytest.mark.parametrize(("own", "gpu_gb", "fraction"), [(None, 141, 0.92), (None, 24, 0.75), ("0.92", 24, 0.92)])
-def test_the_command_leaves_the_vae_room_on_a_small_gpu(monkeypatch, own, gpu_gb, fraction):
-    name = "XLA_PYTHON_CLIENT_MEM_FRACTION"
-    monkeypatch.setattr(os, "environ", {name: own} if own else {})
-    monkeypatch.setattr(environment, "gpu_bytes", lambda: gpu_gb * 1e9)
-    environment.configure_xla()
-    environment.leave_gpu_memory(6e9)
-    assert float(os.environ[name]) == fraction
-
-
-def test_the_plan_counts_the_vae():
-    small = {"cluster__memory_gb": 24}
-    assert usable_bytes(wan_14b(**small)) < 19e9 < usable_bytes(wan_14b(validation__sample_every=0, **small))
-
-
-LONG_VIDEO = flags(data__frames=321, data__height=960, data__width=1664, cluster__host_memory_gb=128)
-LONG_VIDEO += flags(attention__kind="deformable", offload__mode="stream")
-
-
-def test_plan_says_when_only_the_validation_videos_are_in_the_way(capsys):
-    cli.main(["plan", "--config=wan_1_3b", *LONG_VIDEO])
+def test_the_plan_counts_the_vae_and_says_when_only_the_validation_videos_are_in_the_way(capsys):
+    large = flags(data__frames=1, data__height=1440, data__width=2560, cluster__memory_gb=24)
+    cli.main(["plan", "--config=wan_lora", *large])
     assert capsys.readouterr().out.endswith("It would fit with --config.validation.sample_every=0.\n")
-    cli.main(["plan", "--config=wan_1_3b", *LONG_VIDEO, *flags(validation__sample_every=0)])
+    cli.main(["plan", "--config=wan_lora", *large, *flags(validation__sample_every=0)])
     assert capsys.readouterr().out.endswith("it fits.\n")
-
-
-def test_a_run_says_when_only_the_validation_videos_are_in_the_way():
-    config = load_config("wan_1_3b", LONG_VIDEO)
-    gpu = types.SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": usable_bytes(config)})
-    machine = fit.this_machine(config, types.SimpleNamespace(devices=types.SimpleNamespace(local_devices=[gpu])))
-    assert refusal(config, machine).endswith("It would fit with --config.validation.sample_every=0")
+    assert needs(load_config("wan_lora", large), training=False).device > 24e9
 
 
 @pytest.mark.gpu

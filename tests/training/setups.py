@@ -18,8 +18,7 @@ from sparsereel.experiments.command_line import load_config
 from sparsereel.model.blocks import Positions
 from sparsereel.model.parts import Parts
 from sparsereel.runs.restore import starting_state
-from sparsereel.sampling.denoising import generate, random_noise
-from sparsereel.sampling.videos import to_frames
+from sparsereel.sampling.denoising import generate, random_noise, to_frames
 from sparsereel.sparsity.pattern import NO_PATTERN
 from sparsereel.training.objectives import loss_and_gradient, noisy_inputs, objective_of
 from sparsereel.training.step import learn, next_parameters
@@ -76,7 +75,7 @@ def sampled(network, state, prompt):
     video = generate(
         network.config, lambda _: (network, next_parameters(network, state)), wanted, negative, random_noise(network, 0)
     )
-    return to_frames(video, None, None).astype(int)
+    return to_frames(video, network.config, None).astype(int)
 
 
 def differentiated(network, parameters, batch, noise):

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.wan.setups import stand_in_for_torch, write_moving_clip, write_pipeline
+from tests.wan.setups import stand_in_encoders, write_moving_clip, write_pipeline
 
-requests = pytest.fixture(scope="module")(stand_in_for_torch)
+requests = pytest.fixture(scope="module")(stand_in_encoders)
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,7 @@ import pytest
 
 from sparsereel.analysis import read_metrics
 from sparsereel.data import write_video
-from sparsereel.encoders import interpreter
-from sparsereel.encoders.worker import Worker
+from sparsereel.encoders.running import Encoders
 from sparsereel.experiments.command_line import load_config
 from sparsereel.model import lora
 from sparsereel.model.parts import weight_shapes
@@ -23,6 +22,7 @@ from tests.training.setups import flags
 WAN = FIXTURES / "wan"
 WEIGHTS = WAN / "transformer" / "diffusion_pytorch_model.safetensors"
 CASE = {name: np.moveaxis(x, 1, -1) if x.ndim == 5 else x for name, x in np.load(WAN / "case.npz").items()}
+MIXING = np.random.default_rng(0).standard_normal((3, 16), np.float32)  # of the stand-in for a VAE
 # Three tiles of tokens, and one size.
 SETTINGS = {
     "steps": 4,
@@ -78,27 +78,31 @@ def with_scheduler(pipeline, **settings):
     return pipeline
 
 
-def stand_in_for_torch():
-    """A generator for a fixture. It yields the list of the requests that have been made."""
-    mixing, requests = np.random.default_rng(0).standard_normal((3, 16), np.float32), []
+def stand_in_encoders():
+    """A generator for a fixture. It yields the list of the texts and tasks that the encoders have been given."""
+    requests = []
 
-    def call(worker, request, array):
-        if request["task"] == "load":
-            return None
-        requests.append(request.get("text", request["task"]))
-        if request["task"] == "encode_text":
-            words = [*request["text"].split(), "</s>"]
-            return np.stack([np.random.default_rng(zlib.crc32(w.encode())).standard_normal(24, "f") for w in words])
-        if request["task"] == "encode_video":
-            return (array[::4, ::8, ::8] / np.float32(127.5) - 1) @ mixing
-        pixels = np.clip(128 + 16 * array @ mixing.T, 0, 255).astype(np.uint8)
+    def encode_texts(_, files, texts):
+        for text in texts:
+            requests.append(text)
+            words = [*text.split(), "</s>"]
+            yield np.stack([np.random.default_rng(zlib.crc32(w.encode())).standard_normal(24, "f") for w in words])
+
+    def decode_video(_, files, latents, dtype):
+        requests.append("decode_video")
+        pixels = np.clip(128 + 16 * latents @ MIXING.T, 0, 255).astype(np.uint8)
         return pixels.repeat(4, 0)[3:].repeat(8, 1).repeat(8, 2)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Worker, "_call", call)
-        patch.setattr(Worker, "start", lambda worker: None)
-        patch.setattr(interpreter, "_missing", lambda python, packages: [])
+        patch.setattr(Encoders, "encode_texts", encode_texts)
+        patch.setattr(Encoders, "encode_video", lambda _, files, x: requests.append("encode_video") or encoded(x))
+        patch.setattr(Encoders, "decode_video", decode_video)
+        patch.setattr(Encoders, "try_decoding", lambda *_: None)
         yield requests
+
+
+def encoded(frames):
+    return (frames[::4, ::8, ::8] / np.float32(127.5) - 1) @ MIXING
 
 
 def write_moving_clip(path, frames, height, width, seed=0):

@@ -13,18 +13,17 @@ from safetensors.numpy import load_file, save_file
 from sparsereel.conditions import Conditions
 from sparsereel.data import read_clip
 from sparsereel.data.prepared.preparation import load_clips
-from sparsereel.encoders.folders import TextEncoder
-from sparsereel.encoders.interpreter import torch_python
-from sparsereel.encoders.worker import Worker
+from sparsereel.encoders import load_text_encoder
 from sparsereel.engine.network import Network
-from sparsereel.errors import InputError
 from sparsereel.experiments import cli
 from sparsereel.experiments.configs import BUNDLED_CLIPS
+from sparsereel.files import write_json
 from sparsereel.geometry.token_order import from_tokens, to_tokens
 from sparsereel.model import load_wan
 from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.workdir import Workdir
 from sparsereel.sampling.denoising import velocity_of
+from sparsereel.torch_scripts import torch_python
 from tests import FIXTURES
 from tests.training.setups import flags
 from tests.wan.setups import in_original_naming, with_scheduler, write_mixed_clips
@@ -143,22 +142,25 @@ def test_parity_holds_for_one_file_in_the_original_naming_with_umt5(root, capsys
     assert printed.count("ok ") == 5
 
 
-def test_a_text_encoder_from_the_hub_gives_what_its_copy_does(root):
-    with Worker() as worker:
-        found = [
-            worker.encode_text(TextEncoder(str(s)), "A kite.") for s in ("google/flan-t5-small", root / "pipeline")
-        ]
-    assert found[0].shape[1] == 512
-    np.testing.assert_array_equal(*found)
+def test_a_published_text_encoder_gives_what_transformers_does(tmp_path):
+    prompts = [
+        "A kite.",
+        " Two  towers,\nat night: 3½ km &amp; more… ",
+        "雪の町 🦊 <extra_id_0> naïve",
+        "a long way " * 300,
+    ]
+    write_json(tmp_path / "prompts.json", prompts)
+    script("encode_prompts", "google/flan-t5-small", tmp_path / "prompts.json", tmp_path / "theirs.npy")
+    ours, theirs = load_text_encoder("google/flan-t5-small")(prompts), np.load(tmp_path / "theirs.npy")
+    print("largest difference:", abs(ours - theirs).max())
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
 
 
-def test_an_encoder_with_a_weight_missing_is_refused(root, tmp_path):
-    folder = shutil.copytree(root / "umt5", tmp_path / "umt5")
-    tensors = load_file(folder / "model.safetensors")
-    del tensors["encoder.final_layer_norm.weight"]
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    with Worker() as worker, pytest.raises(InputError, match=r"lacks encoder\.final_layer_norm"):
-        worker.encode_text(TextEncoder(str(folder)), "A kite.")
+def test_the_stored_encoders_are_what_diffusers_and_transformers_give(tmp_path):
+    script("record_encoders", tmp_path)
+    stored, fresh = (np.load(folder / "case.npz") for folder in (FIXTURES / "encoders", tmp_path))
+    for name in set(fresh) - {"prompts"}:
+        np.testing.assert_allclose(stored[name], fresh[name], rtol=0, atol=1e-4)
 
 
 def test_the_stored_fixtures_are_what_diffusers_gives(tmp_path):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sparsereel.encoders import interpreter
+from sparsereel import torch_scripts
 from sparsereel.experiments import cli
 
 SMALL = {"layers": 1, "heads": 2, "head_dim": 24, "ffn_dim": 32, "text_dim": 24, "text_length": 8}
@@ -23,7 +23,7 @@ def test_diffusers_trains_and_samples_the_same_shape(tmp_path, rank, arm):
 
 
 def test_a_named_arm_that_cannot_run_says_why(monkeypatch):
-    monkeypatch.setattr(interpreter, "_missing", lambda python, packages: ["peft"])
+    monkeypatch.setattr(torch_scripts, "_missing", lambda python, packages: ["peft"])
     with pytest.raises(SystemExit, match=r"diffusers cannot be timed here: it needs torch.*peft"):
         cli.main([*STEP, "--arms=diffusers"])
     with pytest.raises(SystemExit, match="takes a text encoder's output"):

@@ -10,21 +10,17 @@ from safetensors.numpy import load_file, save_file
 
 from sparsereel.analysis import profile, read_metrics
 from sparsereel.data import read_clip
-from sparsereel.encoders.worker import Worker
 from sparsereel.engine.network import Network
 from sparsereel.errors import InputError
 from sparsereel.experiments import cli
 from sparsereel.model import lora
 from sparsereel.model.wan.checkpoint import WanCheckpoint
-from sparsereel.runs.datasets import open_dataset
 from sparsereel.runs.origin import new_origin, write_origin
 from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.workdir import Workdir
 from sparsereel.sparsity.pattern import NO_PATTERN
 from sparsereel.tensor_format import exporting_run
 from sparsereel.training import export, sample, train
-from sparsereel.training.buckets import BucketNetworks
-from sparsereel.training.measuring import validation
 from tests.training.setups import flags, smoke, started_state
 from tests.wan.setups import SETTINGS, WAN, WEIGHTS, results, wan_config, weights_of, with_scheduler
 
@@ -60,7 +56,7 @@ def test_the_warm_up_trains_the_predictors_alone_and_ends_sparse(root, run, tmp_
             [lora.merged(p, weights.config.lora) for p in weights.parts(averaged=False)], base_of(root)
         )
     (early, before), (late, after) = saved
-    assert (early[0]["key"] != late[0]["key"]).any() and not before.sparse.any() and after.sparse.all()
+    assert (early[0]["key"] != late[0]["key"]).any() and before.profiles < after.profiles
     report = json.loads((run / "warmup.json").read_text())
     assert [(row["layer"], round(row["density"], 2)) for row in report["layers"]] == [(0, 0.67), (1, 0.67)]
     assert all(0.01 < row["error"] < 1 for row in report["layers"]) and 0 < report["output_error"] < 1
@@ -238,9 +234,8 @@ def test_a_density_makes_a_pretrained_model_or_a_dense_checkpoint_sparse(root, r
     assert abs(sample(early, "a kite") - dense).max() <= 1
     assert abs(sample(early, "a kite", config=wan_config(root, sparsity__density=0.5)) - dense).max() > 1
     assert sampled("sparse.mp4", sparsity__density=SETTINGS["sparsity__density"]) != sampled("dense.mp4")
-    for key, value in (("sparsity__dropped_keys", "pooled"), ("sampler__dense_steps", 1)):
-        with pytest.raises(SystemExit, match="would have no effect: every layer of this checkpoint is dense"):
-            sampled("refused.mp4", **{key: value})
+    for key, value in (("sparsity__dropped_keys", "pooled"), ("sampler__dense_steps", 1)):  # Each asks for sparsity.
+        assert sampled("asked.mp4", **{key: value}) != sampled("dense.mp4")
 
 
 @pytest.mark.parametrize("format", ["lora", "weights"])
@@ -279,19 +274,6 @@ def test_a_diffusers_export_keeps_the_pipelines_own_settings(root, run, tmp_path
     assert (out / "notes.txt").exists() and not (out / "transformer" / "stale.safetensors").exists()
     with pytest.raises(InputError, match="which the run needs"):
         export(run, source, format="diffusers", pretrained=str(source), overwrite=True)
-
-
-def test_on_a_gpu_validation_videos_are_decoded_there_before_training_goes_on(root, run, tmp_path, monkeypatch):
-    config, seen = wan_config(root, validation__sample_every=4), []
-    monkeypatch.setattr(validation, "_trains_on_gpu", lambda: True)
-    monkeypatch.setattr(Worker, "has_gpu", lambda worker: seen.append(worker._use_gpu) or True)
-    network, folder, dataset = Network(config), Workdir(tmp_path), open_dataset(config)
-    with validation.Samples(config, dataset, folder) as samples:
-        samples.write(
-            BucketNetworks(network.config, dataset), started_state(Workdir(run), network, dataset.fingerprint())
-        )
-        assert len(folder.sample_files(4)) == 2
-    assert seen == [True]
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from sparsereel.conditions import FIRST_FRAME
 from sparsereel.data import prepare, read_clip
 from sparsereel.data.video.reader import survey
 from sparsereel.diffusion.flow import fixed_noise
-from sparsereel.encoders.worker import Worker
+from sparsereel.encoders.running import Encoders
 from sparsereel.engine.network import Network
 from sparsereel.errors import InputError
 from sparsereel.experiments import cli
@@ -45,8 +45,9 @@ def images_for(root, name):
 
 
 def encoded_conditions(config, images):
-    encoded, request = EncodedRequests(config), Request("a kite", config, tuple(images))
-    encoded.add([request])
+    encoded, request = EncodedRequests(config, Encoders()), Request("a kite", config, tuple(images))
+    encoded.add_texts([request])
+    encoded.add_pictures([request])
     return encoded.conditions(request)
 
 
@@ -88,7 +89,7 @@ def test_a_clip_trains_with_the_conditions_that_its_own_ends_give_in_sampling(ro
     files = [tmp_path / f"{number}.png" for number in range(1 + (name == "first_last"))]
     for file, frame in zip(files, frames[[0, -1]], strict=False):
         Image.fromarray(frame).save(file)
-    dataset.texts.add(["a kite"], config.encoded_data.text_encoder)
+    dataset.texts.add(["a kite"], config.encoded_data.text_encoder, Encoders())
     jax.tree.map(
         np.testing.assert_array_equal, dataset.conditions(clip, "a kite"), encoded_conditions(config, files)[0]
     )
@@ -119,7 +120,7 @@ def test_a_pinned_frame_is_clean_has_timestep_0_and_is_left_out_of_the_loss(root
 def test_a_run_trains_and_its_exports_sample_as_it_does(root, tmp_path, name, rank):
     config = variant_config(root, name, lora__rank=rank, validation__sample_every=2, **GIVEN[name])
     train(config, run := tmp_path / "run")
-    assert len(list(run.glob("samples/*.mp4"))) == 2
+    assert len(list(run.glob("samples/*.mp4"))) == 4
     images = images_for(root, name)
     wanted = sample(run, "a kite", **images).astype(int)
     assert abs(sample(None, "a kite", config=config, **images) - wanted).max() > 1
@@ -161,15 +162,18 @@ def test_the_other_attention_kinds_train_and_sample_from_an_image(root, tmp_path
 
 def test_prepare_encodes_only_the_conditions_that_it_lacks_and_skips_a_still(root, tmp_path, monkeypatch):
     write_moving_clip(shutil.copytree(root / "clips", tmp_path / "clips") / "still.png", 1, 48, 72)
-    tasks, call = [], Worker._call
-    monkeypatch.setattr(Worker, "_call", lambda worker, *own: tasks.append(own[0]["task"]) or call(worker, *own))
+    tasks = []
+    for name, call in variants.STAND_INS.items():
+        monkeypatch.setattr(
+            Encoders, name, lambda *own, name=name, call=call: (len(own[2]) and tasks.append(name)) or call(*own)
+        )
 
     def prepared_for(name):
         tasks.clear()
         prepare(tmp_path / "clips", tmp_path / "out", variant_config(root, name).encoded_data)
         return list(dict.fromkeys(tasks))
 
-    assert prepared_for("experts") == ["encode_video", "encode_text"]
+    assert prepared_for("experts") == ["encode_video", "encode_texts"]
     with pytest.raises(InputError, match=r"takes a given first frame with image tokens .* holds no given frames"):
         open_dataset(variant_config(root, "image", data__videos=tmp_path / "out"))
     assert prepared_for("image") == prepared_for("first_last") == ["encode_given_frames", "encode_images"]

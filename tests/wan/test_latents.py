@@ -18,12 +18,12 @@ from sparsereel.data.buckets import Buckets
 from sparsereel.data.prepared import stores
 from sparsereel.data.prepared.preparation import load_clips
 from sparsereel.data.texts import Texts
-from sparsereel.encoders.worker import Worker
+from sparsereel.encoders.running import Encoders
 from sparsereel.errors import InputError
 from sparsereel.runs.datasets import open_dataset
 from tests import FIXTURES
 from tests.data.footage import flat, write_image
-from tests.wan.setups import wan_config, write_mixed_clips, write_moving_clip, write_pipeline
+from tests.wan.setups import encoded, wan_config, write_mixed_clips, write_moving_clip, write_pipeline
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_each_clip_takes_the_bucket_of_its_shown_shape_and_length(config, tmp_pa
     assert rows["empty.mp4"]["reason"] and rows["cut_before_index.mp4"]["reason"]
     for clip in load_clips(config).clips:
         pixels = read_clip(clips / clip.path, **clip.bucket._asdict(), fps=16)
-        np.testing.assert_array_equal(clip.open(), Worker()._call({"task": "encode_video"}, pixels))
+        np.testing.assert_array_equal(clip.open(), encoded(pixels))
 
 
 def test_exactly_what_changed_is_redone(config, tmp_path, requests, monkeypatch):
@@ -130,7 +130,7 @@ def test_a_large_file_is_read_again_only_once_it_is_touched(tmp_path, monkeypatc
 
 
 def test_an_interrupted_preparation_goes_on_where_it_stopped(config, tmp_path, requests, monkeypatch):
-    call = Worker._call
+    call = Encoders.encode_video
 
     def interrupted(*arguments):
         if len(requests) == 3:
@@ -138,7 +138,7 @@ def test_an_interrupted_preparation_goes_on_where_it_stopped(config, tmp_path, r
         return call(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Worker, "_call", interrupted)
+        patch.setattr(Encoders, "encode_video", interrupted)
         prepared(config, tmp_path)
     prepared(config, tmp_path)
     assert requests.count("encode_video") == sum(len(clip.windows) for clip in load_clips(config).clips) == 9
@@ -205,8 +205,8 @@ def test_an_encoder_from_the_hub_is_compared_once_it_has_been_downloaded(config,
 
 
 def test_a_text_that_a_gpu_may_have_encoded_is_not_taken_for_a_float32_one(config, requests):
-    for use_gpu in (True, True, False, False):
-        Texts(12, 0).add(["encoded on both"], config.text_encoder, use_gpu=use_gpu)
+    for exact in (False, False, True, True):
+        Texts(12, 0).add(["encoded on both"], config.text_encoder, Encoders(exact=exact))
     assert requests == ["encoded on both"] * 2
 
 

@@ -14,11 +14,11 @@ from sparsereel.data import DataConfig, prepare, read_clip
 from sparsereel.data.batches import Dataset
 from sparsereel.data.buckets import window_starts
 from sparsereel.data.prepared.preparation import load_clips
-from sparsereel.encoders.worker import Worker
+from sparsereel.encoders.running import Encoders
 from sparsereel.errors import InputError
 from sparsereel.training import train
 from tests.data.footage import encode
-from tests.wan.setups import results, wan_config, write_moving_clip, write_pipeline
+from tests.wan.setups import encoded, results, wan_config, write_moving_clip, write_pipeline
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_the_windows_hold_the_frames_that_the_manifest_names(config):
     for clip in load_clips(config).clips:
         for number, (start, stop) in enumerate(spans[clip.path]):
             pixels = read_clip(raw(config) / clip.path, start=start, frames=stop - start, height=16, width=16, fps=16)
-            expected = Worker()._call({"task": "encode_video"}, pixels)
+            expected = encoded(pixels)
             np.testing.assert_array_equal(clip.at_window(number).open(), expected)
 
 
@@ -111,7 +111,7 @@ def test_only_a_damaged_window_or_caption_is_encoded_again(config, tmp_path, req
 def test_latents_captions_and_prompts_outlast_the_cache(config, tmp_path, monkeypatch):
     monkeypatch.setenv("SPARSEREEL_CACHE", str(tmp_path / "cache"))
     dataset = dataset_of(config, videos=str(raw(config)))
-    dataset.texts.add(["a new prompt"], config.text_encoder)
+    dataset.texts.add(["a new prompt"], config.text_encoder, Encoders())
     expected = dataset.training_batch(0, 1), dataset.texts["a new prompt"]
     shutil.rmtree(tmp_path / "cache")
     found = dataset.training_batch(0, 1), dataset.texts["a new prompt"]

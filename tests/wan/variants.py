@@ -1,15 +1,13 @@
 """A small pipeline for each of Wan's other models, around the stored transformers, with stand-ins for its encoders."""
 
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
-from sparsereel.encoders import interpreter
-from sparsereel.encoders.worker import Worker
+from sparsereel.encoders.running import Encoders
 from sparsereel.experiments.command_line import load_config
 from sparsereel.files import read_json, write_json
 from tests import FIXTURES
@@ -71,18 +69,20 @@ def image_tokens(images):
     return np.concatenate([np.resize(image / np.float32(64) - 2, (257, 12)) for image in images])
 
 
-def answer(request, array):
-    task = request["task"]
-    if task in ("encode_text", "encode_images"):
-        return text_tokens(request["text"]) if task == "encode_text" else image_tokens(array)
-    channels = read_json(Path(request["model"]["folder"], "config.json"))["z_dim"]
-    if task == "decode_video":
-        return decoded(array)
-    pixels = array / np.float32(127.5) - 1
-    if task == "encode_given_frames":
-        pixels, images = np.zeros((request["frames"], *pixels.shape[1:]), np.float32), pixels
-        pixels[[0, -1][: len(images)]] = images
-    return encoded(pixels, channels)
+def encode_given_frames(_, vae, images, frames):
+    pixels = np.zeros((frames, *images.shape[1:]), np.float32)
+    pixels[[0, -1][: len(images)]] = images / np.float32(127.5) - 1
+    return encoded(pixels, vae.channels)
+
+
+STAND_INS = {
+    "encode_texts": lambda _, files, texts: map(text_tokens, texts),
+    "encode_images": lambda _, files, images: image_tokens(images),
+    "encode_video": lambda _, vae, frames: encoded(frames / np.float32(127.5) - 1, vae.channels),
+    "encode_given_frames": encode_given_frames,
+    "decode_video": lambda _, vae, latents, dtype: decoded(latents),
+    "try_decoding": lambda *_: None,
+}
 
 
 def family(tmp_path_factory):
@@ -95,9 +95,8 @@ def family(tmp_path_factory):
     for seed, name in enumerate(("first", "last")):
         Image.fromarray(picture(seed)).save(root / f"{name}.png")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Worker, "_call", lambda _, request, x: None if request["task"] == "load" else answer(request, x))
-        patch.setattr(Worker, "start", lambda worker: None)
-        patch.setattr(interpreter, "_missing", lambda python, packages: [])
+        for name, stand_in in STAND_INS.items():
+            patch.setattr(Encoders, name, stand_in)
         yield root
 
 

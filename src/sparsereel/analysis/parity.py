@@ -18,9 +18,10 @@ from pallas_kernels.shapes import Float
 from sparsereel.conditions import FIRST_FRAME, Conditions
 from sparsereel.data.config import GIVEN_FRAMES_BY_COUNT
 from sparsereel.diffusion.flow import TIMESTEPS
+from sparsereel.encoders import load_vae
 from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
-from sparsereel.encoders.interpreter import script_command
-from sparsereel.encoders.worker import Worker
+from sparsereel.encoders.pipeline import PipelineEncoders
+from sparsereel.encoders.running import Encoders
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.errors import InputError
 from sparsereel.files import write_json
@@ -44,6 +45,7 @@ from sparsereel.sampling.denoising import generate, random_noise, velocity_of
 from sparsereel.sampling.loading import as_asked
 from sparsereel.sampling.model import SampledModel
 from sparsereel.sampling.requests import EncodedRequests, Request
+from sparsereel.torch_scripts import script_command
 from sparsereel.training import RunConfig
 
 PROMPT = "A red kite circles above a windy beach."
@@ -90,8 +92,9 @@ def compare_with_diffusers(
         request = Request(PROMPT, config, _write_images(config, Path(name)))
         inputs = {"noise": noise, **({"images": request.pixels()} if request.images else {})}
         theirs = _run_diffusers(config, exported, given, inputs, Path(name))
-        encoded = EncodedRequests(config)
-        encoded.add([request], use_gpu=False)
+        encoded = EncodedRequests(config, Encoders(reserved=math.inf, exact=True))
+        encoded.add_texts([request])
+        encoded.add_pictures([request])
 
     (wanted, negative), patch = encoded.conditions(request), config.model.patch
     of_attention = [] if workdir is None else differences_from_dense(workdir, config, given, wanted.per_sample["text"])
@@ -100,8 +103,7 @@ def compare_with_diffusers(
     velocity = velocity_of(*load(first_expert))(tokens, theirs["timestep"][None], in_patches(wanted, patch))
     latents = generate(config, load, wanted, negative, tokens)
     del model, load  # so that the device has room for the weights in other precisions
-    with Worker(use_gpu=False) as worker:
-        frames = worker.decode_video(Vae(config.encoded_data.vae), latents) / 255
+    frames = Encoders(exact=True).decode_video(Vae(config.encoded_data.vae), latents, "float32") / 255
     denoised = slice(1 if FIRST_FRAME in wanted.per_sample else 0, None)  # a pinned frame shows in the decoded ones
     return [
         _difference("the encoded prompt", wanted.per_sample["text"][0], theirs["text"], 1e-4),
@@ -113,9 +115,17 @@ def compare_with_diffusers(
             1e-3,
         ),
         _difference("the decoded frames", frames, theirs["frames"], 1 / 255),
+        decoding_error(config.encoded_data.vae, latents),
         *rounding_errors(config, workdir, tokens, in_patches(wanted, patch), theirs),
         *of_attention,
     ]
+
+
+def decoding_error(vae: str, latents: Float[np.ndarray, "t y x C"]) -> Difference:
+    """Returns the error of decoding in bfloat16, as a GPU does under that `model.dtype`, as a share of the range."""
+    exact, rounded = (np.asarray(load_vae(vae, dtype).decode(latents[None])) for dtype in ("float32", "bfloat16"))
+    error = float(np.sqrt(np.square(rounded - exact).mean())) / 2
+    return Difference(f"the frames in bfloat16, at {-20 * math.log10(max(error, 1e-9)):.1f} dB", error, math.inf)
 
 
 def rounding_errors(
@@ -188,8 +198,11 @@ def _run_diffusers(
     experts = EXPERTS if model.expert else ("",)
     checkpoints = [WanCheckpoint(exported if is_folder else model.pretrained, model.head_dim, (), e) for e in experts]
     loras = _lora_files(Path(exported).expanduser().absolute(), model.expert) if exported and not is_folder else {}
-    text_encoder, pipeline = TextEncoder(data.text_encoder).fetched(), checkpoints[0].pipeline
-    image_encoder = ImageEncoder(data.image_encoder).fetched() if model.image_dim else None
+    pipeline, image_encoder = (
+        checkpoints[0].pipeline,
+        ImageEncoder(data.image_encoder).fetched() if model.image_dim else None,
+    )
+    vae, text_encoder, _ = PipelineEncoders(Vae(data.vae), TextEncoder(data.text_encoder), image_encoder).in_folders()
     # An export must say these things for itself.
     index = read_settings(pipeline, INDEX) if is_folder else {}
     index = index or index_for_export(None, model)
@@ -200,12 +213,12 @@ def _run_diffusers(
         ],
         "bundled": BUNDLED,
         "settings": {name: index[name] for name in ("boundary_ratio", "expand_timesteps") if name in index},
-        "vae": str(Vae(data.vae).fetched().folder),
-        "text_encoder": str(text_encoder.folder),
+        "vae": str(vae.fetched().folder),
+        "text_encoder": str(text_encoder.fetched().folder),
         "text_class": text_encoder.class_name,
         "tokenizer": str(text_encoder.tokenizer_files[0].parent),
         "image_encoder": str(image_encoder.folder) if image_encoder else None,
-        "image_processor": str(image_encoder.processor_file.parent) if image_encoder else None,
+        "image_processor": str(image_encoder.processor_files[0].parent) if image_encoder else None,
         "text_length": model.text_length,
         "prompt": PROMPT,
         "shift": config.flow.shift,

@@ -25,6 +25,7 @@ from sparsereel.data.prepared.index import Clip, Prepared
 from sparsereel.data.split import split_folders
 from sparsereel.data.texts import Texts
 from sparsereel.digests import digest
+from sparsereel.encoders.running import Encoders
 from sparsereel.randomness import Stream, generator
 
 _logger = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ class Dataset:
         """
         folders, weights = [prepared, *more], [weight for _, weight in config.folders]
         self.texts = Texts(text_length, vocabulary, *folders)
-        self.texts.add([clip.caption for folder in folders for clip in folder.clips], config.text_encoder)
+        self.texts.add([clip.caption for folder in folders for clip in folder.clips], config.text_encoder, Encoders())
         self._config, self._digests, self._encoding = config, prepared.digests, prepared.encoding
         self._pins_first_frame = pins_first_frame
         self._holds = [folder.holds for folder in folders]  # keeps the arrays readable

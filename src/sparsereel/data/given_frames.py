@@ -12,24 +12,24 @@ from pallas_kernels.shapes import Float, Int
 from sparsereel.data.prepared import arrays
 from sparsereel.digests import digest
 from sparsereel.encoders.folders import ImageEncoder, Vae
-from sparsereel.encoders.worker import Worker
+from sparsereel.encoders.running import Encoders
 
 type Images = Int[np.ndarray, "images Y X 3"]  # the first frame, and then any last one
 
 
-def store_latents(images: Images, frames: int, folder: Path, vae: Vae, worker: Worker) -> Path:
+def store_latents(images: Images, frames: int, folder: Path, vae: Vae, encoders: Encoders) -> Path:
     """Returns the file with the latents of a video of so many frames, which is grey but for these images."""
     array = _file(images, folder, frames, vae.digest)
     if not arrays.intact_length(array):
-        arrays.write_array(array, worker.encode_given_frames(vae, images, frames))
+        arrays.write_array(array, encoders.encode_given_frames(vae, images, frames))
     return array
 
 
-def store_tokens(images: Images, folder: Path, encoder: ImageEncoder, worker: Worker) -> Path:
+def store_tokens(images: Images, folder: Path, encoder: ImageEncoder, encoders: Encoders) -> Path:
     """Returns the file with the image encoder's tokens of these images."""
     array = _file(images, folder, encoder.digest)
     if not arrays.intact_length(array):
-        arrays.write_array(array, worker.encode_images(encoder, images))
+        arrays.write_array(array, encoders.encode_images(encoder, images))
     return array
 
 

@@ -1,6 +1,5 @@
 """Turns a caption or a prompt into the model's text input: word numbers, or a text encoder's output."""
 
-import contextlib
 import logging
 from collections.abc import Collection
 from pathlib import Path
@@ -10,10 +9,10 @@ import numpy as np
 from pallas_kernels.shapes import Float
 from sparsereel.data.prepared.arrays import open_array
 from sparsereel.data.prepared.index import Prepared
-from sparsereel.data.prepared.stores import store_prompt
+from sparsereel.data.prepared.stores import store_prompts
 from sparsereel.data.words import encode_words, warn_if_cut
 from sparsereel.encoders.folders import TextEncoder
-from sparsereel.encoders.worker import Worker
+from sparsereel.encoders.running import Encoders
 from sparsereel.errors import InputError
 from sparsereel.files import cache_root
 
@@ -35,20 +34,15 @@ class Texts:
                 self._arrays[""] = prepared.empty_text
                 self._arrays |= {clip.caption: clip.text for clip in prepared.clips if clip.text}
 
-    def add(self, texts: Collection[str], encoder: str, *, use_gpu: bool = True, worker: Worker | None = None) -> None:
-        """Makes these texts ready to look up, running the encoder on those that are neither prepared nor cached.
-
-        It runs in the given worker, or else in one of its own.
-        """
+    def add(self, texts: Collection[str], encoder: str, encoders: Encoders) -> None:
+        """Makes these texts ready to look up, running the encoder on those that are neither prepared nor cached."""
         if self._vocabulary:
             warn_if_cut(texts, self._length)
         elif new := [text for text in texts if text not in self._arrays]:
             if not encoder:
                 raise InputError(f"data.text_encoder is not set, so {new[0]!r:.60} cannot be encoded")
-            folder = cache_root() / ("texts" if use_gpu else "float32-texts")  # a GPU encodes in bfloat16
-            with contextlib.nullcontext(worker) if worker else Worker(use_gpu=use_gpu) as running:
-                model = TextEncoder(encoder)
-                self._arrays |= {text: store_prompt(text, folder, model, running) for text in new}
+            folder = cache_root() / ("float32-texts" if encoders.is_exact else "texts")  # a GPU encodes in bfloat16
+            self._arrays |= store_prompts(new, folder, TextEncoder(encoder), encoders)
 
     def __getitem__(self, text: str) -> np.ndarray:
         """Returns word numbers of shape [L], or the text encoder's output of shape [L, text_dim]."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,19 @@ from sparsereel.diffusion.solvers import euler, even_levels, fresh_noise, unipc
 type Velocity = Callable[[Array, Any, Any], Array]  # (tokens, timesteps, conditions) -> velocity
 
 
+class Start(NamedTuple):
+    """Says where denoising starts: at pure noise, or part of the way, at a video that is noised to that level."""
+
+    clean: Float[Array, "1 N P"] | None = None
+    strength: float = 1  # the share of the steps that is taken
+
+    def steps(self, of_all: int) -> int:
+        return max(round(self.strength * of_all), 1)
+
+
+FROM_NOISE = Start()
+
+
 def denoise(
     velocity: Velocity,
     noise: Float[Array, "1 N P"],
@@ -25,6 +38,7 @@ def denoise(
     config: SamplerConfig,
     shift: float,
     boundary: float = 0,
+    start: Start = FROM_NOISE,
 ) -> Float[Array, "1 N P"]:
     """Follows the guided velocity from noise to a clean sample. It calls `velocity` once a step, on both branches.
 
@@ -42,10 +56,11 @@ def denoise(
         both = velocity(jnp.repeat(x, branches, axis=0), np.full(branches, timestep, np.float32), stacked(branches))
         return _guide(both, guidance)
 
+    skipped = config.steps - start.steps(config.steps)
     if config.solver == "unipc":
-        return unipc(guided, noise, config.steps, shift)
+        return unipc(guided, noise, config.steps, shift, start.clean, skipped)
     solver = {"euler": euler, "fresh_noise": fresh_noise}[config.solver]
-    return solver(guided, noise, config.levels or even_levels(config.steps, shift))
+    return solver(guided, noise, (config.levels or even_levels(config.steps, shift))[skipped:], start.clean)
 
 
 def is_low_noise(timestep: float, boundary: float) -> bool:

@@ -21,23 +21,30 @@ def even_levels(steps: int, shift: float) -> list[float]:
     return list(shifted(np.linspace(1, 0, steps + 1), shift)[:-1])
 
 
-def euler(field: Field, noise: Array, levels: Sequence[float]) -> Array:
+def noised(clean: Array | None, noise: Array, level: float) -> Array:
+    """Returns the point from which a solver starts: a clean sample, or else zeros, at this noise level."""
+    return _combine((level,), (noise,)) if clean is None else _combine((level, 1 - level), (noise, clean))
+
+
+def euler(field: Field, noise: Array, levels: Sequence[float], clean: Array | None = None) -> Array:
     """Returns the sample that Euler's method reaches from the noise, with a step from each of these levels."""
-    x = _combine((levels[0],), (noise,))
+    x = noised(clean, noise, levels[0])
     for level, next_level in itertools.pairwise((*levels, 0)):
         x = _combine((1.0, next_level - level), (x, field(x, TIMESTEPS * level)))
     return x
 
 
-def fresh_noise(field: Field, noise: Array, levels: Sequence[float]) -> Array:
+def fresh_noise(field: Field, noise: Array, levels: Sequence[float], clean: Array | None = None) -> Array:
     """Estimates the clean sample at each level, and noises it anew for the next, as distilled models were trained.
 
     The later noise follows from the first, so one seed decides it all.
     """
-    x, key = _combine((levels[0],), (noise,)), jax.random.key(noise.ravel()[0].view(np.uint32))
+    x, key = noised(clean, noise, levels[0]), jax.random.key(noise.ravel()[0].view(np.uint32))
     for step, (level, next_level) in enumerate(itertools.pairwise((*levels, 0))):
-        clean = _combine((1.0, -level), (x, field(x, TIMESTEPS * level)))
-        x = _combine((1 - next_level, next_level), (clean, jax.random.normal(jax.random.fold_in(key, step), x.shape)))
+        estimate = _combine((1.0, -level), (x, field(x, TIMESTEPS * level)))
+        x = _combine(
+            (1 - next_level, next_level), (estimate, jax.random.normal(jax.random.fold_in(key, step), x.shape))
+        )
     return x
 
 
@@ -46,14 +53,16 @@ class _Estimate(NamedTuple):
     clean: Array
 
 
-def unipc(field: Field, x: Array, steps: int, shift: float) -> Array:
-    """Returns the sample that UniPC reaches from the noise `x`.
+def unipc(field: Field, x: Array, steps: int, shift: float, clean: Array | None = None, skipped: int = 0) -> Array:
+    """Returns the sample that UniPC reaches from the noise `x`, or from a `clean` sample after so many `skipped` steps.
 
     This is order 2 in its bh2 form (Zhao et al., 2023), on the grid of diffusers 0.37 and later.
     """
     grid = np.linspace(1, 1 / TIMESTEPS, steps + 1)[:-1]
     levels = shift * grid / (1 + (shift - 1) * grid)
     levels[0] -= _BELOW_PURE_NOISE
+    levels = levels[skipped:]
+    x = x if clean is None else noised(clean, x, float(levels[0]))
     timesteps = np.trunc(TIMESTEPS * levels)
     recent: list[_Estimate] = []  # the newest first
     start = x  # of the last step

@@ -2,21 +2,28 @@
 
 import shutil
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
+from sparsereel.errors import InputError
 from sparsereel.files import write_json
 
 _DIFFUSERS_VERSION = "0.43.0"  # whose layout this is
 
 
-class Encoders(NamedTuple):
+class PipelineEncoders(NamedTuple):
     vae: Vae
     text: TextEncoder
     image: ImageEncoder | None
 
+    def in_folders(self) -> Self:
+        """Returns these encoders, and raises if diffusers could not load one."""
+        if file := next((encoder.source for encoder in self if encoder and encoder.root.is_file()), None):
+            raise InputError(f"diffusers takes an encoder as a folder, and {file} is a single file")
+        return self
 
-def write_pipeline(folder: Path, encoders: Encoders, scheduler: dict[str, Any], index: dict[str, Any]) -> None:
+
+def write_pipeline(folder: Path, encoders: PipelineEncoders, scheduler: dict[str, Any], index: dict[str, Any]) -> None:
     """Copies the encoders, and writes the settings. `index` is model_index.json, which need not list the encoders."""
     vae, text_encoder, image_encoder = encoders
     copies = {
@@ -25,7 +32,7 @@ def write_pipeline(folder: Path, encoders: Encoders, scheduler: dict[str, Any], 
         "tokenizer": text_encoder.tokenizer_files,
     }
     if image_encoder:
-        copies |= {"image_encoder": image_encoder.fetched().files, "image_processor": [image_encoder.processor_file]}
+        copies |= {"image_encoder": image_encoder.fetched().files, "image_processor": image_encoder.processor_files}
     for name, files in copies.items():
         (folder / name).mkdir()
         for file in files:

@@ -14,9 +14,9 @@ from sparsereel.data.video.media_files import animation_format, is_hidden, is_vi
 from sparsereel.data.video.reader import read_clip, survey
 from sparsereel.data.video.unusable import UnusableClipError
 from sparsereel.encoders.folders import FeatureModel
-from sparsereel.encoders.worker import Worker
 from sparsereel.errors import InputError, no_effect
 from sparsereel.evaluation.feature_measures import frame_consistency, frechet_distance
+from sparsereel.evaluation.features import FeatureProcess
 from sparsereel.evaluation.motion import motion
 from sparsereel.evaluation.pixel_measures import Video, psnr, seams, ssim
 from sparsereel.files import PARTIAL_PREFIX
@@ -99,14 +99,14 @@ class Evaluator:
 
     def __init__(self, features: str = "", references: Sequence[Path] = (), frames: int = MOST_FRAMES) -> None:
         self._model = FeatureModel(features).fetched() if features else None
-        self._references, self._frames, self._worker = references, frames, Worker()
+        self._references, self._frames, self._process = references, frames, FeatureProcess()
         self._of_references: dict[_Form, tuple[list[np.ndarray], list[str]]] = {}
 
     def __enter__(self) -> "Evaluator":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._worker.close()
+        self._process.close()
 
     def measure(self, files: Sequence[Path], token_size: int, partners: Sequence[Path] | None = None) -> dict[str, Any]:
         """Returns the report of `evaluate` for these files. A figure that cannot be taken is None."""
@@ -121,7 +121,7 @@ class Evaluator:
             if partner:
                 row |= self._against(video, file, surveyed[file], partner)
             if self._model:
-                features.append(self._worker.features(self._model, video))
+                features.append(self._process.features(self._model, video))
             if self._model and not self._model.frames:
                 scores.append(frame_consistency(features[-1]))
                 row["subject_consistency"] = _mean(scores[-1])
@@ -183,7 +183,7 @@ class Evaluator:
             except UnusableClipError as error:
                 skipped.append(f"the reference clip {file} is left out: {error.reason}")
             else:
-                yield self._worker.features(self._model, video if self._model.frames else _spread(video))
+                yield self._process.features(self._model, video if self._model.frames else _spread(video))
 
 
 def _spread(rows: np.ndarray) -> np.ndarray:

@@ -34,6 +34,7 @@ def all_devices() -> list[jax.Device]:
 @contextlib.contextmanager
 def leader_first() -> Iterator[None]:
     """Lets the others enter the block once the leader has left it. No process goes on until all have left it."""
+    all_devices()  # The leader may use a device in the block, and the backends can only start together.
     if not is_leader():
         barrier()
     yield

@@ -15,7 +15,7 @@ from sparsereel.offload.cpu import cpu_device
 from sparsereel.offload.host import reserve_pool
 from sparsereel.parallel.mesh import DeviceMesh
 from sparsereel.planning import host
-from sparsereel.planning.resources import Needs, given_up_to_decoder, needs, unknown_costs
+from sparsereel.planning.resources import Needs, needs, unknown_costs
 
 _logger = logging.getLogger(__name__)
 
@@ -31,7 +31,6 @@ class Machine(NamedTuple):
     host_bytes: float
     pool_limit_gib: int | None = None  # None if the launcher has yet to choose it
     devices_per_process: int = 1
-    left_for_decoder: float = 0  # what `device_bytes` would gain if no validation videos were decoded
 
     def host_peak(self, wanted: Needs) -> float:
         """Returns the most bytes of host memory that the run is estimated to take on this machine."""
@@ -75,11 +74,9 @@ def advice(config: RunConfig, machine: Machine, *, training: bool, outcome: str 
 
     def fits(changes: _Changes) -> bool:
         unlaunched = machine._replace(pool_limit_gib=None)
-        if _NO_VIDEOS in changes and machine.device_bytes:
-            unlaunched = unlaunched._replace(device_bytes=machine.device_bytes + machine.left_for_decoder)
         return not unlaunched.shortfalls(needs(config.changed(dict(changes)), training=training))
 
-    changes = next(filter(fits, _remedies(config, videos_take_room=training and machine.left_for_decoder > 0)), None)
+    changes = next(filter(fits, _remedies(config, videos_take_room=training and config.model.takes_latents)), None)
     if changes is None:
         otherwise = "use more machines, or a smaller model or video"
         return f"No setting of offload or the optimizer makes it {outcome}: {otherwise}"
@@ -95,7 +92,7 @@ def this_machine(config: RunConfig, mesh: DeviceMesh) -> Machine:
     if devices[0].platform == "cpu":
         return machine
     limit = (devices[0].memory_stats() or {}).get("bytes_limit") or 0
-    return machine._replace(device_bytes=limit or math.inf, left_for_decoder=given_up_to_decoder(config, limit))
+    return machine._replace(device_bytes=limit or math.inf)
 
 
 def claim_memory(config: RunConfig, mesh: DeviceMesh, *, training: bool = True) -> None:

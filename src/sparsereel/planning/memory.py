@@ -10,8 +10,8 @@ from sparsereel.planning.storage import Storage
 # A block's backward pass holds so many arrays of the model's and the feed-forward's width, besides attention's.
 _RECOMPUTED = (12, 2)
 _FORWARD = (8, 1)  # the same, for a forward pass that keeps nothing, with attention's arrays
-_DECODER_BYTES = 3.0e9  # torch's CUDA context, the VAE's weights, and one tile's activations
-_DECODED_COPIES = 5  # in float32: the overlapping tiles, their rows, the joined video, and its conversion to bytes
+_DECODER_VALUES = 6600  # for each pixel of one frame: every convolution's earlier frames, and a chunk's activations
+_DECODER_WEIGHTS = {8: 73e6, 16: 555e6}  # of Wan's two VAEs, by their stride
 
 
 class Memory(NamedTuple):
@@ -86,9 +86,9 @@ def forward_bytes(storage: Storage, work: Workload) -> float:
     return _arrays(storage, work, *_FORWARD)
 
 
-def decoder_bytes(frames: int, height: int, width: int) -> float:
-    """Estimates the GPU memory in which Wan's VAE decodes one video, in tiles."""
-    return _DECODER_BYTES + _DECODED_COPIES * 4 * 3 * frames * height * width
+def decoder_bytes(height: int, width: int, stride: int, value_bytes: int) -> float:
+    """Estimates the memory in which Wan's VAE decodes a video of any length."""
+    return value_bytes * (_DECODER_WEIGHTS.get(stride, 0) + _DECODER_VALUES * height * width)
 
 
 def _arrays(storage: Storage, work: Workload, wide: int, wider: int) -> float:

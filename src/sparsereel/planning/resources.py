@@ -22,7 +22,6 @@ from sparsereel.planning.timing import StepTime, estimate_step, forward_seconds
 _USABLE_MEMORY = 0.9  # the rest goes to the driver, to the collectives' buffers and to fragmentation
 _POOL_SLACK = 1.04  # for the gaps between arrays
 _PINNING_OVERHEAD = 1.03  # the driver's own, on each pinned byte
-_OUTSIDE_THE_POOL = 1.5e9  # JAX's own CUDA context, libraries and programs
 _NEARLY_DENSE = 0.999
 _PROCESS_BYTES = 6.5e9  # Python, CUDA's libraries, the compiler and the batches
 
@@ -54,7 +53,7 @@ class Needs(NamedTuple):
 def needs(config: RunConfig, attention: Sequence[Cost] | None = None, *, training: bool = True) -> Needs:
     """Models a run's memory, by default with attention dense or at the config's density.
 
-    For sampling, only the weights are counted.
+    For sampling, it counts the weights, and the larger of the activations and the VAE.
     """
     storage, offload = _storage(config, training=training), config.offload
     devices = min(config.mesh.size, config.cluster.devices_per_node)
@@ -63,7 +62,8 @@ def needs(config: RunConfig, attention: Sequence[Cost] | None = None, *, trainin
     if training:
         fixed, predicts = config.sparsity.fixed_density, config.predicts
         memory = device_memory(config, attention or attention_at(config, fixed if predicts and fixed else 1))
-        device, state_on_device = memory.peak, memory.state + memory.gradients
+        device = max(memory.peak, memory.state + validation_decoder_bytes(config))
+        state_on_device = memory.state + memory.gradients
         # The pool cannot grow later, so it has room for the longest lists that the profiler could ask for.
         longest = attention_at(config, longest_lists(config))
         pinned = pinned_memory(storage, _workload(config), longest)
@@ -79,6 +79,8 @@ def needs(config: RunConfig, attention: Sequence[Cost] | None = None, *, trainin
         device, pinned = storage.weights * resident, storage.weights * storage.weight_bytes * offload.active
         device, pinned = device + storage.frozen * (not offload.streams), pinned + storage.frozen * offload.streams
         state_on_device, state_on_host, saved_copy = device, pinned, 0
+        both_branches = dataclasses.replace(_workload(config), samples=math.ceil(2 / config.mesh.data))
+        device += max(forward_bytes(storage, both_branches), _decoder_bytes(config))
     pool = _POOL_SLACK * pinned + block + storage.frozen_block if pinned else 0
     return Needs(device, pool, buffers, devices, Counted(state_on_device, state_on_host, saved_copy))
 
@@ -114,25 +116,19 @@ def make_sampling_planner(config: RunConfig) -> Planner:
 
 
 def usable_bytes(config: RunConfig) -> float:
-    """Returns what training may take of a GPU, beside any VAE that decodes its validation videos.
-
-    A VAE that would need over half of the GPU is not given it, and runs on the CPU.
-    """
-    total = 1e9 * config.cluster.memory_gb
-    return min(_USABLE_MEMORY * total, max(total - validation_decoder_bytes(config), total / 2))
-
-
-def given_up_to_decoder(config: RunConfig, usable: float) -> float:
-    """Returns how many more bytes than `usable` training would have of a GPU, if it made no validation videos."""
-    decoder = min(validation_decoder_bytes(config), usable)  # it never gets over half of the GPU
-    return max(_USABLE_MEMORY * (usable + decoder) - usable, 0)
+    """Returns what a run may take of a GPU."""
+    return _USABLE_MEMORY * 1e9 * config.cluster.memory_gb
 
 
 def validation_decoder_bytes(config: RunConfig) -> float:
-    """Returns the GPU memory that must stay outside JAX's pool, for decoding validation videos."""
-    if not (config.model.takes_latents and config.validation.sample_every):
-        return 0
-    return decoder_bytes(config.data.frames, config.data.height, config.data.width) + _OUTSIDE_THE_POOL
+    """Returns the memory in which any validation videos are decoded, between steps."""
+    return _decoder_bytes(config) if config.validation.sample_every else 0
+
+
+def _decoder_bytes(config: RunConfig) -> float:
+    data, model = config.data, config.model
+    size = jnp.dtype(model.dtype).itemsize
+    return decoder_bytes(data.height, data.width, model.latent_stride[1], size) if model.takes_latents else 0
 
 
 def device_memory(config: RunConfig, attention: Sequence[Cost]) -> Memory:
@@ -158,7 +154,7 @@ def sampling_step(config: RunConfig, attention: Sequence[Cost], branches: int) -
     if config.offload.streams:
         seconds = max(seconds, weights / (1e9 * config.cluster.host_gb_per_second))
         weights *= min((1 + config.offload.prefetch) / model.layers, 1)
-    return seconds, weights + forward_bytes(storage, work)
+    return seconds, weights + max(forward_bytes(storage, work), _decoder_bytes(config))
 
 
 def attention_at(config: RunConfig, density: float) -> list[Cost]:

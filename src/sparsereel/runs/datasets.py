@@ -18,10 +18,7 @@ from sparsereel.parallel.mesh import BY_SAMPLE
 
 
 def open_dataset(config: RunConfig) -> Dataset:
-    """Returns the config's dataset, after preparing it if it is a raw folder.
-
-    Any torch process that encoded the clips has ended by the time this returns.
-    """
+    """Returns the config's dataset, after preparing it if it is a raw folder."""
     data, model = config.encoded_data, config.model
     first, *more = (_open_folder(config, dataclasses.replace(data, videos=folder)) for folder, _ in data.folders)
     for other, (folder, _) in zip(more, data.folders[1:], strict=True):

@@ -14,7 +14,7 @@ from typing import Any, Self
 from sparsereel.config.run import RunConfig
 from sparsereel.errors import InputError, WriteError
 from sparsereel.files import flush_to_disk, write_json_lines, writing
-from sparsereel.runs.writers import MetricWriter
+from sparsereel.runs.writers import MetricWriter, SampleVideo
 
 _logger = logging.getLogger(__name__)
 _FLUSH_SECONDS = 10
@@ -82,6 +82,10 @@ class MetricsLog:
             _call(writer.write, row["step"], dict(figures))
         if time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self.flush()
+
+    def write_video(self, step: int, name: str, video: SampleVideo) -> None:
+        for writer in self._writers:
+            _call(writer.write_video, step, name, video)
 
     def flush(self) -> None:
         """Writes everything that has been logged through to the disk."""

@@ -3,18 +3,34 @@
 import abc
 import dataclasses
 import importlib.util
+import io
+import math
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+from PIL import Image
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
+from pallas_kernels.shapes import Int
 from sparsereel import extensions
 from sparsereel.config.run import RunConfig
 from sparsereel.errors import InputError
 from sparsereel.files import writing
+
+_PREVIEW_SIDE, _PREVIEW_FRAMES = 320, 48  # at most, in TensorBoard, which takes a video only as a GIF
+
+
+class SampleVideo(NamedTuple):
+    """Holds one validation video."""
+
+    file: Path
+    frames: Int[np.ndarray, "T Y X 3"]
+    fps: float
+    prompt: str
 
 
 class MetricWriter(abc.ABC):
@@ -29,6 +45,9 @@ class MetricWriter(abc.ABC):
     @abc.abstractmethod
     def write(self, step: int, metrics: dict[str, float]) -> None:
         """Takes one logged step. A figure that each layer has is named like `layer_density/03`."""
+
+    def write_video(self, step: int, name: str, video: SampleVideo) -> None:  # noqa: B027
+        """Takes one validation video. Those of the starting weights have step 0."""
 
     def flush(self) -> None:  # noqa: B027
         """Makes what has been written last. It is called every few seconds, and before each checkpoint."""
@@ -51,6 +70,17 @@ class TensorBoard(MetricWriter):
     def write(self, step: int, metrics: dict[str, float]) -> None:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
         self._add_event(step=step, summary=Summary(value=values))
+
+    def write_video(self, step: int, name: str, video: SampleVideo) -> None:
+        skip = math.ceil(len(video.frames) / _PREVIEW_FRAMES)
+        first, *others = pictures = [Image.fromarray(frame) for frame in video.frames[::skip]]
+        for picture in pictures:
+            picture.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+        first.save(
+            gif := io.BytesIO(), "GIF", append_images=others, save_all=True, duration=1000 * skip / video.fps, loop=0
+        )
+        image = Summary.Image(height=first.height, width=first.width, colorspace=3, encoded_image_string=gif.getvalue())
+        self._add_event(step=step, summary=Summary(value=[Summary.Value(tag=name, image=image)]))
 
     def flush(self) -> None:
         with writing(self._folder):
@@ -94,6 +124,11 @@ class WeightsAndBiases(MetricWriter):
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
         self._run.log({"step": step, **metrics})
+
+    def write_video(self, step: int, name: str, video: SampleVideo) -> None:
+        import wandb
+
+        self._run.log({"step": step, name: wandb.Video(str(video.file), caption=video.prompt, format="mp4")})
 
     def close(self) -> None:
         self._run.finish()

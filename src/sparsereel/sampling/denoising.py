@@ -15,10 +15,12 @@ from sparsereel.attention import Dense
 from sparsereel.conditions import FIRST_FRAME, Conditions
 from sparsereel.config.run import RunConfig
 from sparsereel.diffusion.flow import TIMESTEPS
-from sparsereel.diffusion.sampler import Velocity, denoise, is_low_noise
+from sparsereel.diffusion.sampler import FROM_NOISE, Start, Velocity, denoise, is_low_noise
+from sparsereel.encoders.folders import Vae
+from sparsereel.encoders.running import Encoders, Frames
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.replanning import replan
-from sparsereel.errors import DivergedError
+from sparsereel.errors import DivergedError, InputError
 from sparsereel.geometry.token_order import from_tokens
 from sparsereel.model.blocks import ModelInputs, in_patches
 from sparsereel.progress_bars import progress_bar
@@ -37,6 +39,7 @@ def generate(
     negative: Conditions,
     noise: Float[Array, "1 N P"],
     *,
+    start: Start = FROM_NOISE,
     progress: bool = False,
 ) -> Float[np.ndarray, "T Y X C"]:
     """Denoises one video, and returns its latents, or its pixels in [-1, 1].
@@ -65,8 +68,8 @@ def generate(
         bar.update()
         return result
 
-    with progress_bar(total=sampler.steps, desc="sampling", is_shown=progress) as bar:
-        tokens = denoise(velocity, noise, wanted, negative, sampler, config.flow.shift, config.model.boundary)
+    with progress_bar(total=start.steps(sampler.steps), desc="sampling", is_shown=progress) as bar:
+        tokens = denoise(velocity, noise, wanted, negative, sampler, config.flow.shift, config.model.boundary, start)
     video = np.array(from_tokens(np.asarray(tokens), config.grid, patch)[0])  # type: ignore[arg-type]
     if not np.isfinite(video).all():
         raise DivergedError(
@@ -74,7 +77,7 @@ def generate(
         )
     first = f" (dense for {sampler.dense_steps} steps)" if sampler.dense_steps else ""
     models = ", then ".join(described.values())
-    _logger.info("sampled %s%s: %d steps in %.1f s", models, first, sampler.steps, time.perf_counter() - started)
+    _logger.info("sampled %s%s: %d steps in %.1f s", models, first, next(steps), time.perf_counter() - started)
     if FIRST_FRAME in wanted.per_sample:
         video[:1] = wanted.per_sample[FIRST_FRAME][0]
     return video
@@ -113,3 +116,25 @@ def planned_for_sampling(
         return parameters
     first_step = ModelInputs(noise, jnp.full(1, TIMESTEPS, jnp.float32), jax.tree.map(jnp.asarray, conditions))
     return parameters._replace(plan=replan(network, parameters, network.fill_mesh(first_step)))
+
+
+def to_frames(video: Float[np.ndarray, "t y x C"], config: RunConfig, encoders: Encoders) -> Frames:
+    """Returns the uint8 frames of what `generate` gave."""
+    if vae := vae_of(config):
+        return encoders.decode_video(vae, video, config.model.dtype)
+    return np.rint((np.clip(video, -1, 1) + 1) * 127.5).astype(np.uint8)
+
+
+def try_decoding(config: RunConfig, encoders: Encoders) -> None:
+    """Loads and compiles any VAE, and runs it once. If it is another model, or has no room, no denoising is lost."""
+    if vae := vae_of(config):
+        encoders.try_decoding(vae, config.latent_size[1:], config.model.dtype)
+
+
+def vae_of(config: RunConfig) -> Vae | None:
+    """Returns the config's VAE, ready to load, or None for a model of pixels."""
+    if not config.model.takes_latents:
+        return None
+    if not (source := config.encoded_data.vae):
+        raise InputError("data.vae is not set, so latents cannot be decoded")
+    return Vae(source).fetched()

@@ -1,5 +1,6 @@
 """Loads the model that is to be sampled: a run's, or a pretrained one."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from sparsereel.errors import InputError, no_effect
 from sparsereel.model.wan.lora_file import LoraFile, with_loras
 from sparsereel.model.wan.lora_source import LoraSource
 from sparsereel.runs.changes import check_can_sample
+from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.exports.predictor_file import starting_predictors
 from sparsereel.runs.restore import TrainedWeights, read_trained
 from sparsereel.runs.starting_weights import starting_weights
@@ -64,6 +66,16 @@ def as_asked(config: RunConfig, keys: Collection[str]) -> RunConfig:
     return config.changed({"sampler.attention": "learned"}) if asks and is_open else config
 
 
+def attention_settings(attention: str | float) -> dict[str, object]:
+    """Returns the config keys that "dense", "learned" or a density stands for."""
+    if attention in ("dense", "learned"):
+        return {"sampler.attention": attention}
+    with contextlib.suppress(ValueError, TypeError):
+        if 0 < float(attention) <= 1:
+            return {"sparsity.density": float(attention)}
+    raise InputError(f"the attention must be dense, learned or a density in (0, 1], not {attention!r}")
+
+
 def model_reader(
     workdir: str | Path | None, network: Network, step: int | None = None, loras: Sequence[LoraSource] = ()
 ) -> Callable[[], TrainedWeights]:
@@ -76,13 +88,15 @@ def model_reader(
     if workdir is not None:
         run = Workdir(workdir)
         check_can_sample(run, config)
+        if step is not None and step not in saved_steps(run.checkpoints):
+            run.saved_weights(config.model.pretrained, step)  # It raises, unless that step's LoRA was kept.
         return functools.partial(_read_run, run, network, step, files)
     if step is not None:
         raise no_effect("a step", "only a training run has checkpoints")
     unread = [starting_weights(config, complete=True)]
     stored = starting_predictors(config)
     predictors, measured = stored or (new_predictors(config, jax.random.key(0)), config.schedule.start())
-    _check_is_sparse(network, measured, config.predictor.init_from)
+    check_is_sparse(network, measured, config.predictor.init_from)
 
     def read() -> TrainedWeights:
         parts = (unread.pop() if unread else starting_weights(config, complete=True)).parts
@@ -95,12 +109,11 @@ def model_reader(
 
 def _read_run(run: Workdir, network: Network, step: int | None, loras: list[LoraFile]) -> TrainedWeights:
     trained = read_trained(run, network, step, loras)
-    _check_is_sparse(network, trained.measured, run.path)
     freeze_blocks(network, trained.weights)
     return trained
 
 
-def _check_is_sparse(network: Network, measured: Measured, source: object) -> None:
+def check_is_sparse(network: Network, measured: Measured, source: object) -> None:
     """Raises if sparse attention has been asked for, and no layer would have it."""
     config = network.config
     is_asked = config.predicts and config.sampler.attention == "learned"

@@ -18,7 +18,7 @@ from sparsereel.planning.host import host_memory
 from sparsereel.runs.experts import sampling_sources
 from sparsereel.runs.restore import TrainedWeights
 from sparsereel.runs.workdir import Workdir
-from sparsereel.sampling.loading import for_pretrained, model_reader
+from sparsereel.sampling.loading import check_is_sparse, for_pretrained, model_reader
 
 _logger = logging.getLogger(__name__)
 
@@ -55,29 +55,28 @@ class SampledModel:
     ) -> None:
         """Checks the model. If it `is_reused` for several videos, an idle expert waits in host memory if it fits."""
         self._run = None if workdir is None else Workdir(workdir)
-        self._config, self._step, self._is_reused = config, step, is_reused
+        self._config, self.is_reused = config, is_reused
         self._networks: dict[RunConfig, dict[str, Network]] = {}
-        self._merged: tuple[list[LoraSource], str] | None = None  # the LoRAs, and the digest of their files
+        self._merged: tuple[object, ...] | None = None  # the step, the LoRAs, and the digest of their files
         self._readers: dict[str, Callable[[], TrainedWeights]] = {}
         self._loaded: dict[str, TrainedWeights] = {}  # never more than one
         self._parked: dict[str, _Parked] = {}
         self._has_claimed_memory = False
-        self.use_loras(loras)
+        self.use(step, loras)
         _logger.info("%s", self.first_network(config).backends)
 
-    def use_loras(self, loras: Sequence[LoraSource]) -> None:
-        """Sets the LoRAs that are merged in. If they or their files have changed, the weights will be read again."""
+    def use(self, step: int | None, loras: Sequence[LoraSource]) -> None:
+        """Sets the save, and the LoRAs that are merged in. If they or their files have changed, it reads them anew."""
         files = [source.file for source in (*map(LoraSource.parse, self._config.model.loras), *loras)]
         files += [file.with_name(PEFT_SETTINGS) for file in files]
-        wanted = list(loras), files_digest(filter(Path.is_file, files))
+        wanted = step, list(loras), files_digest(filter(Path.is_file, files))
         if wanted == self._merged:
             return
         readers = {}
         for expert, (run, _) in sampling_sources(self._run, self._config).items():
             is_beside_a_run = run is None and self._run is not None  # the step is then that run's
-            step = None if is_beside_a_run else self._step
             network, own = self.networks(self._config)[expert], loras_of_expert(loras, expert)
-            readers[expert] = model_reader(run.path if run else None, network, step, own)
+            readers[expert] = model_reader(run.path if run else None, network, None if is_beside_a_run else step, own)
         self._merged = wanted
         self._readers = readers
         self._loaded.clear()
@@ -98,6 +97,7 @@ class SampledModel:
             self._loaded[expert] = (
                 self._parked[expert].restored() if expert in self._parked else self._readers[expert]()
             )
+        check_is_sparse(network, self._loaded[expert].measured, self._run.path if self._run else "the model")
         parameters = self._loaded[expert].parameters(network)
         return network, parameters if config.grid == self._config.grid else parameters._replace(plan=None)
 
@@ -115,7 +115,7 @@ class SampledModel:
         if not self._loaded:
             return
         expert, parameters = self._loaded.popitem()
-        if not self._is_reused or expert in self._parked or jax.process_count() > 1:
+        if not self.is_reused or expert in self._parked or jax.process_count() > 1:
             return
         room = host_memory() - psutil.Process().memory_info().rss
         if 2 * sum(x.nbytes for x in jax.tree.leaves(parameters.weights)) < room:

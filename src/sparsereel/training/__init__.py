@@ -8,8 +8,8 @@ from sparsereel.diffusion.flow import Noise
 from sparsereel.model.blocks import ModelInputs
 from sparsereel.optimizers import AdamW, Optimizer, OptimizerConfig
 from sparsereel.runs.exports.exporting import export
-from sparsereel.runs.writers import MetricWriter
-from sparsereel.sampling.interactive import Sampler, sample
+from sparsereel.runs.writers import MetricWriter, SampleVideo
+from sparsereel.sampling.sampler import Sampler, sample
 from sparsereel.training.loop import train
 from sparsereel.training.objectives import FlowMatching, Objective, TrainedModel
 
@@ -28,6 +28,7 @@ __all__ = [
     "Optimizer",
     "OptimizerConfig",
     "RunConfig",
+    "SampleVideo",
     "Sampler",
     "TrainedModel",
     "ValidationConfig",

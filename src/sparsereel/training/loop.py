@@ -84,7 +84,7 @@ def train(config: RunConfig, workdir: str | Path, *, overwrite: bool = False) ->
 
 
 def _train_run(folder: Workdir, config: RunConfig, sources: dict[str, str]) -> None:
-    # Before JAX allocates anything, so that torch has the GPU to itself. The leader fills a shared cache.
+    # The encoders come and go before the weights arrive. The leader fills a shared cache.
     with leader_first():
         dataset = open_dataset(config)
         samples = Samples(config, dataset, folder)
@@ -93,7 +93,7 @@ def _train_run(folder: Workdir, config: RunConfig, sources: dict[str, str]) -> N
         _logger.info("with epochs=%g, the run has %d steps", config.epochs, config.steps)
     networks = BucketNetworks(config, dataset)
     largest, mesh = config.changed(Size.of(networks.largest.config.data).settings), networks.largest.mesh
-    with explaining_exhaustion(largest, mesh), samples:
+    with explaining_exhaustion(largest, mesh):
         claim_memory(largest, mesh)
         run = _Run(folder, networks, dataset, samples, sources)
         if run.prepare():
@@ -118,9 +118,8 @@ class _Run:
         if done and config.lora.rank and decided_by_leader(lambda: needs_writing(kept, self._folder.origin().id)):
             self._lora_writer()()  # as when the run was cut off just after this step's checkpoint
         self._measure()  # the predictors came from a file, or the data failed when this was due
-        if done and self._is_due(config.validation.sample_every) and not self._samples.are_written(done):
-            self._sample()  # the run was cut off between this step's checkpoint and its videos
         if done >= config.steps:
+            self._write_missing_samples(None)
             _logger.info("%s is at step %d already; raise `steps` to train on", self._folder.path, done)
             return False
         if is_leader():
@@ -146,6 +145,7 @@ class _Run:
             logging_redirect_tqdm(),
             progress_bar(total=config.steps, initial=done, is_shown=is_leader(), **_BAR_STYLE) as bar,
         ):
+            self._write_missing_samples(log)
             for step in steps:
                 overdue = self._state.skipped_in_a_row
                 progress.report_phase(self._networks.base, self._state)
@@ -163,7 +163,7 @@ class _Run:
                     self._save(checkpoints, log)
                 if self._is_due(config.validation.sample_every) and not (is_finite and stop.pending()):
                     with self._saving_on_bad_input(checkpoints, log):
-                        self._sample()
+                        self._samples.write(self._networks, self._state, log)
                 if is_finite and stop.pending():
                     self._save(checkpoints, log)
                     break
@@ -254,8 +254,12 @@ class _Run:
         run_id = self._folder.origin().id if is_leader() else ""
         return lora_writer(self._folder.lora_file(self._state.step), self._networks.base, self._state, run_id)
 
-    def _sample(self) -> None:
-        self._samples.write(self._networks, self._state)
+    def _write_missing_samples(self, log: MetricsLog | None) -> None:
+        """Samples trained weights that a run starts from, or a save whose videos an earlier process did not finish."""
+        config, done = self._config, self._state.step
+        is_due = self._is_due(config.validation.sample_every) and (done or config.starts_trained)
+        if is_due and not (done and self._samples.are_written(done)):
+            self._samples.write(self._networks, self._state, log)
 
     def _is_due(self, every: int, *, at_start: bool = False, overdue: int = 0) -> bool:
         """Returns whether an interval ends now, or did up to `overdue` steps ago. Each ends with the run."""

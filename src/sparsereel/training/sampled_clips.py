@@ -25,17 +25,17 @@ from sparsereel.data.prepared.index import (
 from sparsereel.data.prepared.preparation import encoding_of
 from sparsereel.digests import digest
 from sparsereel.encoders.folders import TextEncoder, Vae
-from sparsereel.encoders.worker import Worker
+from sparsereel.encoders.running import Encoders
 from sparsereel.errors import InputError
 from sparsereel.parallel.processes import barrier, decided_by_leader, is_leader, leader_first
 from sparsereel.progress_bars import progress_bar
 from sparsereel.runs.datasets import check_encoders
 from sparsereel.runs.experts import sampling_sources
 from sparsereel.runs.starting_weights import starting_digest
+from sparsereel.sampling.denoising import to_frames
 from sparsereel.sampling.loading import for_pretrained
-from sparsereel.sampling.model import SampledModel
-from sparsereel.sampling.requests import EncodedRequests, Request
-from sparsereel.sampling.videos import denoised, to_pixels
+from sparsereel.sampling.requests import Request
+from sparsereel.sampling.sampler import Sampler
 
 _logger = logging.getLogger(__name__)
 
@@ -90,12 +90,11 @@ def _planned(teacher: RunConfig, requests: list[Request], folder: Path) -> Prepa
     if data.text_encoder:
         encoder, captions = TextEncoder(data.text_encoder), dict.fromkeys(["", *(own.prompt for own in requests)])
         digests[encoder.key] = encoder.digest
-        with Worker() as worker:
-            texts = {text: stores.store_caption(text, folder / CLIPS, encoder, worker) for text in captions}
+        texts = stores.store_captions(captions, folder / CLIPS, encoder, Encoders())
     sources = [own for _, own in sampling_sources(None, teacher).values()]
     weights = [starting_digest(own) for own in sources]
     clips = []
-    for number, (prompt, own, _) in enumerate(requests):
+    for number, (prompt, own, *_) in enumerate(requests):
         size, sampler = Size.of(own.data), dataclasses.asdict(own.sampler_in_effect)
         name = digest(weights, digests, prompt, own.seed, size, own.flow.shift, own.model.boundary, sampler)
         window = Window(0, folder / CLIPS / f"{name}{arrays.SUFFIX}")
@@ -104,11 +103,9 @@ def _planned(teacher: RunConfig, requests: list[Request], folder: Path) -> Prepa
 
 
 def _sample(teacher: RunConfig, requests: dict[Path, Request]) -> None:
-    model, encoded = SampledModel(None, teacher, is_reused=len(requests) > 1), EncodedRequests(teacher)
-    with leader_first():
-        encoded.add(list(requests.values()))
-    for array, request in progress_bar(requests.items(), desc="sampling clips", unit="clip", is_shown=is_leader()):
-        video = denoised(model, request, encoded)
+    sampler = Sampler(config=teacher, is_reused=len(requests) > 1, is_resolved=True)
+    files = progress_bar(requests, desc="sampling clips", unit="clip", is_shown=is_leader())
+    for array, video in zip(files, sampler.denoised(list(requests.values())), strict=True):
         if is_leader():
-            arrays.write_array(array, video if teacher.model.takes_latents else to_pixels(video))
+            arrays.write_array(array, video if teacher.model.takes_latents else to_frames(video, teacher, Encoders()))
         barrier()

@@ -36,7 +36,7 @@ from sparsereel.data.split import held_out_paths
 from sparsereel.data.video.unusable import UnusableClipError
 from sparsereel.digests import digest
 from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
-from sparsereel.encoders.worker import Worker
+from sparsereel.encoders.running import Encoders
 from sparsereel.errors import InputError
 from sparsereel.files import cache_root
 from sparsereel.progress_bars import progress_bar
@@ -126,13 +126,14 @@ class _Preparation:
         return result
 
     def _store(self, videos: Path, sources: list[Source], digests: dict[str, str]) -> Prepared:
-        with Worker() as worker, logging_redirect_tqdm():
-            clips = list(self._store_videos(sources, worker))
+        encoders = Encoders()
+        with logging_redirect_tqdm():
+            clips = list(self._store_videos(sources, encoders))
             if not clips:
                 raise self._nothing_usable(videos, sources)
             if self._config.given_count:
-                clips = self._store_given_frames(clips, worker)
-            texts = self._store_texts(["", *(clip.caption for clip in clips)], worker)
+                clips = self._store_given_frames(clips, encoders)
+            texts = self._store_texts(["", *(clip.caption for clip in clips)], encoders)
         clips = [dataclasses.replace(clip, text=texts.get(clip.caption)) for clip in clips]
         settings = frame_settings(self._config, latents=bool(self._vae))
         result = Prepared(clips, encoding_of(self._config), digests, texts.get(""), settings)
@@ -140,7 +141,7 @@ class _Preparation:
         write_index(self._out, result)
         return result
 
-    def _store_videos(self, sources: list[Source], worker: Worker) -> Iterator[Clip]:
+    def _store_videos(self, sources: list[Source], encoders: Encoders) -> Iterator[Clip]:
         threads = min(os.cpu_count() or 1, _MOST_THREADS)
         with contextlib.closing(prefetch(self._decode, sources, ahead=threads)) as decoded:
             for source, result in zip(_progress(sources, "clip"), decoded, strict=True):
@@ -148,23 +149,23 @@ class _Preparation:
                     self._reasons[source.path] = result
                     continue
                 try:
-                    self._encode(result, worker)
+                    self._encode(result, encoders)
                 except UnusableClipError as error:  # a later window is decoded only now
                     self._reasons[source.path] = error.reason
                     continue
                 self.notes.add(result.notes)
                 yield result.clip
 
-    def _encode(self, decoded: stores.Decoded, worker: Worker) -> None:
+    def _encode(self, decoded: stores.Decoded, encoders: Encoders) -> None:
         if self._vae:
             for array, pixels in decoded.unencoded:
                 if not arrays.intact_length(array):
-                    arrays.write_array(array, worker.encode_video(self._vae, pixels))
+                    arrays.write_array(array, encoders.encode_video(self._vae, pixels))
                 if self._config.given_count:
                     arrays.write_array(stores.ends_of(array), pixels[[0, -1]])
 
-    def _store_given_frames(self, clips: list[Clip], worker: Worker) -> list[Clip]:
-        """Returns the clips with each window's conditions. The encoders take turns, since the worker holds one."""
+    def _store_given_frames(self, clips: list[Clip], encoders: Encoders) -> list[Clip]:
+        """Returns the clips with each window's conditions."""
         assert self._vae is not None
         folder, windows = self._out / CLIPS, [(clip, window) for clip in clips for window in clip.windows]
         self.notes |= {stores.ends_of(window.array) for _, window in windows}
@@ -174,11 +175,11 @@ class _Preparation:
 
         done = {}
         for clip, window in _progress(windows, "condition"):
-            given = given_frames.store_latents(images(clip, window), clip.frames, folder, self._vae, worker)
+            given = given_frames.store_latents(images(clip, window), clip.frames, folder, self._vae, encoders)
             done[window] = window._replace(given=given)
         if encoder := self._image_encoder:
             for clip, window in _progress(windows, "image"):
-                tokens = given_frames.store_tokens(images(clip, window), folder, encoder, worker)
+                tokens = given_frames.store_tokens(images(clip, window), folder, encoder, encoders)
                 done[window] = done[window]._replace(image=tokens)
         return [dataclasses.replace(clip, windows=tuple(done[window] for window in clip.windows)) for clip in clips]
 
@@ -193,12 +194,11 @@ class _Preparation:
         except UnusableClipError as error:
             return error.reason
 
-    def _store_texts(self, captions: list[str], worker: Worker) -> dict[str, Path]:
+    def _store_texts(self, captions: list[str], encoders: Encoders) -> dict[str, Path]:
         encoder = self._text_encoder
         if encoder is None:
             return {}
-        distinct = _progress(list(dict.fromkeys(captions)), "caption")
-        return {caption: stores.store_caption(caption, self._out / CLIPS, encoder, worker) for caption in distinct}
+        return stores.store_captions(captions, self._out / CLIPS, encoder, encoders)
 
     def _nothing_usable(self, videos: Path, sources: list[Source]) -> InputError:
         if not is_prepared(self._out):  # a failed attempt leaves an earlier preparation whole

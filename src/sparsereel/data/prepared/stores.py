@@ -22,9 +22,10 @@ from sparsereel.data.video.reading import Reading
 from sparsereel.data.video.unusable import UnusableClipError
 from sparsereel.digests import digest, files_digest
 from sparsereel.encoders.folders import TextEncoder, Vae
-from sparsereel.encoders.worker import Worker
+from sparsereel.encoders.running import Encoders
 from sparsereel.errors import InputError
 from sparsereel.files import read_json, write_json
+from sparsereel.progress_bars import progress_bar
 
 type _Unencoded = tuple[Path, Int[np.ndarray, "T Y X 3"]]
 
@@ -111,20 +112,24 @@ def ends_of(window: Path) -> Path:
     return window.with_name(f"{_name(window.name, 'ends')}{arrays.SUFFIX}")
 
 
-def store_caption(text: str, folder: Path, encoder: TextEncoder, worker: Worker) -> Path:
-    """Returns the file of the encoder's output, which is made unless an intact one is there."""
-    array = folder / f"{_name(text, encoder.digest)}{arrays.SUFFIX}"
-    _adopt_format_1(array, text, encoder.digest)
-    if not arrays.intact_length(array):
-        arrays.write_array(array, worker.encode_text(encoder, text))
-    return array
+def store_captions(texts: Iterable[str], folder: Path, encoder: TextEncoder, encoders: Encoders) -> dict[str, Path]:
+    """Returns the file of the encoder's output for each text, which is made unless an intact one is there."""
+    files = {text: folder / f"{_name(text, encoder.digest)}{arrays.SUFFIX}" for text in texts}
+    for text, array in files.items():
+        _adopt_format_1(array, text, encoder.digest)
+    missing = [text for text, array in files.items() if not arrays.intact_length(array)]
+    shown = progress_bar(missing, desc="encoding texts", unit="text")
+    for text, tokens in zip(shown, encoders.encode_texts(encoder, missing), strict=True):
+        arrays.write_array(files[text], tokens)
+    return files
 
 
-def store_prompt(text: str, folder: Path, encoder: TextEncoder, worker: Worker) -> Path:
-    """Stores a prompt as `store_caption` does. It stays readable until the process ends, even if the cache goes."""
-    array = store_caption(text, folder, encoder, worker)
-    [_held_prompts[array]] = hold([array], copy_excess=False)
-    return array
+def store_prompts(texts: Iterable[str], folder: Path, encoder: TextEncoder, encoders: Encoders) -> dict[str, Path]:
+    """Stores prompts as `store_captions` does. They stay readable until the process ends, even if the cache goes."""
+    files = store_captions(texts, folder, encoder, encoders)
+    for array in files.values():
+        [_held_prompts[array]] = hold([array], copy_excess=False)
+    return files
 
 
 def _window_pixels(file: Path, windows: list[Window], size: Size, config: DataConfig) -> Generator[_Unencoded]:

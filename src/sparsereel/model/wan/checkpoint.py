@@ -23,7 +23,7 @@ from sparsereel.model.parts import Parts, Tree, part_names, weight_shapes
 from sparsereel.model.wan import architecture, experts, names
 from sparsereel.model.wan.lora_file import LoraFile, with_loras
 from sparsereel.model.wan.lora_source import LoraSource
-from sparsereel.model.wan.stored_tensors import StoredTensor, list_tensors, with_scales
+from sparsereel.stored_tensors import StoredTensor, list_tensors, with_scales
 
 WEIGHTS_STEM = "diffusion_pytorch_model"
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.")

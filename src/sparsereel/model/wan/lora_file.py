@@ -22,7 +22,7 @@ from sparsereel.model.parts import Tree, part_names, weight_shapes
 from sparsereel.model.wan import names
 from sparsereel.model.wan.lora_source import PEFT_SETTINGS, PEFT_WEIGHTS, LoraSource, merged_loras
 from sparsereel.model.wan.lora_updates import ROLES, MisfitError, Update
-from sparsereel.model.wan.stored_tensors import FLOAT_TYPES, StoredTensor, list_tensors
+from sparsereel.stored_tensors import FLOAT_TYPES, StoredTensor, list_tensors
 from sparsereel.tensor_format import verified_metadata
 
 _logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pallas_kernels.shapes import Float
-from sparsereel.model.wan.stored_tensors import StoredTensor
+from sparsereel.stored_tensors import StoredTensor
 
 type Tensors = Mapping[str, StoredTensor]  # by their roles
 type Matrix = Float[np.ndarray, "outputs inputs"]

@@ -17,7 +17,7 @@ from sparsereel.attention.dsv import DSV
 from sparsereel.config.pretrained import open_pretrained
 from sparsereel.config.run import RunConfig
 from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
-from sparsereel.encoders.pipeline import Encoders, write_pipeline
+from sparsereel.encoders.pipeline import PipelineEncoders, write_pipeline
 from sparsereel.engine.precision import cast_matrices
 from sparsereel.errors import InputError, no_effect, unknown_name
 from sparsereel.files import PARTIAL_PREFIX, filling
@@ -211,14 +211,14 @@ def _pretrained_checkpoint(config: RunConfig) -> WanCheckpoint | None:
         return None
 
 
-def _encoders(config: RunConfig) -> Encoders | None:
+def _encoders(config: RunConfig) -> PipelineEncoders | None:
     """Returns the run's encoders, or warns and returns None if any is missing."""
     data = config.encoded_data
     try:
         if not (data.vae and data.text_encoder):
             raise InputError("the run names no data.vae and data.text_encoder")
         image_encoder = ImageEncoder(data.image_encoder) if config.model.image_dim else None
-        return Encoders(Vae(data.vae), TextEncoder(data.text_encoder), image_encoder)
+        return PipelineEncoders(Vae(data.vae), TextEncoder(data.text_encoder), image_encoder).in_folders()
     except InputError as error:
         _logger.warning("the folder will hold the transformer alone, and not a whole pipeline: %s", error)
         return None

@@ -1,7 +1,6 @@
 """Makes what a run is judged by as it trains: the held-out loss, and sample videos."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
+import math
 
 import jax
 import numpy as np
@@ -11,16 +10,17 @@ from sparsereel.config.run import RunConfig
 from sparsereel.data.batches import Batch, Dataset
 from sparsereel.data.video.writer import write_sample
 from sparsereel.diffusion.flow import Noise, fixed_noise, flow_loss
-from sparsereel.encoders.worker import Worker
+from sparsereel.encoders.running import Encoders
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.state import TrainState
 from sparsereel.errors import InputError
 from sparsereel.parallel.mesh import BY_SAMPLE
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.parallel.processes import barrier, decided_by_leader, is_leader
+from sparsereel.runs.metrics import MetricsLog
 from sparsereel.runs.workdir import Workdir
-from sparsereel.sampling.denoising import generate, random_noise
-from sparsereel.sampling.videos import to_frames, vae_of
+from sparsereel.runs.writers import SampleVideo
+from sparsereel.sampling.denoising import generate, random_noise, to_frames, try_decoding, vae_of
 from sparsereel.training.buckets import BucketNetworks
 from sparsereel.training.objectives import at_tokens, noisy_inputs
 from sparsereel.training.stopping import reading_data
@@ -68,48 +68,37 @@ def held_out_loss(
 
 
 class Samples:
-    """Makes the validation videos. Leaving the `with` block waits for any that are still being decoded.
-
-    Latents are decoded on the GPU while training waits, so that the two never compete for its memory. With no GPU they
-    are decoded beside training.
-    """
+    """Makes the validation videos. The VAE is on the device only while it decodes them, between steps."""
 
     def __init__(self, config: RunConfig, dataset: Dataset, folder: Workdir) -> None:
-        """Encodes any new prompts, which should happen before JAX takes the GPU."""
-        self._config, self._dataset, self._folder, self._vae = config, dataset, folder, None
+        """Encodes any new prompts, which should happen before the weights take the device."""
+        self._config, self._dataset, self._folder = config, dataset, folder
         self._prompts = config.validation.prompts or [c.caption for c in dataset.training_clips[:_DEFAULT_PROMPTS]]
-        self._pool, self._worker = ThreadPoolExecutor(1), Worker(use_gpu=_trains_on_gpu())
-        self._pending: list[Future[None]] = []
         if not config.validation.sample_every:
             return
         try:
-            dataset.texts.add([*self._prompts, config.sampler.negative_prompt], config.encoded_data.text_encoder)
-            self._vae = vae_of(config)
+            texts = [*self._prompts, config.sampler.negative_prompt]
+            dataset.texts.add(texts, config.encoded_data.text_encoder, Encoders(reserved=math.inf))
+            vae_of(config)
         except InputError as error:
             raise InputError(f"{error}. Or set validation.sample_every=0, and train with no sample videos") from error
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        with self._worker:
-            self._pool.shutdown(wait=kind is None, cancel_futures=kind is not None)
-        if kind is None:
-            self._raise_failures()
-            barrier()
-
-    def write(self, networks: BucketNetworks, state: TrainState) -> None:
-        self._raise_failures()
-        has_gpu = None
-        if self._vae and _trains_on_gpu() and is_leader() and not self._pending:
-            has_gpu = self._pool.submit(self._worker.has_gpu)  # torch starts while the model samples
-        videos = [self._generate(networks, state, index) for index in range(len(self._prompts))]
+    def write(self, networks: BucketNetworks, state: TrainState, log: MetricsLog | None) -> None:
+        """Writes each prompt's video, and hands it to any log."""
+        encoders = Encoders()
         if is_leader():
-            self._pending.append(self._pool.submit(self._save, videos, state.step))
-        if has_gpu is not None and has_gpu.result():
-            with self._worker:  # ending its process gives all of the GPU back
-                self._pending.pop().result()
+            try_decoding(self._config, encoders)
         barrier()
+        for index, prompt in enumerate(self._prompts):
+            video = self._generate(networks, state, index)
+            if is_leader():
+                frames, fps = to_frames(video, self._config, encoders), self._config.data.fps
+                write_sample(
+                    file := self._folder.sample_file(state.step, index), frames, fps=fps, prompt=prompt, seed=index
+                )
+                if log:
+                    log.write_video(state.step, f"samples/{index}", SampleVideo(file, frames, fps, prompt))
+            barrier()
 
     def are_written(self, step: int) -> bool:
         return decided_by_leader(lambda: len(self._folder.sample_files(step)) >= len(self._prompts))
@@ -125,17 +114,3 @@ class Samples:
         pattern = schedule.as_sampled(state.step, state.measured, network.dispatcher, attention)
         model = network, networks.parameters(state, network, averaged=True)._replace(pattern=pattern)
         return generate(network.config, lambda _: model, wanted, negative, random_noise(network, seed=index))
-
-    def _save(self, videos: list[np.ndarray], step: int) -> None:
-        for index, video in enumerate(videos):
-            frames = to_frames(video, self._vae, self._worker)
-            file = self._folder.sample_file(step, index)
-            write_sample(file, frames, fps=self._config.data.fps, prompt=self._prompts[index], seed=index)
-
-    def _raise_failures(self) -> None:
-        while self._pending and self._pending[0].done():
-            self._pending.pop(0).result()
-
-
-def _trains_on_gpu() -> bool:
-    return jax.default_backend() == "gpu"

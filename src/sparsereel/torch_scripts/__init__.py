@@ -1,4 +1,4 @@
-"""Finds the Python that has torch: this one, or the one that SPARSEREEL_TORCH_PYTHON names."""
+"""Holds the programs that run under torch: in this Python, or in the one that SPARSEREEL_TORCH_PYTHON names."""
 
 import functools
 import os
@@ -14,19 +14,19 @@ _LIST_MISSING = "import importlib.util, sys; print(*(n for n in sys.argv[1:] if 
 
 
 def torch_python(*also_needed: str) -> str:
-    """Returns the path of the Python that runs the encoders, and raises if it lacks a package that they need."""
+    """Returns the path of the Python that runs the programs, and raises if it lacks a package that they need."""
     python = str(Path(os.environ.get(VARIABLE) or sys.executable).expanduser())
     if missing := _missing(python, (*_NEEDED, *also_needed)):
         raise InputError(
-            f"encoders and feature models run under torch, and {python} lacks {', '.join(missing)}. "
+            f"parity and feature models run under torch, and {python} lacks {', '.join(missing)}. "
             f'Install sparsereel\'s extra, as in pip install ".[wan]", or set {VARIABLE} to a Python that has them'
         )
     return python
 
 
 def script_command(name: str, *also_needed: str) -> list[str]:
-    """Returns the command that runs one of the programs in `scripts/`."""
-    return [torch_python(*also_needed), str(Path(__file__).with_name("scripts") / f"{name}.py")]
+    """Returns the command that runs one of these programs."""
+    return [torch_python(*also_needed), str(Path(__file__).with_name(f"{name}.py"))]
 
 
 @functools.cache

@@ -21,7 +21,7 @@ FLOAT_TYPES = {
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E5M2": ml_dtypes.float8_e5m2,
 }
-_NUMBER_TYPES = FLOAT_TYPES | {"I8": np.int8, "I32": np.int32, "I64": np.int64}
+_NUMBER_TYPES = FLOAT_TYPES | {"U8": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64}
 _SCALE = re.compile(r"(.*)\.(?:scale_weight|weight_scale)")
 # ComfyUI's markers of a quantised file, and its scales for the activations, which are not needed in float32.
 _QUANTISATION_NOTES = re.compile(r"scaled_fp8|.*\.(scale_input|input_scale|comfy_quant)")
@@ -41,6 +41,10 @@ class StoredTensor(NamedTuple):
     def holds_reals(self) -> bool:
         """Whether its values are floats, or 8-bit integers with a scale."""
         return self.type in FLOAT_TYPES or (self.type == "I8" and self.scale is not None)
+
+    def mapped(self) -> np.ndarray:
+        """Returns the values as they are stored, without any scale. They are read from the file only when used."""
+        return np.asarray(np.memmap(self.file, _NUMBER_TYPES[self.type], "r", self.offset, self.shape))
 
     def read(self) -> np.ndarray:
         """Reads the tensor, and returns it in float32."""
