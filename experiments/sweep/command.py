@@ -33,7 +33,9 @@ def main(arguments: list[str]) -> None:
     options = flags.FlagValues()
     names = ", ".join(command_line.packaged_names(_PACKAGED))
     flags.DEFINE_string("sweep", None, f"Names a packaged sweep ({names}), or a Python file with get_sweep().", options)
-    flags.DEFINE_string("size", None, "Is passed to get_sweep. Packaged sweeps take cpu (the default) or gpu.", options)
+    flags.DEFINE_string(
+        "size", None, "Is passed to get_sweep. Packaged sweeps take cpu (the default), gpu or moving.", options
+    )
     flags.DEFINE_string("workdir", None, "Names the folder for the runs and the results.", options, required=True)
     flags.DEFINE_integer(
         "jobs", 1, "Trains this many runs at once, on the same devices. Above 1 they are not timed.", 1, None, options

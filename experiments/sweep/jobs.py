@@ -19,7 +19,6 @@ from sparsereel.experiments.sweeps import Changes, Sweep
 from sparsereel.runs.changes import check_same_run, check_same_sources, source_digests
 from sparsereel.runs.writers import writers_of
 from sparsereel.training import RunConfig
-from sparsereel.training.objectives import objective_of
 
 
 class Job(NamedTuple):
@@ -133,7 +132,7 @@ def _check_earlier_runs(jobs: Jobs) -> None:
     for run, config in jobs.every:
         check_same_run(run.workdir, config)
         writers_of(config)
-        check_same_sources(run.workdir, source_digests(config, objective_of(config), config.update_rule.optimizer))
+        check_same_sources(run.workdir, source_digests(config, config.built_objective, config.update_rule.optimizer))
     for number, (run, config) in enumerate(jobs.every):
         if not run.workdir.logged_steps():
             continue

@@ -33,6 +33,8 @@ def write_report(folder: SweepFolder, *, overwrite: bool = False, features: str 
         contents["curves.png"] = _png(sweep_plots.plot_sweep(folder.path))
         if samples := sweep_plots.plot_samples(folder.path):
             contents["samples.png"] = _png(samples)
+        if speed := sweep_plots.plot_speed(arms):
+            contents["speed.png"] = _png(speed)
     folder.index.write_files({folder.path / name: content for name, content in contents.items()})
     print(table, end="")
     if runs.finished.any():

@@ -12,7 +12,7 @@ UNCAPPED = {"sparsity.cap_density": 1.0}
 FIRST_ORDER = {"sparsity.dropped_keys": "first_order"}
 IGNORING = {"sparsity.dropped_keys": "ignored"}
 LORA = {"lora.rank": 32}
-UNTUNED_DENSE = {**DENSE, **LORA, "steps": 1, "optimizer.learning_rate": 1e-12}  # its one step changes nothing
+UNTUNED_DENSE = {**DENSE, "steps": 0}
 DENSITY = 0.25  # The arms that fix their density use this one.
 
 

@@ -76,6 +76,8 @@ OTHER_VALUES = {
     "objective.distribution": "uniform",
     "objective.min_level": 0.2,
     "objective.max_level": 0.8,
+    "objective.negative_prompt": "a bird",
+    "objective.guidance": 3,
     "objective.weighting": "cosmap",
     "logging.writers": ("tensorboard", "wandb"),
     "logging.profile_steps": (1,),

@@ -46,7 +46,7 @@ def figures(workdir):
 
 def test_every_example_is_tested_and_uses_public_names_alone():
     files = sorted((ROOT / "examples").glob("*.py"))
-    assert {file.stem for file in files} == {*OPTIONS, "own_model"}
+    assert {file.stem for file in files} == {*OPTIONS, "own_model", "distribution_matching"}
     for file in files:
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and re.fullmatch(

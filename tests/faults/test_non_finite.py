@@ -13,8 +13,8 @@ from sparsereel.analysis import plot_curves
 from sparsereel.engine import programs
 from sparsereel.engine.network import Network
 from sparsereel.errors import DivergedError, Stopped
+from sparsereel.objectives.flow import noisy_inputs
 from sparsereel.training import objectives, step, train
-from sparsereel.training.objectives import noisy_inputs
 from sparsereel.training.step import train_step
 from tests.faults.runs import checkpoint_names, config, results, saved_state
 from tests.training.setups import random_batch, shaken_state

@@ -14,7 +14,7 @@ from sparsereel.engine import programs
 from sparsereel.engine.inspection import layer_selections
 from sparsereel.engine.network import Network
 from sparsereel.engine.state import abstract_state
-from sparsereel.training.objectives import noisy_inputs
+from sparsereel.objectives.flow import noisy_inputs
 from sparsereel.training.step import next_parameters, train_step
 from tests.training.setups import (
     assert_close,

@@ -17,10 +17,11 @@ from sparsereel.engine.state import abstract_state, initial_state
 from sparsereel.experiments.command_line import load_config
 from sparsereel.model.blocks import Positions
 from sparsereel.model.parts import Parts
+from sparsereel.objectives.flow import noisy_inputs
 from sparsereel.runs.restore import starting_state
 from sparsereel.sampling.denoising import generate, random_noise, to_frames
 from sparsereel.sparsity.pattern import NO_PATTERN
-from sparsereel.training.objectives import loss_and_gradient, noisy_inputs, objective_of
+from sparsereel.training.objective_calls import loss_and_gradients
 from sparsereel.training.step import learn, next_parameters
 
 needs_eight_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices, as on a CPU")
@@ -82,7 +83,7 @@ def differentiated(network, parameters, batch, noise):
     """One pass's results, and its gradients."""
     inputs, target = noisy_inputs(network.model.config, batch, noise)
     prediction, backward, reports = network.vjp(parameters, inputs, offset=np.float32(0.5))
-    loss, d_prediction = loss_and_gradient(objective_of(network.config), prediction, target, noise)
+    loss, d_prediction, _ = loss_and_gradients(network.config.built_objective, prediction, target, noise)
     backward(d_prediction, into=(held := Store(network.config)))
     return types.SimpleNamespace(loss=loss, plan=reports.plan, layers=reports.layers), Parts.of(held.parts)
 

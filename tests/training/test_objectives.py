@@ -4,14 +4,13 @@ from scipy import special, stats
 
 from sparsereel.diffusion.flow import Noise
 from sparsereel.errors import InputError
-from sparsereel.training.objectives import objective_of
 from tests.training.setups import smoke
 
 DRAWS = np.random.default_rng(0).standard_normal(50_000)
 
 
 def objective(**settings):
-    return objective_of(smoke(**{f"objective__{name}": value for name, value in settings.items()}))
+    return smoke(**{f"objective__{name}": value for name, value in settings.items()}).built_objective
 
 
 def test_the_logits_of_the_levels_have_the_given_mean_and_spread_before_the_shift():

@@ -19,10 +19,10 @@ from sparsereel.errors import InputError
 from sparsereel.geometry.token_order import from_tokens
 from sparsereel.model import DiT
 from sparsereel.model.parts import Parts
+from sparsereel.objectives.flow import noisy_inputs
 from sparsereel.planning.timing import training_flops
 from sparsereel.sparsity.attention import SparseOptions, count_slots
 from sparsereel.training import OptimizerConfig
-from sparsereel.training.objectives import noisy_inputs
 from sparsereel.training.step import next_parameters, train_step
 from tests.training.setups import (
     assert_close,

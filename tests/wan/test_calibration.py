@@ -10,6 +10,7 @@ from sparsereel.diffusion.flow import fixed_noise
 from sparsereel.engine.network import Network
 from sparsereel.errors import InputError
 from sparsereel.experiments import cli
+from sparsereel.objectives.flow import noisy_inputs
 from sparsereel.runs.datasets import load_batch, open_dataset
 from sparsereel.runs.restore import read_trained
 from sparsereel.runs.workdir import Workdir
@@ -24,7 +25,6 @@ from sparsereel.training.measuring.error_report import (
     predicted_output,
     typical_inputs,
 )
-from sparsereel.training.objectives import noisy_inputs
 from tests.training.setups import flags, needs_eight_devices, random_batch, shaken_parameters, smoke
 from tests.wan import variants
 from tests.wan.setups import results

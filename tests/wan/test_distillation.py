@@ -16,7 +16,6 @@ from sparsereel.planning.resources import attention_at, needs, step_time
 from sparsereel.runs.datasets import open_dataset
 from sparsereel.runs.workdir import Workdir
 from sparsereel.training import TrainedModel, export, sample, sampled_clips, train
-from sparsereel.training.objectives import objective_of
 from sparsereel.training.step import next_parameters, train_step
 from tests.training.setups import flags, needs_eight_devices, smoke
 from tests.wan import variants
@@ -49,7 +48,7 @@ def test_the_target_stays_the_dense_starting_models_output_while_the_sparse_one_
         for _ in range(steps):
             state, metrics = train_step(network, state, batch)
         model = TrainedModel(network, next_parameters(network, state), state.base)
-        inputs, target = objective_of(config).inputs(batch, noise, model)
+        inputs, target = config.built_objective.inputs(batch, noise, model)
         errors.append(np.square(model.predict(inputs) - target).mean())
     noisy, target = (from_tokens(x, config.grid, (1, 2, 2)) for x in (inputs.tokens, target))
     wanted = load_wan(LORAS, dtype="float32")(noisy, inputs.timesteps, batch.conditions.per_sample["text"])

@@ -22,7 +22,6 @@ from sparsereel.runs.workdir import Workdir
 from sparsereel.sampling import loading
 from sparsereel.sampling import model as sampled_model
 from sparsereel.training import Sampler, export, sample, step, train
-from sparsereel.training.objectives import objective_of
 from tests.training.setups import flags, needs_eight_devices
 from tests.wan import variants
 from tests.wan.test_everyday import text_model
@@ -97,7 +96,7 @@ def test_a_pipeline_says_its_experts_and_boundary_and_a_folder_above_says_nothin
 @pytest.mark.parametrize(("expert", "low", "high"), [("high", 0.875, 1), ("low", 0, 0.875)])
 def test_an_expert_trains_and_validates_on_its_own_side_alone(root, tmp_path, expert, low, high, monkeypatch):
     config = variant_config(root, "experts", model__expert=expert, steps=1, validation__batches=3)
-    levels = objective_of(config).levels(np.random.default_rng(0).standard_normal(9999), config.flow.shift)
+    levels = config.built_objective.levels(np.random.default_rng(0).standard_normal(9999), config.flow.shift)
     assert low <= levels.min() and levels.max() <= high and np.ptp(levels) > 0.8 * (high - low)
     seen, forward = [], step.Network.forward
     monkeypatch.setattr(step.Network, "forward", lambda *own: seen.append(own[2].timesteps[0]) or forward(*own))

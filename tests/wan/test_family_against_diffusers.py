@@ -57,7 +57,7 @@ def test_a_sampler_loads_each_encoder_once(root, caplog):
     config = variants.variant_config(root, "image", sampler__steps=1)
     with caplog.at_level(logging.INFO), Sampler(config=config) as sampler:
         videos = [sampler(f"Prompt {seed}.", image=variants.picture(seed)) for seed in (8, 9)]
-    assert caplog.text.count("with torch") == 3
+    assert caplog.text.count("loading ") == 3
     np.testing.assert_array_equal(videos[1], sample(None, "Prompt 9.", config=config, image=variants.picture(9)))
 
 

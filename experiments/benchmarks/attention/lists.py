@@ -14,11 +14,11 @@ from sparsereel.diffusion.flow import fixed_noise
 from sparsereel.engine.inspection import layer_scores
 from sparsereel.engine.network import Network
 from sparsereel.experiments.benchmarks.attention.problem import Lists
+from sparsereel.objectives.flow import noisy_inputs
 from sparsereel.runs.datasets import open_commonest_size
 from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.workdir import Workdir
 from sparsereel.sparsity.attention import count_slots
-from sparsereel.training.objectives import noisy_inputs
 
 KINDS = ("even", "skewed", "trained")
 _SHARED = 0.25  # of a skewed list: the granules that every query tile of its head reads

@@ -43,6 +43,7 @@ FIGURES = {
     "mass_kept": ("Mass kept", ".3f"),
     "train_seconds": ("Seconds", ".1f"),
     "time_to_first_loss": ("Time to the first's loss", ".2f"),
+    "sample_seconds": ("Seconds a sample", ".3g"),
     "sample_psnr": ("Sample PSNR", ".1f"),
     "frame_psnr": ("Frame-to-frame PSNR", ".1f"),
     "sample_ssim": ("Sample SSIM", ".3f"),
@@ -83,7 +84,7 @@ def compare(workdir: str | Path, features: str = "") -> tuple[pd.DataFrame, Mism
         row = {"arm": arm, "seed": seed, "finished": run in finished}
         if run in logs:
             videos, first = read_samples(run), runs[first_arm, seed]
-            row |= _own_figures(logs[run], videos, shortest) | evaluated.get(run, {})
+            row |= _own_figures(logs[run], videos, shortest) | evaluated.get(run, {}) | _sample_time(run)
             if first in logs and arm not in (first_arm, *unlike):
                 row |= _relative_figures(logs[run], videos, logs[first], read_samples(first))
         table.append(row)
@@ -129,6 +130,13 @@ def read_samples(run: SweepRun) -> Videos | None:
     frames = min((survey(file, data.fps).frames for file in files), default=0)  # a video from an image has its bucket's
     videos = [read_clip(file, frames=frames, height=data.height, width=data.width, fps=data.fps) for file in files]
     return np.stack(videos) if videos else None
+
+
+def _sample_time(run: SweepRun) -> dict[str, float]:
+    """Returns the seconds in which one of the run's last validation videos was denoised, if that was timed."""
+    file = run.workdir.sample_time_file
+    timed = read_json(file) if file.is_file() and not run.untimed_mark.exists() else {}
+    return {"sample_seconds": timed["seconds"]} if timed.get("step") == run.workdir.logged_steps() else {}
 
 
 def _evaluate(runs: list[SweepRun], features: str, remarks: list[str]) -> dict[SweepRun, dict[str, float]]:
@@ -216,7 +224,7 @@ def _relative_figures(log: _Log, videos: Videos | None, first: _Log, first_video
     losses, seconds = validated.validation_loss.to_numpy(), validated.train_seconds.to_numpy()
     reached = np.flatnonzero(losses <= target.validation_loss)
     # A run that starts below that loss says nothing about speed.
-    if target.train_seconds and reached.size and reached[0] > 0:
+    if target.train_seconds > 0 and reached.size and reached[0] > 0:
         ends = [reached[0], reached[0] - 1]
         crossing = np.interp(target.validation_loss, losses[ends], seconds[ends])
         figures["time_to_first_loss"] = crossing / target.train_seconds

@@ -16,10 +16,10 @@ from sparsereel.diffusion.flow import fixed_noise
 from sparsereel.engine.inspection import layer_offsets
 from sparsereel.engine.network import Network
 from sparsereel.errors import InputError
+from sparsereel.objectives.flow import noisy_inputs
 from sparsereel.runs.datasets import open_commonest_size
 from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.workdir import Workdir
-from sparsereel.training.objectives import noisy_inputs
 
 _MOST_FRAMES, _MOST_ARROWS = 6, 12  # in a row of the plot, and along a frame's side
 _ARROWS = {0: ("into the frame before", "C0"), -1: ("into the frame after", "C1")}

@@ -29,6 +29,7 @@ from sparsereel.engine.programs import BlockInputs, LayerSpec, Routing
 from sparsereel.errors import InputError
 from sparsereel.geometry.token_order import Grid
 from sparsereel.model.blocks import Block
+from sparsereel.objectives.flow import noisy_inputs
 from sparsereel.parallel.mesh import BY_SAMPLE
 from sparsereel.parallel.processes import all_devices
 from sparsereel.planning.exhaustion import explaining_exhaustion
@@ -43,7 +44,6 @@ from sparsereel.runs.restore import read_parameters
 from sparsereel.runs.workdir import Workdir
 from sparsereel.sampling.loading import for_pretrained, model_reader
 from sparsereel.sparsity.rules import AttentionInputs
-from sparsereel.training.objectives import noisy_inputs
 
 NOISE_LEVELS, CLIPS, TILES = (0.3, 0.6, 0.9), 2, 8
 _EXAMPLE_FRAMES, _PICTURE_SIDE = 6, 320  # at most

@@ -16,10 +16,10 @@ from sparsereel.engine.network import Network
 from sparsereel.errors import InputError
 from sparsereel.files import replacing
 from sparsereel.geometry.token_order import Grid
+from sparsereel.objectives.flow import noisy_inputs
 from sparsereel.runs.datasets import open_commonest_size
 from sparsereel.runs.restore import read_trained
 from sparsereel.runs.workdir import Workdir
-from sparsereel.training.objectives import noisy_inputs
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from sparsereel.files import read_json, replacing, write_json
 from sparsereel.ownership import refuse_to_replace
 
 FORMAT_VERSION = 1
-REPORTS = ("results.md", "results.csv", "runs.csv", "curves.png", "samples.png")
+REPORTS = ("results.md", "results.csv", "runs.csv", "curves.png", "samples.png", "speed.png")
 _FORMAT = "sparsereel-sweep"
 _LOG_SUFFIX = ".log"
 

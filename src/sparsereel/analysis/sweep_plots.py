@@ -25,7 +25,7 @@ def plot_sweep(workdir: str | Path) -> Figure:
     rows = pd.concat(losses, ignore_index=True)
     if rows.empty:
         raise InputError(f"no run in {workdir} has logged a held-out loss yet")
-    later = rows[rows.step > 1]
+    later = rows[rows.step != 1]
     is_one_point = len(later) and later.groupby(["arm", "seed"]).size().max() == 1
     if is_one_point:  # Lines from the untrained model's loss would all lie on one another.
         rows = later
@@ -48,7 +48,7 @@ def plot_sweep(workdir: str | Path) -> Figure:
     panels[0].set(ylabel="held-out loss")
     if is_one_point:
         panels[0].tick_params(axis="x", labelrotation=45)
-    shown = rows.validation_loss[on_scale & (rows.step > 1)]  # an untrained model's loss would flatten all else
+    shown = rows.validation_loss[on_scale & (rows.step != 1)]  # an untrained model's loss would flatten all else
     if len(shown):
         margin = 0.05 * (shown.max() - shown.min()) or 0.01
         panels[0].set_ylim(shown.min() - margin, shown.max() + margin)
@@ -75,6 +75,23 @@ def plot_samples(workdir: str | Path) -> Figure | None:
         axes.imshow(strip)
         axes.set(xticks=[], yticks=[])
         axes.set_ylabel(arm, rotation=0, horizontalalignment="right", verticalalignment="center")
+    return figure
+
+
+def plot_speed(arms: pd.DataFrame) -> Figure | None:
+    """Plots each arm's likeness to the first arm's samples against the time of one, or returns None without those."""
+    rows = arms.dropna(subset=["sample_psnr", "sample_seconds"])
+    if rows.empty:
+        return None
+    figure, first = Figure(figsize=(7, 4), layout="constrained"), arms.iloc[0]
+    axes = figure.subplots()
+    for number, row in rows.iterrows():
+        axes.errorbar(
+            row.sample_seconds, row.sample_psnr, row.sample_psnr_std, fmt="o", color=f"C{number}", label=row.arm
+        )
+    axes.axvline(first.sample_seconds, color="C0", linestyle=":", label=f"{first.arm}, the reference")
+    axes.set(xscale="log", xlabel="seconds to denoise a sample", ylabel=f"PSNR against {first.arm}, in dB")
+    figure.legend(loc="outside right upper")
     return figure
 
 

@@ -48,7 +48,8 @@ _READ_BY = {
     "export": f"model.pretrained {_ENCODERS}",
     "plan": (
         f"{_SIZE} data.batch_size {_ARCHITECTURE} model.remat lora.rank {_KINDS} {_SELECTION} optimizer.accumulation "
-        "objective.kind optimizer.kind optimizer.options.* optimizer.ema optimizer.clip_* optimizer.state "
+        "objective.kind objective.options.* objective.targets "
+        "optimizer.kind optimizer.options.* optimizer.ema optimizer.clip_* optimizer.state "
         "checkpoint.every validation.sample_every mesh.* "
         "parallel.strategy parallel.placement cluster.* offload.*"
     ),
@@ -77,6 +78,7 @@ NO_SPARSE_LAYER = (
 # The keys that the packaged classes take as fields, with what to say if no class in use has that field.
 _FIELDS_OF_KINDS = {"window_share": "window", "swin_window": "swin", "match_reach": "matched"}
 _FIELDS_OF_KINDS |= dict.fromkeys(("deformable_window", "deformable_form", "freeze_offsets"), "deformable")
+_FIELDS_OF_OBJECTIVES = "distribution logit_* *_level weighting targets guidance"
 # What depends on another section of the config. The schedule and the classes speak for themselves, in `_unused`.
 _CONDITIONS = (
     _Condition("attention.backend", lambda c: not c.is_dense, "every layer attends densely"),
@@ -100,6 +102,17 @@ _CONDITIONS = (
     _Condition(
         "objective.logit_*", lambda c: c.objective.distribution == "logit_normal", "objective.distribution is uniform"
     ),
+    _Condition(
+        "objective.steps",
+        lambda c: c.objective.kind == "few_step" or is_users(c.objective.kind),
+        "only objective.kind=few_step, or a class of your own, trains a few-step model",
+    ),
+    _Condition("objective.intervals", lambda c: c.objective.few_steps, "the run trains no few-step model"),
+    _Condition(
+        "objective.negative_prompt",
+        lambda c: c.built_objective.teacher_passes > 1 and c.objective.guidance != 1,
+        "the objective has no guided teacher",
+    ),
     _Condition("data.videos", lambda c: not c.data.prompts, "the videos of data.prompts take its place"),
     _Condition("data.version", lambda c: False, "a run records it by itself"),
     _Condition("steps", lambda c: not c.epochs, "epochs sets it"),
@@ -120,7 +133,7 @@ _CONDITIONS = (
     ),
     _Condition(
         "validation.every",
-        lambda c: c.data.validation_share or not c.validation.every,
+        lambda c: c.data.validation_share or c.objective.few_steps or not c.validation.every,
         "data.validation_share is 0, so no clip is held out",
     ),
     _Condition(
@@ -128,7 +141,11 @@ _CONDITIONS = (
         lambda c: (c.data.validation_share and c.validation.every) or c.schedule.runs_batches,
         "data.validation_share or validation.every is 0",
     ),
-    _Condition("validation.prompts", lambda c: c.validation.sample_every, "validation.sample_every is 0"),
+    _Condition(
+        "validation.prompts",
+        lambda c: c.validation.sample_every or c.objective.few_steps,
+        "validation.sample_every is 0",
+    ),
     _Condition("sampler.steps", lambda c: not c.sampler.has_levels, "sampler.levels or sampler.schedule sets them"),
     _Condition(
         "flow.shift",
@@ -203,6 +220,8 @@ def _unused(key: str, config: RunConfig) -> str | None:
     if section == "attention" and name in _FIELDS_OF_KINDS:
         is_used = any(hasattr(kind, name) for kind in config.attention_kinds)
         return None if is_used else f"attention.kind has no {_FIELDS_OF_KINDS[name]} layer"
+    if section == "objective" and _matches(name, _FIELDS_OF_OBJECTIVES) and not hasattr(config.built_objective, name):
+        return "this objective.kind does not take it"
     if key == "predictor.rank" and not hasattr(config.selection_rule, name):
         return "this predictor has no rank"
     if _matches(key, "predictor.*learning_rate") and not config.selection_rule.has_weights:

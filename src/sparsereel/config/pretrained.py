@@ -20,7 +20,9 @@ from sparsereel.model.wan.checkpoint import WanCheckpoint
 from sparsereel.model.wan.experts import unnamed_expert
 from sparsereel.model.wan.lora_source import merged_loras
 from sparsereel.model.wan.pipeline import (
+    FEW_STEP_SCHEDULER,
     INDEX,
+    SCHEDULER,
     has_placeholder_shift,
     pipeline_boundary,
     read_settings,
@@ -83,7 +85,25 @@ def resolve_config(values: Mapping[str, Any], explicit: Collection[str] = ()) ->
         if "validation.sample_every" in explicit:
             raise no_effect("validation.sample_every", "a video takes both experts, and a run holds one")
         config = config.changed({"validation.sample_every": 0})
-    return _with_own_sampler(config, checkpoint.pipeline if checkpoint else None)
+    pipeline = checkpoint.pipeline if checkpoint else None
+    if read_settings(pipeline, SCHEDULER).get("_class_name") == FEW_STEP_SCHEDULER:
+        raise InputError(f"{model.pretrained} is a few-step run's export, for diffusers: sample the run itself")
+    config = _with_own_sampler(config, pipeline)
+    return _with_few_step_sampler(config, explicit) if config.objective.few_steps else config
+
+
+def _with_few_step_sampler(config: RunConfig, explicit: Collection[str]) -> RunConfig:
+    """Hands the config's guidance to the teacher, and gives the run a student's sampler but for `explicit` keys."""
+    objective, sampler = config.objective, config.sampler
+    changes: dict[str, Any] = {"sampler.guidance": 1.0, "sampler.solver": "euler"}
+    if objective.guidance == MODELS_OWN:  # It has not been resolved before, so the sampler is still the teacher's.
+        changes |= {"objective.guidance": sampler.guidance, "sampler.steps": objective.few_steps}
+    elif sampler.guidance != 1:
+        changes["sampler.steps"] = objective.few_steps
+    chosen = {key: value for key, value in changes.items() if key not in explicit or key == "objective.guidance"}
+    config = config.changed(chosen)
+    _ = config.sampler_in_effect
+    return config
 
 
 def _own_size(model: ModelConfig, data: DataConfig) -> dict[str, float]:

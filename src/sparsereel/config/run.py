@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import types
 import typing
 from collections.abc import Mapping
 from typing import Any
@@ -19,9 +20,13 @@ from sparsereel.config.conversion import convert, flatten
 from sparsereel.config.variants import Variant, variant_of
 from sparsereel.data import DataConfig
 from sparsereel.diffusion.config import MODELS_OWN, FlowConfig, ObjectiveConfig, SamplerConfig
+from sparsereel.diffusion.intervals import Intervals
 from sparsereel.errors import InputError, require_at_least, require_between
 from sparsereel.geometry.token_order import Grid, patch_grid
 from sparsereel.model import LoraConfig, ModelConfig
+from sparsereel.model.config import EXPERTS
+from sparsereel.objectives import OBJECTIVES
+from sparsereel.objectives.objective import Objective
 from sparsereel.offload import OffloadConfig
 from sparsereel.optimizers import OPTIMIZERS, Optimizer, OptimizerConfig, UpdateRule
 from sparsereel.parallel import ClusterConfig, MeshConfig, ParallelConfig
@@ -97,8 +102,8 @@ class RunConfig:
     logging: LoggingConfig = section(LoggingConfig, AT_ANY_TIME)
 
     def __post_init__(self) -> None:
-        require_at_least(1, "", self, "steps", "log_every")
-        require_at_least(0, "", self, "max_skipped_steps")
+        require_at_least(1, "", self, "log_every")
+        require_at_least(0, "", self, "steps", "max_skipped_steps")
         require_between(0, 2**32, "", self, "seed", "epochs", ends="[)")
         if self.given_frames not in self.model.given_frames:
             choices = " or ".join(self.model.given_frames)
@@ -253,7 +258,24 @@ class RunConfig:
             sampler = dataclasses.replace(sampler, low_noise_guidance=MODELS_OWN)
         elif (sampler.guidance, sampler.low_noise_guidance) == (self.variant.guidance, MODELS_OWN):
             sampler = dataclasses.replace(sampler, low_noise_guidance=self.variant.low_noise_guidance)
-        return sampler.in_effect(takes_image=bool(self.model.condition_channels))
+        sampler = sampler.in_effect(takes_image=bool(self.model.condition_channels))
+        return self._on_few_step_grid(sampler) if self.objective.few_steps else sampler
+
+    def _on_few_step_grid(self, sampler: SamplerConfig) -> SamplerConfig:
+        """Returns the sampler with a few-step model's own levels, and raises if it is not one that the model takes."""
+        grids = [self.intervals(expert) for expert in (EXPERTS if self.model.expert else [""])]
+        if sampler.guidance != 1 or sampler.low_noise_guidance != 1:
+            raise InputError(
+                "a few-step model has its guidance built in, so sampler.guidance must be 1. In training, "
+                "objective.guidance is the teacher's"
+            )
+        if sampler.levels or sampler.solver != "euler":
+            raise InputError("a few-step model takes Euler steps on its own levels, and no other solver or schedule")
+        if sampler.steps not in (counts := [len(grids) * count for count in grids[0].step_counts]):
+            listed = ", ".join(map(str, counts))
+            raise InputError(f"this few-step model's grid holds {listed} steps, and not sampler.steps={sampler.steps}")
+        levels = np.concatenate([grid.levels[: -1 : self.objective.intervals // sampler.steps] for grid in grids])
+        return dataclasses.replace(sampler, levels=tuple(levels.tolist()))
 
     @functools.cached_property
     def predicted_layers(self) -> list[int]:
@@ -305,20 +327,50 @@ class RunConfig:
     def is_dense(self) -> bool:
         return all(type(kind) is Dense for kind in self.attention_kinds)
 
+    @functools.cached_property
+    def built_objective(self) -> Objective:
+        """The objective, for this expert's noise levels. Only training needs it, and so the class of a user's own."""
+        section, is_low = self.objective, self.model.expert == "low"
+        own = self.sampler.guidance if section.guidance == MODELS_OWN else section.guidance
+        guidance = self.variant.low_noise_guidance if is_low and own == self.variant.guidance else own
+        changes = {"min_level": self.level_range[0], "max_level": self.level_range[1], "guidance": guidance}
+        grid = {"grid": self.intervals(self.model.expert)} if section.few_steps else {}
+        keys = types.SimpleNamespace(**vars(section) | changes | grid)
+        return extensions.build("objective.kind", [section.kind], Objective, OBJECTIVES, keys)[0]  # type: ignore[type-abstract]
+
+    def intervals(self, expert: str) -> Intervals:
+        """Returns the grid of a few-step run. Two experts each take half of its intervals and of its steps."""
+        objective, experts = self.objective, 2 if self.model.expert else 1
+        if objective.few_steps % experts:
+            raise InputError(f"two experts share objective.steps evenly, so it cannot be {objective.few_steps}")
+        level_range = dataclasses.replace(self.model, expert=expert).level_range
+        return Intervals(objective.intervals // experts, objective.few_steps // experts, self.flow.shift, level_range)
+
     @property
-    def distils(self) -> bool:
-        """Whether the model learns from its own starting weights under dense attention, its teacher."""
-        return self.objective.kind == "distill"
+    def has_teacher(self) -> bool:
+        """Whether the model learns from its own starting weights under dense attention."""
+        return bool(self.built_objective.teacher_passes)
+
+    @property
+    def for_critic(self) -> "RunConfig":
+        """The config under which a second LoRA trains on the frozen weights, by plain AdamW on one micro-batch."""
+        optimizer = OptimizerConfig(learning_rate=self.built_objective.critic_learning_rate, warmup_steps=0)
+        data = dataclasses.replace(self.data, batch_size=self.micro_batch_size)
+        return dataclasses.replace(self.for_teacher, lora=self.lora, optimizer=optimizer, data=data)
 
     @property
     def for_teacher(self) -> "RunConfig":
         """The config under which the frozen weights run by themselves, with dense attention."""
-        return dataclasses.replace(self, attention=AttentionConfig(kind="dense"), lora=LoraConfig())
+        changes: dict[str, Any] = {"attention": AttentionConfig(kind="dense"), "lora": LoraConfig()}
+        if self.objective.few_steps:  # The `sampler` section is the student's.
+            guided = {"guidance": self.objective.guidance, "negative_prompt": self.objective.negative_prompt}
+            changes["sampler"] = SamplerConfig(steps=self.variant.steps, solver="unipc", **guided)  # type: ignore[arg-type]
+        return dataclasses.replace(self, objective=ObjectiveConfig(), **changes)
 
     @property
     def has_frozen_weights(self) -> bool:
         """Whether the run holds its starting weights: beneath a LoRA, or else as a copy for the teacher."""
-        return bool(self.lora.rank) or self.distils
+        return bool(self.lora.rank) or self.has_teacher
 
     @property
     def starting_precision(self) -> str:

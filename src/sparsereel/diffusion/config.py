@@ -41,6 +41,12 @@ class ObjectiveConfig:
     min_level: float = 0.0
     max_level: float = 1.0
     weighting: str = "uniform"  # This weights each sample's squared error by its noise level.
+    # Above 0, the run is sampled in so many unguided steps. Under `few_step`, 0 stands for 4.
+    steps: int = 0
+    intervals: int = 32  # of the grid that those steps cross
+    targets: int = 1  # So many intervals are learned from each pass.
+    guidance: float = MODELS_OWN  # of a teacher. -1 takes the guidance with which the starting model is sampled.
+    negative_prompt: str = ""
 
     def __post_init__(self) -> None:
         require_one_of(("logit_normal", "uniform"), "objective", self, "distribution")
@@ -48,8 +54,19 @@ class ObjectiveConfig:
         require_between(-10, 10, "objective", self, "logit_mean")
         require_between(0, 10, "objective", self, "logit_std", ends="(]")
         require_between(0, 1, "objective", self, "min_level", "max_level")
+        require_at_least(0, "objective", self, "steps")
+        require_at_least(1, "objective", self, "intervals", "targets")
+        if self.guidance != MODELS_OWN:
+            require_between(0, float("inf"), "objective", self, "guidance", ends="[)")
+        if self.few_steps and self.intervals % self.few_steps:
+            raise InputError(f"objective.steps={self.few_steps} must divide objective.intervals={self.intervals}")
         if self.min_level >= self.max_level:
             raise InputError(f"objective.min_level must be below objective.max_level={self.max_level}")
+
+    @property
+    def few_steps(self) -> int:
+        """The number of steps that a few-step run is trained for, or 0 for any other run."""
+        return {"few_step": self.steps or 4, "flow": 0, "distill": 0}.get(self.kind, self.steps)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

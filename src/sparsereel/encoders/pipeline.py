@@ -40,7 +40,7 @@ def write_pipeline(folder: Path, encoders: PipelineEncoders, scheduler: dict[str
     version = {"_diffusers_version": _DIFFUSERS_VERSION}
     write_json(folder / "scheduler" / "scheduler_config.json", version | scheduler)
     components = {
-        "scheduler": ["diffusers", scheduler["_class_name"]],
+        "scheduler": [scheduler.get("_library", "diffusers"), scheduler["_class_name"]],
         "text_encoder": ["transformers", text_encoder.class_name],
         "tokenizer": ["transformers", "T5TokenizerFast"],
         "vae": ["diffusers", "AutoencoderKLWan"],

@@ -44,6 +44,7 @@ class Parameters(NamedTuple):
     pattern: Pattern = NO_PATTERN
     plan: ParallelPlan | None = None
     step: int = 0  # of training, or 0 for weights that come from no run
+    interval_heads: Tree = None  # of a few-step model, for sampling it in another number of steps
 
     def all_dense(self) -> "Parameters":
         return self._replace(pattern=self.pattern.all_dense())
@@ -101,6 +102,11 @@ class Network:
         """The network that runs this one's frozen weights by themselves, with dense attention."""
         return Network(self.config.for_teacher, self.mesh, training=False)
 
+    @functools.cached_property
+    def critic(self) -> "Network":
+        """The network that trains a second LoRA on those weights."""
+        return Network(self.config.for_critic, self.mesh)
+
     def predict(self, parameters: Parameters, inputs: ModelInputs) -> tuple[Float[Array, "B N P"], Reports]:
         """Runs the model forward alone."""
         forward, reports = self.forward(parameters, inputs, programs.block)
@@ -114,15 +120,17 @@ class Network:
         offset: Array | None = None,
         profile: bool = False,
         is_frozen: bool = False,
+        features: bool = False,
     ) -> tuple[Float[Array, "B N P"], Backward, Reports]:
         """Runs the model forward, and returns its prediction, its backward pass and its reports, like `jax.vjp`.
 
         With an `offset` in [0, 1), which picks a sample of the queries, the reports hold the predictors' gradients.
         With `profile` they also hold a profile of each DSV layer. A frozen model keeps nothing for a backward pass.
+        With `features`, each token's prediction is followed by the output layer's features.
         """
         run_block = programs.block if is_frozen else programs.block_forward
         forward, reports = self.forward(parameters, inputs, run_block, offset, profile)
-        return self.finish(forward), Backward(self, forward), reports
+        return self.finish(forward, features), Backward(self, forward), reports
 
     def forward(
         self,
@@ -165,11 +173,13 @@ class Network:
             _logger.info("more key tiles were wanted than an exchange had room for: redoing the pass with more")
             parameters = parameters._replace(plan=plan)
 
-    def finish(self, forward: ForwardPass) -> Float[Array, "B N P"]:
+    def finish(self, forward: ForwardPass, features: bool = False) -> Float[Array, "B N P"]:
         """Returns the prediction, by running the output layer on what `forward` gave."""
         weights = to_device(forward.weights.head) if self.config.offload.active else forward.weights.head
         (x, _), index = forward.kept[-1], forward.positions.timestep_index
-        prediction = programs.head(self.model, weights, x, forward.embeddings, index, forward.layout.placement)
+        prediction = programs.head(
+            self.model, weights, x, forward.embeddings, index, forward.layout.placement, features
+        )
         return forward.layout.leaving(prediction)
 
     def predicted_tokens(self, inputs: ModelInputs) -> Int[np.ndarray, " M"] | None:

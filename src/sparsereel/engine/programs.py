@@ -202,14 +202,20 @@ def block_profile(spec: LayerSpec, sparsity: SparsityConfig, inputs: BlockInputs
         return inspect_block(spec, profile, inputs, routing, routing.offset, results=SHARED)
 
 
-@_program
+@functools.partial(jax.jit, static_argnums=(0, 6))
 def head(
-    model: ShardedModel, weights: Tree, x: Tokens, embeddings: Embeddings, index: TimestepIndex, placement: Placement
+    model: ShardedModel,
+    weights: Tree,
+    x: Tokens,
+    embeddings: Embeddings,
+    index: TimestepIndex,
+    placement: Placement,
+    features: bool,
 ) -> Float[Array, "B N P"]:
     """Returns the prediction in float32, in the model's order and without the padding."""
 
     def run(shard: Shard, _: None, weights: Tree, x: Array, embeddings: Embeddings, index: TimestepIndex) -> Array:
-        return shard.whole(bind(OutputLayer, model.config, weights)(x, embeddings, index).astype(jnp.float32))
+        return shard.whole(bind(OutputLayer, model.config, weights)(x, embeddings, index, features).astype(jnp.float32))
 
     specs = BY_SAMPLE_AND_TOKEN, BY_SAMPLE, BY_SAMPLE_AND_TOKEN
     return model.mesh.mapped(run, placement, None, specs, BY_SAMPLE)(weights, x, embeddings, index)
@@ -220,7 +226,8 @@ def head_backward(
     model: ShardedModel, inputs: BlockInputs, placement: Placement, d_prediction: Float[Array, "B N P"]
 ) -> tuple[Tree, Tokens, Embeddings]:
     def run(weights: Tree, x: Array, embeddings: Embeddings) -> Array:
-        return head(model, weights, x, embeddings, inputs.positions.timestep_index, placement)
+        features = d_prediction.shape[-1] > model.config.patch_values
+        return head(model, weights, x, embeddings, inputs.positions.timestep_index, placement, features)
 
     _, pullback = jax.vjp(run, inputs.weights, inputs.x, inputs.embeddings)
     d_weights, d_x, d_embeddings = pullback(d_prediction)

@@ -1,8 +1,9 @@
 """Defines the one pytree that holds a run's progress. Data and noise follow from the seed and the step."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,10 @@ from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.optimizer import WeightsAndMoments, start_predictor, start_weights
 from sparsereel.engine.precision import cast_matrices, quantise_matrices
 from sparsereel.model import lora
+from sparsereel.model.blocks import in_patches
 from sparsereel.model.parts import Parts, Tree, draw_weights
 from sparsereel.offload import host
+from sparsereel.parallel.mesh import BY_SAMPLE, DeviceMesh
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.sparsity.measured import Measured
 from sparsereel.sparsity.pattern import Pattern
@@ -31,6 +34,15 @@ class Base:
     digest: str = dataclasses.field(default="", metadata={"static": True})
 
 
+class Owned(NamedTuple):
+    """Holds what belongs to the objective. Each part is None unless the objective asks for it."""
+
+    weights: WeightsAndMoments | None = None
+    carried: Tree = None  # with a row for each sample of the batch
+    critic: Parts[WeightsAndMoments] | None = None
+    negative_text: Tree = None  # with which a teacher is guided
+
+
 class TrainState(NamedTuple):
     """Holds all that a checkpoint saves, and that a step changes."""
 
@@ -45,6 +57,7 @@ class TrainState(NamedTuple):
     working: Parts[Tree] | None = None  # under offload.mode=optimizer, the weights that the devices compute with
     base: Base | None = None
     bucket_plans: dict[str, ParallelPlan] | None = None  # for videos of other sizes than the config's
+    owned: Owned = Owned()
 
     def parameters(self, pattern: Pattern, *, averaged: bool = False) -> Parameters:
         """Returns what a forward pass needs. With `averaged`, the weights are their moving average, if one is kept."""
@@ -53,8 +66,8 @@ class TrainState(NamedTuple):
             weights = [part.average for part in self.model.flat()]
         if self.base:  # a teacher's copy is hidden by the trained weights, which have all the same names
             weights = list(map(lora.joined, self.base.weights.flat(), weights))
-        predictors = [predictor.weights for predictor in self.predictors]
-        return Parameters(Parts.of(weights), predictors, pattern, self.plan, self.step)
+        predictors, own = [predictor.weights for predictor in self.predictors], self.owned.weights
+        return Parameters(Parts.of(weights), predictors, pattern, self.plan, self.step, own and own.weights)
 
 
 def initial_state(
@@ -80,7 +93,7 @@ def initial_state(
         if config.lora.rank:
             part, rest = lora.split_frozen(part)
             frozen.append(_freeze(network, number, rest, is_saved=not digest))
-        elif config.distils:  # a copy, since each step overwrites the trained weights
+        elif config.has_teacher:  # a copy, since each step overwrites the trained weights
             copy = jax.tree.map(jnp.copy, host.to_device(lora.split_frozen(part)[1]))
             frozen.append(_freeze(network, number, copy, is_saved=not digest))
         parts.append(_start_part(network, part))
@@ -89,8 +102,37 @@ def initial_state(
     if config.offload.active:
         predictors = jax.device_put(predictors, mesh.sharding())  # as after a step, or the next would compile again
     base = Base(Parts.of(frozen), digest) if frozen else None
-    state = TrainState(0, Parts.of(parts), predictors, config.schedule.start(inherited), base=base)
+    state = TrainState(
+        0, Parts.of(parts), predictors, config.schedule.start(inherited), base=base, owned=_new_owned(network)
+    )
     return with_working_copy(config, state)
+
+
+def _new_owned(network: Network) -> Owned:
+    config, mesh = network.config, network.mesh
+    owned = start_owned(config)
+    if config.built_objective.critic_learning_rate:
+        parts = draw_weights(config.model, jax.random.key(config.seed + 1), config.for_critic.layers, config.lora)
+        critic = Parts.of([_start_part(network.critic, lora.split_frozen(part)[0]) for part in parts])
+        return jax.device_put(owned, _owned_shardings(mesh))._replace(critic=critic)
+    return jax.device_put(owned, _owned_shardings(mesh))
+
+
+def start_owned(config: RunConfig) -> Owned:
+    """Returns all that the objective starts with, but for any critic."""
+    objective, model, samples = config.built_objective, config.model.computation, config.data.batch_size
+    weights = objective.init(jax.random.fold_in(jax.random.key(config.seed), 1), model)
+    own = None if weights is None else WeightsAndMoments(weights, objective.optimizer(model).init(weights), None)
+    if not (objective.carries or objective.teacher_passes > 1):
+        return Owned(own)
+    conditions = jax.tree.map(jnp.zeros_like, config.condition_shapes(samples))
+    tokens = jnp.zeros((samples, math.prod(config.grid), model.patch_values))
+    negative = conditions.per_sample["text"][0] if objective.teacher_passes > 1 else None
+    return Owned(own, objective.start(tokens, in_patches(conditions, model.patch)), negative_text=negative)
+
+
+def _owned_shardings(mesh: DeviceMesh) -> Any:
+    return Owned(mesh.sharding(), mesh.sharding(BY_SAMPLE), mesh.sharding(), mesh.sharding())  # type: ignore[arg-type]
 
 
 def frozen_weights(network: Network, parts: Iterable[Tree]) -> Parts[Tree]:
@@ -111,7 +153,7 @@ def freeze_blocks(network: Network, weights: Parts[Tree]) -> None:
 def abstract_state(network: Network, *, with_moments: bool = True) -> TrainState:
     """Returns the shapes and shardings of a state's arrays, beside its small NumPy ones. It allocates nothing.
 
-    Without moments it has the weights alone, with no teacher, and does not need the optimizer's class.
+    Without moments it has the weights alone, and needs neither the optimizer's class nor the objective's.
     """
     config, mesh = network.config, network.mesh
 
@@ -119,7 +161,7 @@ def abstract_state(network: Network, *, with_moments: bool = True) -> TrainState
         key, frozen = jax.random.key(0), []
         parts = list(draw_weights(config.model, key, config.layers, config.lora))
         predictors = new_predictors(config, key)
-        if config.lora.rank or (config.distils and with_moments):
+        if config.lora.rank or (with_moments and config.has_teacher):
             trained, rest = map(list, zip(*map(lora.split_frozen, parts), strict=True))
             frozen = [working_copy(config, number, part) for number, part in enumerate(rest)]
             parts = trained if config.lora.rank else parts
@@ -136,7 +178,14 @@ def abstract_state(network: Network, *, with_moments: bool = True) -> TrainState
     parts, frozen, predictors = jax.eval_shape(start)
     predictors = jax.tree.map(lambda x: x.update(sharding=mesh.sharding()), predictors)
     base = Base(place(frozen, config.offload.streams)) if frozen else None
-    return TrainState(0, place(parts, config.offload.active), predictors, config.schedule.start(), base=base)
+    state = TrainState(0, place(parts, config.offload.active), predictors, config.schedule.start(), base=base)
+    if not with_moments:
+        return state
+    owned = jax.eval_shape(lambda: start_owned(config))
+    shardings = jax.tree.broadcast(_owned_shardings(mesh), owned)
+    owned = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), owned, shardings)
+    has_critic = config.built_objective.critic_learning_rate
+    return state._replace(owned=owned._replace(critic=abstract_state(network.critic).model if has_critic else None))
 
 
 def with_working_copy(config: RunConfig, state: TrainState) -> TrainState:

@@ -215,11 +215,17 @@ class OutputLayer(nnx.Module):
 
     @jax.named_scope("output_layer")
     def __call__(
-        self, x: Float[Array, "B N W"], embeddings: Embeddings, timestep_index: TimestepIndex = None
+        self,
+        x: Float[Array, "B N W"],
+        embeddings: Embeddings,
+        timestep_index: TimestepIndex = None,
+        features: bool = False,
     ) -> Float[Array, "B N P"]:
+        """With `features`, each token's prediction is followed by what it was projected from."""
         tables = jnp.unstack(embeddings.time[:, :, None] + self.modulation[...], axis=2)
         shift, scale = (_for_each_token(table, timestep_index) for table in tables)
-        return self.out(norms.layer_norm(x, shift, 1 + scale, self.eps))
+        x = norms.layer_norm(x, shift, 1 + scale, self.eps)
+        return jnp.concatenate([self.out(x), x], axis=-1) if features else self.out(x)
 
 
 def _exact_gelu(x: Array) -> Array:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,6 +23,7 @@ from sparsereel.planning.timing import StepTime, estimate_step, forward_seconds
 _USABLE_MEMORY = 0.9  # the rest goes to the driver, to the collectives' buffers and to fragmentation
 _POOL_SLACK = 1.04  # for the gaps between arrays
 _PINNING_OVERHEAD = 1.03  # the driver's own, on each pinned byte
+_FEATURE_COPIES = 3  # in float32, for an objective that reads them: the features, their gradient, and one reordered
 _NEARLY_DENSE = 0.999
 _PROCESS_BYTES = 6.5e9  # Python, CUDA's libraries, the compiler and the batches
 
@@ -133,13 +135,30 @@ def _decoder_bytes(config: RunConfig) -> float:
 
 def device_memory(config: RunConfig, attention: Sequence[Cost]) -> Memory:
     """Estimates one device's memory in a training step, given the cost of each layer's attention."""
-    return training_memory(_storage(config), _workload(config), attention)
+    storage, work = _storage(config), _workload(config)
+    memory, objective = training_memory(storage, work, attention), config.built_objective
+    features = _FEATURE_COPIES * 4 * work.samples * work.tokens * config.model.width * objective.reads_features
+    return memory._replace(state=memory.state + _owned_bytes(config, storage), working=memory.working + features)
+
+
+def _owned_bytes(config: RunConfig, storage: Storage) -> float:
+    """Returns one device's bytes of what the objective owns: its weights with two moments, its carry and its critic."""
+    objective, model = config.built_objective, config.model
+    own = jax.eval_shape(lambda: objective.init(jax.random.key(0), model.computation))
+    values: float = 3 * sum(x.size for x in jax.tree.leaves(own))
+    if objective.carries:
+        conditions = sum(x.size for x in jax.tree.leaves(config.condition_shapes(1)))
+        values += (
+            2 * config.data.batch_size / config.mesh.data * (math.prod(config.grid) * model.patch_values + conditions)
+        )
+    return 4 * (values + 3 * storage.weights * bool(objective.critic_learning_rate and not config.offload.active))
 
 
 def step_time(config: RunConfig, attention: Sequence[Cost]) -> StepTime:
     """Estimates a training step's time and its transfers, given the cost of each layer's attention."""
-    teacher = attention_at(config.for_teacher, 1) if config.distils else []
-    return estimate_step(_storage(config), _workload(config), attention, config.cluster, teacher)
+    passes = config.built_objective.teacher_passes
+    teacher = attention_at(config.for_teacher, 1) if passes else []
+    return estimate_step(_storage(config), _workload(config), attention, config.cluster, teacher, passes)
 
 
 def sampling_step(config: RunConfig, attention: Sequence[Cost], branches: int) -> tuple[float, float]:
@@ -194,7 +213,7 @@ def _storage(config: RunConfig, *, training: bool = True) -> Storage:
         updates_early=config.optimizer.updates_early,
         local_weights=tuple(count_parts(config.model, layer).local for layer in config.layers),
         lora_rank=config.lora.rank,
-        has_teacher=training and config.distils,
+        has_teacher=training and config.has_teacher,
     )
 
 

@@ -38,7 +38,12 @@ def training_flops(model: ModelConfig, tokens: int, density: float, *, frozen: b
 
 
 def estimate_step(
-    storage: Storage, work: Workload, attention: Sequence[Cost], cluster: ClusterConfig, teacher: Sequence[Cost] = ()
+    storage: Storage,
+    work: Workload,
+    attention: Sequence[Cost],
+    cluster: ClusterConfig,
+    teacher: Sequence[Cost] = (),
+    passes: int = 1,
 ) -> StepTime:
     """Estimates a training step's time and transfers.
 
@@ -53,7 +58,7 @@ def estimate_step(
     repeated_attention = statistics.mean(not policy.keeps_attention for policy in storage.remat)
     backward = (gradient_products + repeated) * products + (3 + repeated_attention) * attending
     backward += _adapters_seconds(model, work, cluster) if storage.lora_rank else 0
-    teaching = products + _attending_seconds(teacher) if teacher else 0
+    teaching = passes * (products + _attending_seconds(teacher)) if teacher else 0
     if not offload.active:
         return StepTime(storage.micro_batches * (teaching + forward + backward), 0, 0)
 
@@ -66,7 +71,7 @@ def estimate_step(
         updates = storage.updates_in_passing and count == storage.micro_batches
         up, down = (state, state) if updates else (streamed, gradients)
         up += frozen + inputs + gradients * (count > 1)
-        loops += [StepTime(teaching, storage.frozen * offload.streams, 0)] if teacher else []
+        loops += [StepTime(teaching, passes * storage.frozen * offload.streams, 0)] if teacher else []
         loops += [StepTime(forward, streamed + frozen, inputs), StepTime(backward, up, down)]
     if offload.updates_on_cpu:
         loops.append(StepTime(storage.weights / _CPU_WEIGHTS_PER_SECOND, weights - streamed, 0))

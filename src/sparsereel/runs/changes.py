@@ -62,6 +62,8 @@ def check_can_sample(run: Workdir, wanted: RunConfig) -> None:
     """Raises unless the run has a checkpoint, and its weights can be sampled with the `wanted` config."""
     _check_changes(run, wanted, ON_SAMPLING, "sample", "These keys are fixed by training.")
     trained = run.read_config()
+    if trained.objective.few_steps and wanted.flow.shift != trained.flow.shift:
+        raise InputError(f"{run.path} is a few-step model, whose noise levels are fixed, and so is its flow.shift")
     refusal = f"{run.path} was trained with {trained.attention.kind} attention, so"
     if wanted.predicted_layers not in ([], trained.predicted_layers):
         raise InputError(f"{refusal} it has no predictors for attention.kind={wanted.attention.kind}")

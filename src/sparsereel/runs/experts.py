@@ -81,6 +81,8 @@ def trained_runs(folder: Workdir) -> dict[str, Workdir]:
 
 def untrained(config: RunConfig, expert: str) -> RunConfig:
     """Returns the config of the expert that a run did not train: as it was pretrained, with dense attention."""
+    if config.objective.few_steps:
+        raise InputError(f"the {expert}-noise expert has not been distilled to few steps: train with model.expert=both")
     if not config.model.pretrained:
         raise InputError(f"this run has no {expert}-noise expert, and no model.pretrained to take one from")
     changes = {"model.expert": expert, "objective.min_level": 0, "objective.max_level": 1, "sampler.attention": "auto"}

@@ -37,6 +37,7 @@ class TrainedWeights(NamedTuple):
     measured: Measured
     step: int = 0  # 0 for weights that come from no run
     plan: ParallelPlan | None = None  # training's, for its own size and pattern
+    interval_heads: Tree = None  # of a few-step model, unless only this step's LoRA was kept
 
     def parameters(self, network: Network, *, as_trained: bool = False) -> Parameters:
         """Returns the parameters under `sampler.attention`, whose "auto" is as the run ends, or else `as_trained`."""
@@ -44,7 +45,7 @@ class TrainedWeights(NamedTuple):
         moment = self.step or schedule.steps, self.measured, network.dispatcher
         is_as_trained = as_trained and attention == "auto"
         pattern = schedule.as_trained(*moment) if is_as_trained else schedule.as_sampled(*moment, attention)
-        return Parameters(self.weights, self.predictors, pattern, self.plan, self.step)
+        return Parameters(self.weights, self.predictors, pattern, self.plan, self.step, self.interval_heads)
 
 
 def starting_state(
@@ -84,11 +85,18 @@ def read_trained(
     for name in changed_sources(run, source_digests(wanted)):
         _logger.warning("the source file of %s has changed since %s was trained with it", name, run.path)
     if loras or (step is not None and run.has_only_lora_of(step)):
-        return _read_with_loras(run, network, step, loras)
+        return _with_interval_heads(run, network, _read_with_loras(run, network, step, loras))
     state = with_working_copy(wanted, _read_weights(run, network, step))
     weights, predictors, *_ = state.parameters(NO_PATTERN)
     plan = state.plan if (wanted.grid, wanted.sparsity) == (trained.grid, trained.sparsity) else None
-    return TrainedWeights(weights, predictors, state.measured, state.step, plan)
+    return _with_interval_heads(run, network, TrainedWeights(weights, predictors, state.measured, state.step, plan))
+
+
+def _with_interval_heads(run: Workdir, network: Network, trained: TrainedWeights) -> TrainedWeights:
+    if not network.config.objective.few_steps or trained.step not in saved_steps(run.checkpoints):
+        return trained
+    heads = Checkpoint(run.checkpoints, trained.step).read(["owned", "weights", "weights"])
+    return trained._replace(interval_heads=network.mesh.replicate(heads) or None)
 
 
 def read_parameters(run: Workdir, network: Network, step: int | None = None) -> Parameters:

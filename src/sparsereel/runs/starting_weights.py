@@ -62,7 +62,8 @@ def starting_weights(config: RunConfig, *, complete: bool = False) -> StartingWe
         _logger.info("starting from %s", config.model.pretrained)
         checkpoint = open_pretrained(config)
         parts = checkpoint.read_parts(precision)
-        return StartingWeights(parts, checkpoint.digest, checkpoint.digest() if config.has_frozen_weights else "")
+        is_kept = not complete and config.has_frozen_weights
+        return StartingWeights(parts, checkpoint.digest, checkpoint.digest() if is_kept else "")
     return StartingWeights(None, lambda: "")
 
 
@@ -132,6 +133,8 @@ def inherited_parts(parts: Iterator[Tree], own: RunConfig, new: RunConfig, compl
         found, wanted = getattr(own.model, name), getattr(new.model, name)
         if found != wanted:
             raise InputError(f"model.init_from: {source} has model.{name}={found}, not {wanted}")
+    if own.objective.few_steps and not new.objective.few_steps:
+        raise InputError(f"model.init_from: {source} is a few-step model, so sample the run itself")
     if own.model.expert not in ("", new.model.expert):
         raise InputError(
             f"model.init_from: {source} is a {own.model.expert}-noise expert, and serves only those noise levels. "

@@ -121,6 +121,11 @@ class Workdir:
             raise InputError(f"{self.path} has the steps {sorted({*saved, *kept})}, not {step}")
         return step in kept and step not in saved
 
+    @property
+    def sample_time_file(self) -> Path:
+        """The file that says how long the last validation videos took to denoise."""
+        return self.path / "sample_seconds.json"
+
     def sample_file(self, step: int, index: int) -> Path:
         """Returns the path of one of a step's validation videos."""
         return self.samples / f"step_{step:07}_{index}.mp4"
@@ -137,14 +142,15 @@ class Workdir:
     def has_finished(self, config: RunConfig) -> bool:
         """Returns whether the run has logged its last step, and has any checkpoint and videos of it."""
         step = self.logged_steps()
-        if step < (1 if config.epochs else config.steps):
+        has_logged = step or (self.metrics_file.is_file() and any(read_rows(self.metrics_file)))
+        if not has_logged or step < (1 if config.epochs else config.steps):
             return False
         own = self.read_config()
         if config.epochs and (own.epochs < config.epochs or step < own.steps):
             return False
         videos = len(self.sample_files(step))
         has_videos = not own.validation.sample_every or videos >= (len(own.validation.prompts) or 1)
-        return has_videos and (not own.checkpoint.every or step in saved_steps(self.checkpoints))
+        return has_videos and (not (own.checkpoint.every and step) or step in saved_steps(self.checkpoints))
 
 
 def read_stored_config(file: Path) -> dict[str, Any]:

@@ -23,6 +23,8 @@ from sparsereel.engine.replanning import replan
 from sparsereel.errors import DivergedError, InputError
 from sparsereel.geometry.token_order import from_tokens
 from sparsereel.model.blocks import ModelInputs, in_patches
+from sparsereel.objectives.few_step import projection_for_step
+from sparsereel.offload.host import to_device
 from sparsereel.progress_bars import progress_bar
 
 _logger = logging.getLogger(__name__)
@@ -101,11 +103,26 @@ def velocity_of(network: Network, parameters: Parameters) -> Velocity:
         nonlocal parameters
         if network.config.mesh.data == 1 and np.ndim(timesteps) == 1 and len(np.unique(timesteps)) == 1:
             timesteps = timesteps[:1]  # the samples then share their gates, which go into the matrices
-        prediction, reports = network.predict(parameters, network.fill_mesh(ModelInputs(tokens, timesteps, conditions)))
+        own = _for_step(network.config, parameters, timesteps)
+        prediction, reports = network.predict(own, network.fill_mesh(ModelInputs(tokens, timesteps, conditions)))
         parameters = parameters._replace(plan=reports.plan)
         return network.mesh.replicate(prediction)[: len(tokens)]
 
     return velocity
+
+
+def _for_step(config: RunConfig, parameters: Parameters, timesteps: Any) -> Parameters:
+    """Returns the parameters with a few-step model's heads folded in, if it takes other steps than its own."""
+    own, steps = config.objective.few_steps, config.sampler.steps
+    if own in (0, steps):
+        return parameters
+    if parameters.interval_heads is None:
+        raise InputError(
+            f"other numbers of steps than {own} need the checkpoint of step {parameters.step}, which is gone"
+        )
+    grid, head = config.intervals(config.model.expert), to_device(parameters.weights.head)
+    out = projection_for_step(head["out"], parameters.interval_heads, grid, steps * grid.steps // own, timesteps[0])
+    return parameters._replace(weights=parameters.weights._replace(head=head | {"out": out}))
 
 
 def planned_for_sampling(

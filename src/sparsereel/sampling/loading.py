@@ -33,6 +33,8 @@ def for_pretrained(config: RunConfig, *, for_profile: bool = False) -> RunConfig
     """
     if not config.starts_trained:
         raise InputError("with no work directory, sampling needs --config.model.pretrained or --config.model.init_from")
+    if config.objective.few_steps:
+        raise InputError("this config's sampler is for a few-step student: give the --workdir of a run that it trained")
     if any(config.local_parts) and not config.model.init_from:
         raise InputError(
             f"a pretrained model has no offsets or convolutions for attention.kind={config.attention.kind}"

@@ -105,6 +105,7 @@ class SampledModel:
         """Returns the network of each expert, by its name, for a config that may differ in size and sampler."""
         config = dataclasses.replace(config, seed=self._config.seed)
         if config not in self._networks:
+            _ = config.sampler_in_effect  # which refuses a sampler that a few-step model does not take
             self._networks[config] = {
                 expert: Network(own if run or not expert else for_pretrained(own), training=False)
                 for expert, (run, own) in sampling_sources(self._run, config).items()

@@ -81,8 +81,17 @@ def best_pattern(trials: Trials, density: float | None, tolerance: float | None)
     """Returns the pattern with the least error at this mean density, or the least density within this tolerance."""
     errors, gains = fit_gains(trials.sums)
     ladder, heads = _budgets(trials.tiles) / trials.tiles, np.arange(errors.shape[-1])
-    steps = np.searchsorted(ladder, frontier(errors.min(axis=0), ladder))
     if density is not None:  # It is rounded up to whole tiles, as `sparse_attention` rounds it.
+        # Errors fall about as a power of the budget. Budgets between those tried let the heads use all the density.
+        tried, ladder = (
+            np.log(ladder),
+            np.unique(budget_for(np.geomspace(ladder[0], 1, 64), trials.tiles)) / trials.tiles,
+        )
+        between = functools.partial(np.apply_along_axis, functools.partial(np.interp, np.log(ladder), tried), 1)
+        floor = 1e-4 * errors.max(axis=(0, 1)) + np.finfo(float).tiny
+        errors, gains = np.exp(between(np.log(np.maximum(errors, 0) + floor))), between(gains)
+    steps = np.searchsorted(ladder, frontier(errors.min(axis=0), ladder))
+    if density is not None:
         fits = ladder[steps].mean(axis=1) <= (1 + 1e-6) * budget_for(density, trials.tiles) / trials.tiles
         step = steps[max(fits.sum() - 1, 0)]
     else:

@@ -78,6 +78,8 @@ class Schedule:
 
     def has_switched(self, step: int, measured: Measured) -> bool:
         """Returns whether the switch has come by this step. The warm-up's last step has learned all that it needs."""
+        if not self.steps:  # Nothing trains, so only a density or a predictor file can say how much to read.
+            return bool(self.layers and (self.config.density or measured.switch_step or measured.is_calibrated))
         is_set = self.config.switch_step or self.warmup_steps
         first = max(self.config.switch_step, self.warmup_steps + 1) if is_set else measured.switch_step
         return bool(self.layers) and 0 < first <= step + self.ends_warm_up(step)

@@ -6,18 +6,20 @@ from sparsereel.data.batches import Batch
 from sparsereel.diffusion.config import ObjectiveConfig
 from sparsereel.diffusion.flow import Noise
 from sparsereel.model.blocks import ModelInputs
+from sparsereel.objectives import FewStep, FlowMatching
+from sparsereel.objectives.objective import Objective, Review, TrainedModel
 from sparsereel.optimizers import AdamW, Optimizer, OptimizerConfig
 from sparsereel.runs.exports.exporting import export
 from sparsereel.runs.writers import MetricWriter, SampleVideo
 from sparsereel.sampling.sampler import Sampler, sample
 from sparsereel.training.loop import train
-from sparsereel.training.objectives import FlowMatching, Objective, TrainedModel
 
 __all__ = [
     "AdamW",
     "Batch",
     "CheckpointConfig",
     "Conditions",
+    "FewStep",
     "FlowMatching",
     "LoggingConfig",
     "MetricWriter",
@@ -27,6 +29,7 @@ __all__ = [
     "ObjectiveConfig",
     "Optimizer",
     "OptimizerConfig",
+    "Review",
     "RunConfig",
     "SampleVideo",
     "Sampler",

@@ -22,6 +22,11 @@ class BucketNetworks:
         self.base = Network(with_remat_here(config))
         self._by_size = {Size.of(config.data): self.base}
         sizes = {*dataset.buckets, *map(dataset.size_of, dataset.held_out_clips)}
+        if config.built_objective.carries and (others := dataset.buckets.keys() - self._by_size.keys()):
+            raise InputError(
+                f"this objective carries videos from step to step, so all must be {Size.of(config.data)}, and some are "
+                f"{min(others)}. Set data.aspect_ratios and data.frame_buckets to (), and leave out any stills"
+            )
         for size in sorted(sizes - self._by_size.keys()):
             try:
                 self._by_size[size] = Network(with_remat_here(config.changed(size.settings)))

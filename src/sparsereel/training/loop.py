@@ -43,7 +43,6 @@ from sparsereel.training.clock import StepClock
 from sparsereel.training.measuring.calibration import measure
 from sparsereel.training.measuring.error_report import error_report, log_report
 from sparsereel.training.measuring.validation import Samples, validation_metrics
-from sparsereel.training.objectives import objective_of
 from sparsereel.training.preconditions import check_can_start
 from sparsereel.training.sampled_clips import sample_clips
 from sparsereel.training.step import train_step
@@ -68,7 +67,7 @@ def train(config: RunConfig, workdir: str | Path, *, overwrite: bool = False) ->
         for run, own in runs:
             check_can_start(own)
             writers_of(own)
-            sources = source_digests(own, objective_of(own), own.update_rule.optimizer)
+            sources = source_digests(own, own.built_objective, own.update_rule.optimizer)
             claims.enter_context(claimed(run, own, overwrite=overwrite))
             check_same_sources(run, sources)
         clips = {}
@@ -109,6 +108,9 @@ class _Run:
         self._folder, self._networks, self._dataset, self._samples = folder, networks, dataset, samples
         self._config, self._fingerprint = networks.config, dataset.fingerprint()
         self._state: TrainState = starting_state(folder, networks.config, networks.base, self._fingerprint, sources)
+        if (owned := self._state.owned).negative_text is not None:
+            text = jax.device_put(dataset.texts[self._config.objective.negative_prompt], networks.base.mesh.sharding())
+            self._state = self._state._replace(owned=owned._replace(negative_text=text))
 
     def prepare(self) -> bool:
         """Completes what an earlier process left undone, and returns whether there are steps to take."""
@@ -118,7 +120,7 @@ class _Run:
         if done and config.lora.rank and decided_by_leader(lambda: needs_writing(kept, self._folder.origin().id)):
             self._lora_writer()()  # as when the run was cut off just after this step's checkpoint
         self._measure()  # the predictors came from a file, or the data failed when this was due
-        if done >= config.steps:
+        if done and done >= config.steps:
             self._write_missing_samples(None)
             _logger.info("%s is at step %d already; raise `steps` to train on", self._folder.path, done)
             return False
@@ -145,6 +147,11 @@ class _Run:
             logging_redirect_tqdm(),
             progress_bar(total=config.steps, initial=done, is_shown=is_leader(), **_BAR_STYLE) as bar,
         ):
+            if not steps:  # The run only judges the weights that it starts from.
+                pattern = self._networks.parameters(self._state, self._networks.base).pattern
+                metrics: Metrics = {"step": 0, "density": float(self._networks.base.layer_density(pattern).mean())}
+                with self._logging(metrics, log):
+                    self._validate(metrics)
             self._write_missing_samples(log)
             for step in steps:
                 overdue = self._state.skipped_in_a_row
@@ -212,6 +219,9 @@ class _Run:
         if self._dataset.held_out_clips and self._is_due(self._config.validation.every, at_start=True):
             metrics |= validation_metrics(self._networks, self._state, self._dataset)
             require_finite(self._state.step, validation_loss=metrics["validation_loss"])
+        if self._samples.has_teacher and self._is_due(self._config.validation.every, at_start=True):
+            metrics["teacher_distance"] = self._samples.teacher_distance(self._networks, self._state)
+            _logger.info("step %(step)d: the samples' distance from the teacher's is %(teacher_distance).4f", metrics)
 
     @contextlib.contextmanager
     def _logging(self, metrics: Metrics, log: MetricsLog | None) -> Iterator[None]:
@@ -221,7 +231,10 @@ class _Run:
             yield
         except DataError as error:
             failure = error
-        if log and ("validation_loss" in metrics or self._is_due(self._config.log_every, at_start=True)):
+        if log and (
+            metrics.keys() & {"validation_loss", "teacher_distance"}
+            or self._is_due(self._config.log_every, at_start=True)
+        ):
             log.write(metrics)
         if failure:
             raise failure
@@ -257,7 +270,9 @@ class _Run:
     def _write_missing_samples(self, log: MetricsLog | None) -> None:
         """Samples trained weights that a run starts from, or a save whose videos an earlier process did not finish."""
         config, done = self._config, self._state.step
-        is_due = self._is_due(config.validation.sample_every) and (done or config.starts_trained)
+        is_due = self._is_due(config.validation.sample_every) and (
+            done or (config.starts_trained and not config.objective.few_steps)
+        )
         if is_due and not (done and self._samples.are_written(done)):
             self._samples.write(self._networks, self._state, log)
 

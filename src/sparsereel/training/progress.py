@@ -12,7 +12,6 @@ from sparsereel.engine.network import Network
 from sparsereel.engine.state import TrainState
 from sparsereel.planning.timing import training_flops
 from sparsereel.training.buckets import BucketNetworks
-from sparsereel.training.objectives import objective_of
 from sparsereel.training.step_metrics import Metrics
 
 _logger = logging.getLogger(__name__)
@@ -54,7 +53,7 @@ def report_start(networks: BucketNetworks, state: TrainState, dataset: Dataset) 
 
 def _report_users_classes(config: RunConfig) -> None:
     """Shows each of the user's classes with the options that it got, so that they can see that it is in use."""
-    used: list[object] = [*config.attention_kinds, objective_of(config), config.update_rule.optimizer]
+    used: list[object] = [*config.attention_kinds, config.built_objective, config.update_rule.optimizer]
     if config.predicts:
         used.append(config.selection_rule)
     for instance in used:
@@ -94,7 +93,7 @@ def report_end(network: Network, state: TrainState) -> None:
     schedule = network.config.schedule
     if state.skipped:
         _logger.warning("%d of %d steps were skipped", state.skipped, state.step)
-    if not schedule.trains_model(state.step):
+    if state.step and not schedule.trains_model(state.step):
         _logger.warning(
             "the run ends with its warm-up, so only the predictors have trained. More `steps` train the model"
         )

@@ -36,6 +36,7 @@ from sparsereel.sampling.denoising import to_frames
 from sparsereel.sampling.loading import for_pretrained
 from sparsereel.sampling.requests import Request
 from sparsereel.sampling.sampler import Sampler
+from sparsereel.training.measuring.error_report import CALIBRATION_BATCHES
 
 _logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def sample_clips(config: RunConfig, folder: Path, *, is_in_use: bool) -> None:
     requests = [_request(teacher, prompt, number) for number, prompt in enumerate(prompts)]
     with leader_first():
         check_destination(folder)
-        prepared = _planned(teacher, requests, folder)
+        prepared = _planned(teacher, requests, folder, len(requests) if _reads_videos(config) else CALIBRATION_BATCHES)
     clips = prepared.clips
     if (
         is_in_use
@@ -66,13 +67,18 @@ def sample_clips(config: RunConfig, folder: Path, *, is_in_use: bool) -> None:
             f"cannot resume on {folder}, which was sampled from other prompts or weights, or under other `sampler` "
             "settings. Give the earlier ones, or name that folder in data.videos, in the place of data.prompts"
         )
-    missing = decided_by_leader(lambda: [n for n, clip in enumerate(clips) if not arrays.intact_length(clip.array)])
+    own = [number for number, clip in enumerate(clips) if clip.array.name.startswith(clip.content)]
+    missing = decided_by_leader(lambda: [number for number in own if not arrays.intact_length(clips[number].array)])
     if missing:
         _logger.info("sampling %d of the %d prompts, with dense attention, into %s", len(missing), len(clips), folder)
         _sample(teacher, {clips[number].array: requests[number] for number in missing})
     if is_leader():
         write_index(folder, prepared)
     barrier()
+
+
+def _reads_videos(config: RunConfig) -> bool:
+    return any(own.built_objective.reads_videos for _, own in sampling_sources(None, config).values())
 
 
 def _request(teacher: RunConfig, prompt: Prompt, number: int) -> Request:
@@ -82,8 +88,11 @@ def _request(teacher: RunConfig, prompt: Prompt, number: int) -> Request:
     return Request(prompt.text, teacher.changed({"seed": (teacher.seed + number) % 2**32, **prompt.settings}))
 
 
-def _planned(teacher: RunConfig, requests: list[Request], folder: Path) -> Prepared:
-    """Returns the folder's index, and stores its captions. A video's array is named by all that it depends on."""
+def _planned(teacher: RunConfig, requests: list[Request], folder: Path, videos: int) -> Prepared:
+    """Returns the folder's index, and stores its captions. A video's array is named by all that it depends on.
+
+    Only so many prompts get `videos` of their own, and the others borrow those.
+    """
     data, texts, digests = teacher.encoded_data, dict[str, Path](), {}
     if data.vae:
         digests[Vae.key] = Vae(data.vae).digest
@@ -93,11 +102,13 @@ def _planned(teacher: RunConfig, requests: list[Request], folder: Path) -> Prepa
         texts = stores.store_captions(captions, folder / CLIPS, encoder, Encoders())
     sources = [own for _, own in sampling_sources(None, teacher).values()]
     weights = [starting_digest(own) for own in sources]
-    clips = []
+    clips: list[Clip] = []
     for number, (prompt, own, *_) in enumerate(requests):
         size, sampler = Size.of(own.data), dataclasses.asdict(own.sampler_in_effect)
         name = digest(weights, digests, prompt, own.seed, size, own.flow.shift, own.model.boundary, sampler)
         window = Window(0, folder / CLIPS / f"{name}{arrays.SUFFIX}")
+        if number >= videos:
+            window, size = clips[number % videos].windows[0], clips[number % videos].bucket or size
         clips.append(Clip(f"prompt {number + 1}", name, prompt, size.frames, (window,), size, texts.get(prompt)))
     return Prepared(clips, encoding_of(data), digests, texts.get(""), frame_settings(data, latents=bool(data.vae)))
 

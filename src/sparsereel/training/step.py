@@ -23,12 +23,14 @@ from sparsereel.engine.state import TrainState
 from sparsereel.errors import DivergedError, InputError, diverged
 from sparsereel.model.blocks import ModelInputs
 from sparsereel.model.parts import Tree
+from sparsereel.objectives.objective import Objective, Review
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.randomness import Stream, generator
 from sparsereel.sparsity.measured import Profile
 from sparsereel.sparsity.predictor import PredictorGradients
 from sparsereel.sparsity.schedule import Phase
-from sparsereel.training.objectives import Objective, TrainedModel, checked_inputs, loss_and_gradient, objective_of
+from sparsereel.training.objective_calls import StepModel, checked_inputs, checked_review, loss_and_gradients
+from sparsereel.training.owned import with_owned_updated
 from sparsereel.training.step_metrics import (
     Metrics,
     layer_metrics,
@@ -45,14 +47,21 @@ class StepResults(NamedTuple):
 
     loss: Float[Array, ""]
     predictors: list[PredictorGradients]  # one for each DSV layer
+    own_gradients: Tree  # of the objective's weights
     scalars: list[dict[str, Float[Array, ""]]]  # what each layer has logged, with any loss of its own
     profiles: list[Profile]  # of the first micro-batch, if they were asked for
     plan: ParallelPlan | None  # with any room that the step had to add
+    reviews: list[Review]  # of each micro-batch, without its target
 
     @property
     def must_be_finite(self) -> Tree:
         added = [scalars.get("loss") for scalars in self.scalars]
-        return self.loss, added, [(predictor.loss, predictor.gradients) for predictor in self.predictors]
+        return (
+            self.loss,
+            added,
+            self.own_gradients,
+            [(predictor.loss, predictor.gradients) for predictor in self.predictors],
+        )
 
 
 def learn(
@@ -63,20 +72,28 @@ def learn(
     With no `gradients` the model is frozen, and runs forward alone for its predictors' sake. It returns the results,
     the gradients' norm, and that norm if all the results are finite, or else NaN.
     """
-    objective = objective_of(network.config)
+    objective = network.config.built_objective
     parameters = next_parameters(network, state)
     offset = _query_offset(network.config, state)
     results: Any = None
-    for count, (micro_batch, noise) in enumerate(_micro_batches(network.config, objective, state, batch), start=1):
-        inputs, target = checked_inputs(objective, micro_batch, noise, TrainedModel(network, parameters, state.base))
+    for count, (micro_batch, noise, carried) in enumerate(_micro_batches(network.config, objective, state, batch), 1):
+        model = StepModel(network, parameters, state, carried)
+        inputs, target = checked_inputs(objective, micro_batch, noise, model)
         parameters = _planned(network, state, parameters, inputs, results)
-        prediction, backward, reports = network.vjp(
-            parameters, inputs, offset=offset, profile=profile and count == 1, is_frozen=gradients is None
+        options = {
+            "profile": profile and count == 1,
+            "is_frozen": gradients is None,
+            "features": objective.reads_features,
+        }
+        prediction, backward, reports = network.vjp(parameters, inputs, offset=offset, **options)
+        review = checked_review(objective, prediction, inputs, target, noise, model)
+        tokens = network.predicted_tokens(inputs)
+        loss, d_prediction, d_own = loss_and_gradients(
+            objective, prediction, review.target, noise, tokens, model.weights
         )
-        loss, d_prediction = loss_and_gradient(objective, prediction, target, noise, network.predicted_tokens(inputs))
         if gradients:
             backward(d_prediction, into=gradients.next_micro_batch())
-        results = _running_mean(results, loss, reports, count)
+        results = _running_mean(results, loss, d_own, reports, review._replace(target=None))
     if gradients is None:
         norm = optimizer.norm_if_finite(np.float32(0), results.must_be_finite)
         return results, norm, norm
@@ -115,15 +132,15 @@ def next_parameters(network: Network, state: TrainState) -> Parameters:
 
 def _micro_batches(
     config: RunConfig, objective: Objective, state: TrainState, batch: Batch
-) -> Iterator[tuple[Batch, Noise]]:
-    """Draws the next step's noise, and splits it and the batch by striding, so that each sample stays on its device."""
+) -> Iterator[tuple[Batch, Noise, Tree]]:
+    """Draws the next step's noise, and splits it, the batch and what is carried by striding, so no sample moves."""
     rng, samples = generator(config.seed, Stream.NOISE, state.step + 1), config.data.batch_size
     levels = np.asarray(objective.levels(rng.standard_normal(samples), config.flow.shift), np.float32)
     low, high = map(np.float32, config.model.level_range)
     if levels.shape != (samples,) or not ((levels >= low) & (levels <= high)).all():
         name = type(objective).__name__
         raise InputError(f"{name}.levels must give a level in [{low:g}, {high:g}] for each draw, not {levels}")
-    whole, pieces = (batch, noise_at(levels, rng)), config.optimizer.accumulation
+    whole, pieces = (batch, noise_at(levels, rng), state.owned.carried), config.optimizer.accumulation
     if pieces == 1:
         yield whole
         return
@@ -148,16 +165,19 @@ def _planned(
     return parameters
 
 
-def _running_mean(mean: StepResults | None, loss: Float[Array, ""], reports: Reports, count: int) -> StepResults:
+def _running_mean(
+    mean: StepResults | None, loss: Float[Array, ""], d_own: Tree, reports: Reports, review: Review
+) -> StepResults:
     layers = reports.layers
     predictors = [report.predictor for report in layers if report.predictor is not None]
     scalars = list(map(_scalars_of, layers))
     if mean is None:
         profiles = [report.profile for report in layers if report.profile is not None]
-        return StepResults(loss, predictors, scalars, profiles, reports.plan)
-    blend = functools.partial(_blend, weight=1 / count)
+        return StepResults(loss, predictors, d_own, scalars, profiles, reports.plan, [review])
+    blend = functools.partial(_blend, weight=1 / (len(mean.reviews) + 1))
     predictors = list(map(blend, mean.predictors, predictors))
-    return StepResults(blend(mean.loss, loss), predictors, blend(mean.scalars, scalars), mean.profiles, reports.plan)
+    loss, d_own, scalars = blend((mean.loss, mean.own_gradients, mean.scalars), (loss, d_own, scalars))
+    return StepResults(loss, predictors, d_own, scalars, mean.profiles, reports.plan, [*mean.reviews, review])
 
 
 def _scalars_of(report: LayerReport) -> dict[str, Float[Array, ""]]:
@@ -190,14 +210,20 @@ def _record(
     figures = (results.loss, norm, norm_if_finite), predictor_figures(results.predictors), results.scalars
     (overall, by_predictor, by_layer), profiles = jax.device_get((figures, results.profiles))
     loss, grad_norm, checked_norm = map(float, overall)
+    reported = jax.device_get([dict(review.metrics) for review in results.reviews])
+    of_objective = {f"objective_{name}": float(np.mean([own[name] for own in reported])) for name in reported[0]}
     if math.isfinite(checked_norm):
+        state, learned = with_owned_updated(
+            network, state, results.own_gradients, results.reviews, trains=phase.trains_model
+        )
+        of_objective |= learned
         state = state._replace(gradient_norm=grad_norm, skipped_in_a_row=0)
     else:
         added = sum(scalars.get("loss", 0) for scalars in by_layer)
         state, profiles = _skipped(config, state, loss + added, grad_norm), []
     pattern = config.schedule.pattern(measured, network.dispatcher, is_sparse=phase.is_sparse)
     metrics: Metrics = {"step": step, "loss": loss, "grad_norm": grad_norm, "skipped_steps": state.skipped}
-    metrics |= layer_metrics(network.layer_density(pattern), by_layer)
+    metrics |= of_objective | layer_metrics(network.layer_density(pattern), by_layer)
     if pattern.stretch > 1:
         metrics["tile_stretch"] = pattern.stretch
     if pattern.head_stretches is not None:

@@ -8,6 +8,7 @@ from sparsereel.files import read_json
 from sparsereel.model.config import ModelConfig
 
 INDEX, SCHEDULER = "model_index.json", "scheduler/scheduler_config.json"
+FEW_STEP_SCHEDULER = "FewStepScheduler"  # a class of `sparsereel.torch.pipeline`
 
 _CONVERTERS_SHIFT = 3.0
 _CHOSEN = "_shift_is_chosen"  # in an export's scheduler. diffusers ignores a key with an underscore

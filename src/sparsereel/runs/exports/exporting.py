@@ -28,7 +28,7 @@ from sparsereel.model.wan.checkpoint import WanCheckpoint
 from sparsereel.model.wan.expert_names import expert_named
 from sparsereel.model.wan.experts import DIFFUSERS_FOLDERS, exported_as
 from sparsereel.model.wan.export import write_lora, write_transformer
-from sparsereel.model.wan.pipeline import index_for_export, scheduler_for_export
+from sparsereel.model.wan.pipeline import FEW_STEP_SCHEDULER, index_for_export, scheduler_for_export
 from sparsereel.ownership import refuse_to_replace
 from sparsereel.runs.experts import trained_runs, untrained
 from sparsereel.runs.exports.predictor_file import PREDICTOR, predictor_beside, write_predictors
@@ -106,6 +106,11 @@ def _check_has_trained(saved: SavedWeights, format: str, dtype: str) -> None:
             f"{saved.run} is at step {saved.step}, and the model is frozen for predictor.warmup_steps="
             f"{config.schedule.warmup_steps}, so its weights have not trained. Raise `steps`, or use --format=predictor"
         )
+    if config.objective.few_steps and format != "diffusers":
+        raise InputError(
+            f"{saved.run} is a few-step model, and --format={format} cannot hold its noise levels, or that it takes no "
+            "guidance. Use --format=diffusers"
+        )
     if format != "weights":
         _check_is_wan(saved)
     if format == "lora" and not config.lora.rank:
@@ -146,7 +151,7 @@ def _check_is_wan(saved: SavedWeights) -> None:
     if others := [kind for kind in config.attention_kinds if type(kind) not in (Dense, DSV)]:
         name = type(others[0]).__name__
         _logger.warning("the run trained with %s attention, and other tools will attend densely", name)
-    if config.schedule.phase(saved.step, saved.predictors()[1]).is_sparse:
+    if config.schedule.phase(saved.step, saved.predictors()[1]).is_sparse and not config.objective.few_steps:
         _logger.warning(
             "these weights were last trained with sparse attention, and other tools will attend densely. "
             "Judge them with `sample --attention=dense`"
@@ -188,6 +193,13 @@ def _export_folder(runs: list[SavedWeights], out: Path, dtype: np.dtype) -> None
             write_transformer(partial / DIFFUSERS_FOLDERS[expert or "high"], config.model, parts, settings)
         if encoders:
             scheduler = scheduler_for_export(pipeline, config.flow.shift)
+            if steps := config.objective.few_steps:
+                levels = config.changed({"sampler.steps": steps}).sampler_in_effect.levels
+                scheduler = {
+                    "_class_name": FEW_STEP_SCHEDULER,
+                    "_library": "sparsereel.torch.pipeline",
+                    "levels": levels,
+                }
             write_pipeline(partial, encoders, scheduler, index_for_export(pipeline, config.model))
         for saved in runs:
             name = f"{saved.config.model.expert}_noise.{PREDICTOR}" if config.model.expert else PREDICTOR
@@ -220,6 +232,8 @@ def _encoders(config: RunConfig) -> PipelineEncoders | None:
         image_encoder = ImageEncoder(data.image_encoder) if config.model.image_dim else None
         return PipelineEncoders(Vae(data.vae), TextEncoder(data.text_encoder), image_encoder).in_folders()
     except InputError as error:
+        if config.objective.few_steps:
+            raise InputError(f"a few-step model exports only as a whole pipeline, with its levels: {error}") from error
         _logger.warning("the folder will hold the transformer alone, and not a whole pipeline: %s", error)
         return None
 

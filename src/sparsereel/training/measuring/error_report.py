@@ -19,13 +19,13 @@ from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.programs import BlockInputs, LayerReport, LayerSpec, Routing
 from sparsereel.engine.state import TrainState
 from sparsereel.model.blocks import ModelInputs
+from sparsereel.objectives.flow import noisy_inputs
 from sparsereel.planning.resources import attention_at, step_time
 from sparsereel.runs.datasets import load_batch
 from sparsereel.sparsity.calibration import error_sums
 from sparsereel.sparsity.pattern import Pattern
 from sparsereel.sparsity.raster_attention import Heads
 from sparsereel.training.buckets import BucketNetworks
-from sparsereel.training.objectives import noisy_inputs
 from sparsereel.training.stopping import reading_data
 
 _logger = logging.getLogger(__name__)

@@ -1,6 +1,7 @@
 """Makes what a run is judged by as it trains: the held-out loss, and sample videos."""
 
 import math
+import time
 
 import jax
 import numpy as np
@@ -14,6 +15,8 @@ from sparsereel.encoders.running import Encoders
 from sparsereel.engine.network import Network, Parameters
 from sparsereel.engine.state import TrainState
 from sparsereel.errors import InputError
+from sparsereel.files import write_json
+from sparsereel.objectives.flow import noisy_inputs
 from sparsereel.parallel.mesh import BY_SAMPLE
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.parallel.processes import barrier, decided_by_leader, is_leader
@@ -22,7 +25,7 @@ from sparsereel.runs.workdir import Workdir
 from sparsereel.runs.writers import SampleVideo
 from sparsereel.sampling.denoising import generate, random_noise, to_frames, try_decoding, vae_of
 from sparsereel.training.buckets import BucketNetworks
-from sparsereel.training.objectives import at_tokens, noisy_inputs
+from sparsereel.training.objective_calls import at_tokens
 from sparsereel.training.stopping import reading_data
 
 _DEFAULT_PROMPTS = 2
@@ -74,14 +77,34 @@ class Samples:
         """Encodes any new prompts, which should happen before the weights take the device."""
         self._config, self._dataset, self._folder = config, dataset, folder
         self._prompts = config.validation.prompts or [c.caption for c in dataset.training_clips[:_DEFAULT_PROMPTS]]
-        if not config.validation.sample_every:
+        self._of_teacher: dict[int, np.ndarray] = {}
+        if config.built_objective.teacher_passes > 1:
+            negative = [config.objective.negative_prompt]
+            dataset.texts.add(negative, config.encoded_data.text_encoder, Encoders(reserved=math.inf))
+        if not (config.validation.sample_every or self.has_teacher):
             return
         try:
             texts = [*self._prompts, config.sampler.negative_prompt]
             dataset.texts.add(texts, config.encoded_data.text_encoder, Encoders(reserved=math.inf))
-            vae_of(config)
+            _ = config.validation.sample_every and vae_of(config)
         except InputError as error:
             raise InputError(f"{error}. Or set validation.sample_every=0, and train with no sample videos") from error
+
+    @property
+    def has_teacher(self) -> bool:
+        """Whether the run validates against a teacher's samples. One expert cannot make a whole sample."""
+        return bool(
+            self._config.objective.few_steps and self._config.validation.every and not self._config.model.expert
+        )
+
+    def teacher_distance(self, networks: BucketNetworks, state: TrainState) -> float:
+        """Returns the relative error of the student's samples against the guided teacher's, from the same noise."""
+        numbers = range(len(self._prompts))
+        if not self._of_teacher:
+            self._of_teacher = {n: self._generate(networks, state, n, as_teacher=True) for n in numbers}
+        errors = [self._generate(networks, state, n) - self._of_teacher[n] for n in numbers]
+        error, norm = (sum(np.square(x).sum(dtype=float) for x in own) for own in (errors, self._of_teacher.values()))
+        return math.sqrt(error / norm)
 
     def write(self, networks: BucketNetworks, state: TrainState, log: MetricsLog | None) -> None:
         """Writes each prompt's video, and hands it to any log."""
@@ -89,8 +112,12 @@ class Samples:
         if is_leader():
             try_decoding(self._config, encoders)
         barrier()
+        seconds = []
         for index, prompt in enumerate(self._prompts):
-            video = self._generate(networks, state, index)
+            started, video = time.perf_counter(), self._generate(networks, state, index)
+            seconds.append(time.perf_counter() - started)
+            if is_leader() and index:  # The first may have compiled.
+                write_json(self._folder.sample_time_file, {"step": state.step, "seconds": min(seconds[1:])})
             if is_leader():
                 frames, fps = to_frames(video, self._config, encoders), self._config.data.fps
                 write_sample(
@@ -103,14 +130,19 @@ class Samples:
     def are_written(self, step: int) -> bool:
         return decided_by_leader(lambda: len(self._folder.sample_files(step)) >= len(self._prompts))
 
-    def _generate(self, networks: BucketNetworks, state: TrainState, index: int) -> np.ndarray:
+    def _generate(
+        self, networks: BucketNetworks, state: TrainState, index: int, *, as_teacher: bool = False
+    ) -> np.ndarray:
         """Samples a prompt. A model that is given frames takes the training clips' in turn, each at its own size."""
-        dataset, texts = self._dataset, (self._prompts[index], self._config.sampler.negative_prompt)
+        dataset = self._dataset
         clip = dataset.training_clips[index % len(dataset.training_clips)]
         network = networks.base if self._config.given_frames == "none" else networks.at(dataset.size_of(clip))
-        with reading_data():
-            wanted, negative = (dataset.conditions(clip, text) for text in texts)
         schedule, attention = network.config.schedule, network.config.sampler.attention
         pattern = schedule.as_sampled(state.step, state.measured, network.dispatcher, attention)
-        model = network, networks.parameters(state, network, averaged=True)._replace(pattern=pattern)
+        parameters = networks.parameters(state, network, averaged=True)._replace(pattern=pattern)
+        if as_teacher and state.base:
+            network, parameters = network.teacher, Parameters(state.base.weights)
+        model, texts = (network, parameters), (self._prompts[index], network.config.sampler.negative_prompt)
+        with reading_data():
+            wanted, negative = (dataset.conditions(clip, text) for text in texts)
         return generate(network.config, lambda _: model, wanted, negative, random_noise(network, seed=index))
