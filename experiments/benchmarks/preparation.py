@@ -53,7 +53,7 @@ def _write_clip(path: Path, number: int, data: DataConfig) -> None:
 
 
 def _prepare(arguments: list[str], cache: str) -> tuple[float, int]:
-    """Runs `prepare`, and returns its seconds and the most bytes that it and torch's process held together."""
+    """Runs `prepare`, and returns its seconds and the most bytes that it held."""
     started, peak = time.perf_counter(), 0
     command, environment = own_program("prepare", *arguments), {"SPARSEREEL_CACHE": cache}
     with tempfile.TemporaryFile("w+") as log:

@@ -74,8 +74,7 @@ def main(arguments: list[str]) -> None:
         files = [*report_files(folder), *(job.run.config_file for job in jobs.every)]
         files += [job.run.log_file for job in waiting.every]
         folder.index.check_can_replace(files, overwrite=options.overwrite)
-        trains_here = not (options.slurm or options.dry_run)
-        pins.check_before_starting(jobs.every, waiting.every, folder, encode=trains_here)
+        pins.check_before_starting(jobs.every, waiting.every, folder)
         commands = {job.run: _command(folder, job, overwrite=options.overwrite) for job in waiting.every}
         if options.dry_run:
             _describe(jobs)

@@ -21,13 +21,16 @@ from sparsereel.training import RunConfig
 _ADVICE = "so the runs could not be compared. Put the earlier ones back, or use a new work directory"
 
 
-def check_before_starting(jobs: Sequence[Job], waiting: Sequence[Job], folder: SweepFolder, *, encode: bool) -> None:
-    """Checks the `waiting` ones of a sweep's jobs. Without `encode`, clips that need an encoder are checked later."""
+def check_before_starting(jobs: Sequence[Job], waiting: Sequence[Job], folder: SweepFolder) -> None:
+    """Checks the `waiting` ones of a sweep's jobs.
+
+    Clips that need an encoder are left to each job, since encoding here would take the GPU from them all.
+    """
     # A run that has neither finished nor saved will start over, so what it had does not bind the others.
     lasting = [job for job in jobs if job not in waiting or _has_saved(job)]
     trunk = folder.planned_trunk()
     _check_weights(waiting, lasting, [job for job in jobs if job.run in trunk and job not in waiting])
-    _check_clips([job for job in waiting if encode or not _needs_encoders(job.config)], lasting)
+    _check_clips([job for job in waiting if not _needs_encoders(job.config)], lasting)
 
 
 def check_run(job: Job, folder: SweepFolder) -> None:

@@ -267,3 +267,22 @@ def test_a_bad_sweep_is_refused_before_any_run(tmp_path, arms, flags, message):
     with pytest.raises(SystemExit, match=message):
         cli.main([*arguments(tmp_path, arms), *flags])
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_arms_that_only_sample_get_a_time_and_a_plot_beside_a_distilled_one(tmp_path, started):
+    only_samples = {"steps": 0, "attention.kind": "dense"}
+    arms = {f"steps_{n}": only_samples | {"sampler.steps": n} for n in (32, 8, 2)}
+    arms["pooled"] = {"steps": 0, "predictor.kind": "pooled", "sampler.steps": 32}
+    arms["distilled"] = {"objective.kind": "few_step"}
+    command = arguments(tmp_path, arms, trunk={"steps": 8, "optimizer.learning_rate": 1e-2}, seeds=(1,))
+    cli.main(command)
+    table = pd.read_csv(tmp_path / "out" / "results.csv", index_col="arm")
+    assert table.sample_psnr["steps_8"] > table.sample_psnr["steps_2"] and (table.sample_seconds > 0).all()
+    assert table.density["pooled"] == 0.5 and table.loss_change["steps_2"] == 0
+    assert (tmp_path / "out" / "speed.png").exists() and not (
+        tmp_path / "out/runs/pooled/seed_1/checkpoints/0"
+    ).exists()
+    started.clear()
+    cli.main(command)
+    assert not started

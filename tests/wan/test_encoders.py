@@ -1,5 +1,6 @@
 """The encoders against what diffusers and transformers gave, from their folders and from ComfyUI's files."""
 
+import gc
 import re
 import shutil
 
@@ -116,6 +117,12 @@ def test_on_a_gpu_the_text_encoder_is_in_bfloat16_and_stays_only_if_there_is_roo
     (tokens,) = encoders.encode_texts(TextEncoder(str(ENCODERS / "umt5")), PROMPTS[:1])
     assert 1e-4 < abs(tokens - CASE["umt5"][0, : len(tokens)]).max() < 0.2 and not CASE["umt5"][0, len(tokens) :].any()
     assert (len(jax.live_arrays()) - before > 12) == stays
+    gc.disable()  # A training run needs the room at once, and not after some later collection.
+    try:
+        del encoders
+        assert len(jax.live_arrays()) - before < 4
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("kind", [Vae, TextEncoder, ImageEncoder])

@@ -36,12 +36,12 @@ class Encoders:
 
     def encode_video(self, vae: Vae, frames: Frames) -> Float[np.ndarray, "t y x C"]:
         """Returns the mean of the VAE's posterior for these frames, normalised as the transformer takes it."""
-        return _finite(self._vae(vae, "float32").encode(_to_unit_range(frames[None])), vae)[0]
+        return _finite(self._vae(vae, "float32").encode(frames[None]), vae)[0]
 
     def encode_given_frames(self, vae: Vae, images: Frames, frames: int) -> Float[np.ndarray, "t y x C"]:
         """Encodes a grey video of so many frames, which starts with the first image and ends with any second."""
         video = np.zeros((1, frames, *images.shape[1:]), np.float32)  # This grey lies between two bytes.
-        video[0, [0, -1][: len(images)]] = _to_unit_range(images)
+        video[0, [0, -1][: len(images)]] = images / np.float32(127.5) - 1
         return _finite(self._vae(vae, "float32").encode(video), vae)[0]
 
     def encode_images(self, encoder: ImageEncoder, images: Frames) -> Float[np.ndarray, "M W"]:
@@ -100,10 +100,6 @@ def _gpu_bytes() -> float:
     """Returns what JAX may take of this process's GPU, or 0 on a CPU."""
     device = jax.local_devices()[0]
     return 0 if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit", 1)
-
-
-def _to_unit_range(frames: np.ndarray) -> np.ndarray:
-    return frames / np.float32(127.5) - 1
 
 
 @jax.jit

@@ -46,7 +46,7 @@ class T5:
             raise InputError(f"{files.source} has feed_forward_proj={activation}, and not {' or '.join(_ACTIVATIONS)}")
         self._embedding = self._tensors.stored("shared.weight" if "shared" in self._tensors else "embed_tokens.weight")
         self._last_gain = self._tensors.array("encoder.final_layer_norm.weight", jnp.float32)
-        self._layer = self._read_layer if stream else functools.cache(self._read_layer)
+        self._stream, self._kept = stream, dict[int, _Layer]()
 
     def __call__(self, prompts: Sequence[str], length: int = MOST_TOKENS) -> Float[Array, "B L W"]:
         """Returns each prompt's tokens in float32, with zeros after them."""
@@ -88,11 +88,14 @@ class T5:
                 arriving = reader.submit(self._layer, number + 1) if number + 1 < count else arriving
                 yield layer
 
-    def _read_layer(self, number: int) -> "_Layer":
+    def _layer(self, number: int) -> "_Layer":
+        if number in self._kept:
+            return self._kept[number]
         # umT5 has a table of positions in every layer, and T5 has one for all.
         blocks, has_own = self._tensors["encoder.block"], self._settings["model_type"] == "umt5"
         table = blocks[number * has_own].array("layer.0.SelfAttention.relative_attention_bias.weight", jnp.float32)
-        return _Layer(blocks[number]["layer"], table, self._settings)
+        layer = _Layer(blocks[number]["layer"], table, self._settings)
+        return layer if self._stream else self._kept.setdefault(number, layer)
 
 
 class _Layer(nnx.Module):

@@ -47,7 +47,10 @@ class WanVae:
         self.stride, self.channels = files.stride, files.channels
 
     def encode(self, frames: Video) -> Float[Array, "B t y x C"]:
-        """Returns the mean of the posterior for 4n + 1 frames in [-1, 1], normalised as the transformer takes it."""
+        """Returns the mean of the posterior for 4n + 1 frames, normalised as the transformer takes it.
+
+        The frames are floats in [-1, 1], or uint8.
+        """
         step, side, _ = self.stride
         if (
             frames.ndim != 5
@@ -141,7 +144,8 @@ class _Encoder(_Half):
 
     def __call__(self, frames: Chunk, history: History) -> Chunk:
         (batch, count, height, width, _), patch = frames.shape, self.patch
-        x = frames.reshape(batch, count, height // patch, patch, width // patch, patch, 3)
+        x = frames / np.float32(127.5) - 1 if frames.dtype == jnp.uint8 else frames
+        x = x.reshape(batch, count, height // patch, patch, width // patch, patch, 3)
         x = jax.lax.collapse(x.transpose(0, 1, 2, 4, 6, 5, 3), 4)  # A patch goes by colour, column and row.
         x = self.conv_in(x.astype(self.conv_in.bias.dtype), history)
         for stage in self.stages:
