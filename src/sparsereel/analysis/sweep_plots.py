@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from sparsereel.analysis.comparison import read_samples
 from sparsereel.analysis.sweep_folder import SweepFolder, SweepRun
@@ -91,6 +92,7 @@ def plot_speed(arms: pd.DataFrame) -> Figure | None:
         )
     axes.axvline(first.sample_seconds, color="C0", linestyle=":", label=f"{first.arm}, the reference")
     axes.set(xscale="log", xlabel="seconds to denoise a sample", ylabel=f"PSNR against {first.arm}, in dB")
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
     figure.legend(loc="outside right upper")
     return figure
 
