@@ -43,13 +43,15 @@ test: lint .venv-cuda/installed
 test-full: lint .venv-cuda/installed
 	$(PYTEST) -m "not torch"
 
-# Checks that this machine's GPUs together give one GPU's results, and times a step on one and on all.
+# Checks that processes that talk through NCCL give one GPU's results. They share a GPU if they must.
+# With two GPUs or more it also checks one process on them all, and times a step on one and on all.
 test-gpus: GPUS = $(shell $(BIN)/python -c 'import jax; print(jax.device_count("gpu"))' 2>/dev/null || echo 0)
 test-gpus: setup
-	@test $(GPUS) -ge 2 || { echo "make test-gpus needs two GPUs or more, and JAX finds $(GPUS)." >&2; exit 1; }
-	$(BIN)/python -m pytest tests/parallel
-	$(BIN)/sparsereel bench step --arms=dsv,dense --config.sparsity.dropped_keys=pooled
-	$(BIN)/sparsereel bench step --arms=dsv,dense --config.sparsity.dropped_keys=pooled --config.mesh.context=$(GPUS)
+	@test $(GPUS) -ge 1 || { echo "make test-gpus needs a GPU, and JAX finds none." >&2; exit 1; }
+	$(BIN)/python -m pytest tests/launch/test_nccl.py
+	test $(GPUS) -eq 1 || $(BIN)/python -m pytest tests/parallel
+	test $(GPUS) -eq 1 || for context in 1 $(GPUS); do $(BIN)/sparsereel bench step --arms=dsv,dense \
+		--config.sparsity.dropped_keys=pooled --config.mesh.context=$$context || exit; done
 
 # Some tests compile for GPUs that are not there. That takes XLA's CUDA plugin and ptxas, but none of CUDA's libraries.
 # They get a folder of their own, since a plugin with no libraries would make JAX log an error in every command.

@@ -5,7 +5,11 @@ sent, the memory on a device and on its host, and a step's time. It also gives a
 Every figure comes from a model, and none is measured.
 """
 
+import dataclasses
 import itertools
+import math
+import statistics
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +20,8 @@ from sparsereel.attention.layer import LayerKind
 from sparsereel.errors import InputError, no_effect, require_between
 from sparsereel.experiments import command_line
 from sparsereel.parallel.costs import Cost
-from sparsereel.parallel.plan import LayerAssignment
+from sparsereel.parallel.plan import LayerAssignment, ParallelPlan, Split
+from sparsereel.parallel.planner import Planner
 from sparsereel.planning.fit import Machine, refusal
 from sparsereel.planning.host import host_memory
 from sparsereel.planning.remat import describe_remat, with_remat
@@ -32,7 +37,10 @@ from sparsereel.planning.resources import (
     usable_bytes,
     validation_decoder_bytes,
 )
+from sparsereel.sampling.branches import with_branches_apart
 from sparsereel.training import RunConfig
+
+type _Stage = Callable[[Planner], tuple[ParallelPlan, list[Cost]]]  # plans a stage of training, for any mesh
 
 # Nothing here was measured. H100 PCIe cards have about three quarters of the SXM's speed, and share their switches.
 _CLUSTERS = {
@@ -79,19 +87,15 @@ def main(arguments: list[str]) -> None:
     sparse, density = np.zeros(model.layers, bool), np.ones((model.layers, model.heads))
     predicted = np.isin(np.arange(model.layers), config.predicted_layers)
     print("\nStage 1: dense attention" if predicted.any() else f"\n{config.attention.kind.capitalize()} attention")
-    plan, costs = planner.plan(sparse, density)
-    _show(config, plan.layers, costs)
+    _show(config, lambda planner: planner.plan(sparse, density))
     if recording:
         print(f"\nStage 2: every layer sparse, as recorded, at a mean density of {recording.density.mean():.2f}")
-        plan, costs = planner.plan(
-            ~sparse, recording.density, dict(enumerate(recording.selections)), None, recording.stretch
-        )
-        _show(config, plan.layers, costs)
+        recorded = dict(enumerate(recording.selections))
+        _show(config, lambda planner: planner.plan(~sparse, recording.density, recorded, None, recording.stretch))
     elif predicted.any():
         share = options.density if options["density"].present else config.sparsity.fixed_density or options.density
         print(f"\nStage 2: every head at density {share}, and at worst, with each device reading every key tile")
-        plan, costs = planner.plan(predicted, np.where(predicted[:, None], share, density))
-        _show(config, plan.layers, costs)
+        _show(config, lambda planner: planner.plan(predicted, np.where(predicted[:, None], share, density)))
     if unknown := unknown_costs(config):
         print(f"\nThe time and memory of {' and '.join(unknown)} are not known, and are guessed from the density.")
     if decoder := validation_decoder_bytes(config):
@@ -122,11 +126,12 @@ def _read_recording(path: Path, config: RunConfig) -> Recording:
     return recording
 
 
-def _show(config: RunConfig, layers: tuple[LayerAssignment, ...], costs: list[Cost]) -> None:
+def _show(config: RunConfig, stage: _Stage) -> None:
     """Prints one stage's table of layers, and its totals of traffic, memory and time."""
     print(_HEADING)
+    plan, costs = stage(make_planner(config))
     first, costs = 0, layer_costs(config, costs)
-    for text, alike in itertools.groupby(map(_describe, layers, config.layers, costs)):
+    for text, alike in itertools.groupby(map(_describe, plan.layers, config.layers, costs)):
         last = first + len(list(alike)) - 1
         print(f"{f'{first}-{last}' if last > first else first:>8}{text}")
         first = last + 1
@@ -147,11 +152,29 @@ def _show(config: RunConfig, layers: tuple[LayerAssignment, ...], costs: list[Co
     )
     moved = f", and moves {step.uploaded / 1e9:,.1f} GB from the host and {step.downloaded / 1e9:,.1f} GB to it"
     print(f"A step takes {step.seconds:.3g} s{moved if config.offload.active else ''}.")
-    unguided, guided = (sampling_step(config, costs, branches) for branches in (1, 2))
+    _show_sampling(config, stage)
+
+
+def _show_sampling(config: RunConfig, stage: _Stage) -> None:
+    """Prints a sampling step's time and memory, and how several devices would share it."""
+
+    def step(config: RunConfig, branches: int) -> tuple[float, float, str]:
+        plan, costs = stage(dataclasses.replace(make_planner(config), spare_bytes=math.inf))
+        usual = statistics.mode(_degrees(layer.split) for layer in plan.layers)
+        return *sampling_step(config, layer_costs(config, costs), branches), usual
+
+    apart = with_branches_apart(config)
+    guided, unguided = step(apart, 2), step(config, 1)
     print(
         f"Sampling takes {guided[0]:.3g} s a step and {guided[1] / 1e9:.3g} GB, "
         f"or {unguided[0]:.3g} s and {unguided[1] / 1e9:.3g} GB with no guidance."
     )
+    if apart.mesh != config.mesh:
+        together = step(config, 2)
+        print(
+            f"It gives each branch of guidance half of the devices, split {guided[2]} (heads x sequence). "
+            f"Both branches on all of them, split {together[2]}, would take {together[0]:.3g} s."
+        )
 
 
 def _show_verdict(config: RunConfig) -> None:
@@ -168,7 +191,9 @@ def _describe(layer: LayerAssignment, attention: LayerKind, cost: Cost) -> str:
     split, figures = layer.split, f"{cost.sent_bytes / 1e6:9,.1f}{1e3 * cost.seconds:9.1f}"
     if not attention.kind.uses_exchange:
         return f"{type(attention.kind).__name__.lower():>11}{'gathered':>18}{'':23}{figures}"
-    degrees = f"{split.head_degree} x {split.sequence_degree}{'' if split.heads_adjacent else ' (strided)'}"
-    return (
-        f"{'sparse' if layer.sparse else 'dense':>11}{degrees:>18}{split.head_slots:12}{cost.imbalance:11.2f}{figures}"
-    )
+    stage = "sparse" if layer.sparse else "dense"
+    return f"{stage:>11}{_degrees(split):>18}{split.head_slots:12}{cost.imbalance:11.2f}{figures}"
+
+
+def _degrees(split: Split) -> str:
+    return f"{split.head_degree} x {split.sequence_degree}{'' if split.heads_adjacent else ' (strided)'}"

@@ -22,7 +22,7 @@ from tests import FIXTURES
         ("--config.data.hieght=32", "unknown config key 'data.hieght': did you mean data.height"),
         ("--config.data.height=30", "data.height=30 does not divide into patches of 4 (model.patch): use 28 or 32"),
         ("--config.steps=many", "--config.steps=many"),
-        ("--config.steps=0", "steps must be 1 or more"),
+        ("--config.steps=-1", "steps must be 0 or more"),
         ("--config.optimizer.clip_norm=inf", "optimizer.clip_norm must be 0 or more, and finite"),
         ("--config.sparsity.density=nan", "sparsity.density must lie in [0, 1]"),
         ("--config.model.patch=(4,4)", "model.patch must be three positive sizes"),

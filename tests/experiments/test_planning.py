@@ -20,6 +20,7 @@ from sparsereel.experiments.command_line import load_config
 from sparsereel.parallel.tile_exchange import TileExchange
 from sparsereel.planning.resources import attention_at, count_all_weights
 from sparsereel.planning.storage import count_weights
+from sparsereel.sparsity.attention import count_slots
 from sparsereel.sparsity.pattern import NO_PATTERN
 from tests.gpu_compiler import needs_linux, run_python
 from tests.training.setups import flags, needs_eight_devices
@@ -68,9 +69,17 @@ def test_the_time_of_the_convolution_and_of_the_offset_network_is_counted():
     assert seconds(attention__kind="deformable") > seconds(attention__kind="matched", attention__match_reach=1)
 
 
+def test_plan_says_how_a_server_shares_the_branches_of_guidance(capsys):
+    cli.main(["plan", "--config=wan_1_3b", "--cluster=pcie", *flags(mesh__context=8, attention__kind="dense")])
+    printed = capsys.readouterr().out
+    apart, together = re.search(r"Sampling takes (\S+) s.*\n.*split 4 x 1 .* would take (\S+) s", printed).groups()
+    assert float(apart) < float(together)
+
+
 def test_plan_gives_a_sampling_step_with_and_without_guidance(capsys):
     def sampling(**settings):
-        cli.main(["plan", "--config=wan_14b", *flags(attention__kind="dense", **settings)])
+        # The video is so long that a step needs more memory than the decoder.
+        cli.main(["plan", "--config=wan_14b", *flags(attention__kind="dense", data__frames=161, **settings)])
         line = re.search(r"Sampling takes (.+) s a step and (.+) GB, or (.+) s and (.+) GB", capsys.readouterr().out)
         return [float(figure) for figure in line.groups()]
 
@@ -119,7 +128,10 @@ def test_bench_parallel_counts_what_can_be_counted_by_hand(recording, tmp_path):
     cli.main(["bench", "parallel", f"--selections={recording}", "--devices=4", f"--out={tmp_path / 'out.json'}"])
     (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
     sent, low_rank, pooled = row["bytes"], row["low_rank_bytes"], row["pooled_bytes"]
-    assert sent["dense ring"] == 3 * 48 * TILE_BYTES == 2 * low_rank == 128 * pooled
+    assert sent["dense ring"] == 3 * 48 * TILE_BYTES == 128 * pooled
+    # Each other device gets one head's low-rank keys and queries, and sends back its lists and their counts.
+    slots = count_slots(TILES, round(TILES * Recording.load(recording).density.max()))
+    assert low_rank == 3 * 16 * (2 * 16 * (128 + 1) + 4 * (slots + 1))
     assert sent["Ulysses"] == 3 * 16 * 2 * TILE_BYTES
     # A neighbour wants 12 items, which round up to 16, and an idle round carries 8. The ring's first hop has 24.
     assert sent["routed and placed"] == low_rank + pooled + (16 + 8 + 16) * TILE_BYTES + 3 * 48

@@ -9,7 +9,8 @@ from sparsereel.analysis import read_metrics
 from sparsereel.analysis.selections import record_selections
 from sparsereel.errors import InputError
 from sparsereel.files import read_json, write_json
-from sparsereel.training import sample, train
+from sparsereel.sampling.branches import with_branches_apart
+from sparsereel.training import Sampler, sample, train
 from tests.training.setups import needs_eight_devices, smoke
 
 pytestmark = needs_eight_devices
@@ -68,3 +69,30 @@ def test_a_mesh_that_does_not_fit_is_refused_first(tmp_path, mesh):
 def test_the_data_axis_must_divide_the_micro_batch():
     with pytest.raises(InputError, match=r"data\.batch_size that is a multiple of 8"):
         smoke(mesh__data=4, data__batch_size=12, optimizer__accumulation=2)
+
+
+@pytest.mark.slow
+def test_one_sampler_parts_the_branches_only_for_its_guided_calls(on_four):
+    samplers = [Sampler(on_four, config=config(context, parallel__strategy="auto")) for context in (1, 4)]
+    for guidance in (3.0, 1.0):
+        alone, shared = (sampler("a bird", guidance=guidance).astype(int) for sampler in samplers)
+        assert np.abs(shared - alone).max() <= 1
+    meshes = {(own[""].config.mesh.data, own[""].config.mesh.context) for own in samplers[1]._model._networks.values()}
+    assert meshes == {(2, 2), (1, 4)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "mesh"),
+    [
+        ({"mesh__context": 8}, (2, 4)),
+        ({"mesh__context": 2}, (2, 1)),
+        ({"mesh__context": 3}, (1, 3)),
+        ({"mesh__context": 8, "sampler__guidance": 1.0}, (1, 8)),
+        ({"mesh__context": 8, "parallel__strategy": "heads"}, (1, 8)),
+        ({"mesh__context": 4, "mesh__data": 2}, (2, 4)),
+    ],
+    ids=str,
+)
+def test_when_each_branch_of_guidance_gets_half_of_the_devices(settings, mesh):
+    found = with_branches_apart(smoke(**{"sampler__guidance": 3.0} | settings)).mesh
+    assert (found.data, found.context) == mesh

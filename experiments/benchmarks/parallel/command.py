@@ -26,6 +26,7 @@ from sparsereel.parallel.costs import Workload
 from sparsereel.parallel.placement import default_placement, frame_placement, place_tiles
 from sparsereel.parallel.planner import Planner
 from sparsereel.sparsity import PredictorConfig, SparsityConfig
+from sparsereel.sparsity.attention import count_slots
 
 BUNDLED_SELECTIONS = Path(__file__).with_name("selections.npz")
 _BASELINE, _OURS = "sparse ring, over frames", "routed and placed"
@@ -78,7 +79,9 @@ def _count_bytes(recording: Recording, devices: int) -> dict[str, Any]:
     placed = place_tiles(list(recording.selections[:, [samples // 2]]), grid, devices, default, stretch)
     others = np.delete(recording.selections, samples // 2, axis=1)
     traffic = Traffic(devices, head_count, len(default) // devices, recording.head_dim)
-    low_rank = layers * traffic.low_rank_keys(PredictorConfig().rank)
+    tiles = recording.selections.shape[3]
+    slots = [count_slots(tiles, round(tiles * layer.max())) for layer in recording.density]
+    low_rank = sum(slots.count(n) * traffic.selection(PredictorConfig().rank, n) for n in set(slots))
     pooled = layers * traffic.pooled_keys(SparsityConfig().granule)
     sparse = {
         _BASELINE: (traffic.sparse_ring, frames),
@@ -112,7 +115,7 @@ def _show(row: dict[str, Any]) -> dict[str, Any]:
     for name, sent in row["bytes"].items():
         print(f"  {name:30}{sent / 1e6:9.1f}{sent / row['bytes'][_BASELINE] - 1:+8.1%}")
     low_rank, pooled = row["low_rank_bytes"] / 1e6, row["pooled_bytes"] / 1e6
-    print(f"  The last four include {low_rank:.1f} MB of low-rank keys, and {pooled:.1f} MB of pooled keys.")
+    print(f"  The last four include {low_rank:.1f} MB for selection, and {pooled:.1f} MB of pooled keys.")
     print("The busiest device's attention, over the best possible assignment of heads:")
     for name, ratios in row["busiest_over_best"].items():
         print(f"  {name:30}mean {np.mean(ratios):.3f}, worst layer {max(ratios):.3f}", flush=True)

@@ -15,12 +15,14 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 from pallas_kernels import TILE
+from pallas_kernels.lowrank_topk.api import lowrank_topk
 from pallas_kernels.shapes import Array, Bool, Int
 from sparsereel.experiments.benchmarks import collectives
 from sparsereel.parallel.groups import CONTEXT, Group
 from sparsereel.parallel.head_exchange import HeadExchange
 from sparsereel.parallel.moves import invert, move_rows
 from sparsereel.parallel.plan import Split, round_capacity
+from sparsereel.parallel.selecting import select_in_group
 from sparsereel.parallel.selections import Selections, count_reads, measure_demand
 from sparsereel.parallel.tile_exchange import TileExchange
 
@@ -38,9 +40,17 @@ class Traffic:
     tiles: int  # on each device
     head_dim: int
 
-    def low_rank_keys(self, rank: int) -> int:
-        """Returns the bytes of the low-rank keys that either sparse scheme gathers before it can select."""
-        return self._count(lambda x: lax.all_gather(x, CONTEXT), self._keys(rank))
+    def selection(self, rank: int, slots: int) -> int:
+        """Returns the bytes of the low-rank vectors and the lists, which either sparse scheme trades to select."""
+        tiles, budgets = jnp.arange(self.devices * self.tiles).reshape(self.devices, -1), jnp.full(self.heads, slots)
+
+        def select(q_low: Array, k_low: Array, budgets: Array) -> tuple[Array, Array]:
+            return lowrank_topk(q_low.astype(float), k_low.astype(float), budgets, slots=slots, backend="xla")
+
+        def exchange(k_low: Array) -> tuple[Array, Array]:
+            return select_in_group(select, k_low[:, ::TILE], k_low, budgets, self._group, tiles, TILE * tiles.size)
+
+        return self._count(exchange, self._keys(rank))
 
     def pooled_keys(self, granule: int) -> int:
         """Returns the bytes of the granules' mean keys and values, which either sparse scheme gathers too."""

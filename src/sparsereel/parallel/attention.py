@@ -3,6 +3,7 @@
 Its two extremes are head-wise parallelism (Ulysses) and sequence-wise parallelism, in which devices trade key tiles.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from sparsereel.parallel.groups import CONTEXT, DATA, Group, real_tokens
 from sparsereel.parallel.head_exchange import HeadExchange
 from sparsereel.parallel.mesh_shards import TileShard
 from sparsereel.parallel.plan import Split
+from sparsereel.parallel.selecting import select_in_group
 from sparsereel.parallel.tile_exchange import TileExchange
 from sparsereel.parallel.two_part_attention import Part, attend_to_part, two_part_attention
 from sparsereel.sparsity import first_order
@@ -88,8 +90,8 @@ class ParallelAttention(NamedTuple):
         context = predictor.context
         with jax.named_scope("select_keys"):
             q_low, k_low = map(self.heads.spread, predictor.project(inputs))
-            # Selection sees the keys in the model's order, so that it breaks ties as one device would.
-            lists = top_granules(q_low, self._whole_video(k_low), self.heads.held(context.budgets), context)
+            select, budgets = functools.partial(top_granules, context=context), self.heads.held(context.budgets)
+            lists = select_in_group(select, q_low, k_low, budgets, self.sequence, self.tiles, self.shard.tokens)
         return kept_for_backward(lists), None
 
     def _listed(

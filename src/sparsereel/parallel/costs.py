@@ -12,6 +12,7 @@ from pallas_kernels.tiles import count_runs
 from sparsereel.geometry.token_order import Grid
 from sparsereel.parallel.config import ClusterConfig
 from sparsereel.parallel.plan import Split
+from sparsereel.parallel.selecting import selecting_degree
 
 # An array travels in the forward pass, again when the backward pass recomputes it, and then as its gradient.
 _TRIPS = 3
@@ -90,7 +91,9 @@ def layer_cost(
     sent, waiting = to_each * len(peers), seconds(to_each, ranks.T[peers], ranks.T)
 
     carried = np.array(split.capacities[1:] if sparse else [held] * len(split.sources))
-    traded = (2 * _TRIPS * carried + (low_rank + means) * held) * tile_bytes
+    lists = 4 * work.samples * held * list_slots
+    selecting = _selection_bytes(split, low_rank * held * tile_bytes, lists) / max(len(carried), 1)
+    traded = (2 * _TRIPS * carried + means * held) * tile_bytes + selecting
     trading = seconds(traded[:, None, None], ranks[split.sources], ranks)
     flops = 12 * work.samples * (TILE * tiles) ** 2 / split.sequence_degree * work.head_dim
     # cuDNN works through empty slots too.
@@ -102,7 +105,6 @@ def layer_cost(
         keys = 4 * split.capacities[0] * split.head_slots
     else:
         keys = 0 if sparse or work.devices == 1 else 5 * tiles * split.head_slots
-    lists = 4 * work.samples * held * list_slots
     # Each query tile has a float32 bias for each pooled key.
     bias = 4 * work.samples * held * TILE * tiles / work.granule * pools_keys
     return Cost(
@@ -112,3 +114,10 @@ def layer_cost(
         saved_bytes=work.keeps_output * held * tile_bytes + lists,
         working_bytes=float(8 * held + keys) * tile_bytes + 2 * lists + bias,
     )
+
+
+def _selection_bytes(split: Split, low_rank_keys: float, lists: float) -> float:
+    """Returns what a member of a sequence group sends in order to select, given the bytes that it holds of each."""
+    degree = selecting_degree(split.head_slots, split.sequence_degree)
+    padding = degree * math.ceil(split.head_slots / degree) / split.head_slots
+    return padding * ((low_rank_keys + lists) * (1 - 1 / degree) + low_rank_keys * (split.sequence_degree / degree - 1))

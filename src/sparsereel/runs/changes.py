@@ -60,8 +60,10 @@ def check_same_run(run: Workdir, config: RunConfig) -> None:
 
 def check_can_sample(run: Workdir, wanted: RunConfig) -> None:
     """Raises unless the run has a checkpoint, and its weights can be sampled with the `wanted` config."""
-    _check_changes(run, wanted, ON_SAMPLING, "sample", "These keys are fixed by training.")
     trained = run.read_config()
+    if wanted.mesh.data > 1:  # That axis takes the branches of guidance, and the batch size only has to divide by it.
+        wanted = wanted.changed({"mesh.data": 1, "data.batch_size": trained.data.batch_size})
+    _check_changes(run, wanted, ON_SAMPLING, "sample", "These keys are fixed by training.")
     if trained.objective.few_steps and wanted.flow.shift != trained.flow.shift:
         raise InputError(f"{run.path} is a few-step model, whose noise levels are fixed, and so is its flow.shift")
     refusal = f"{run.path} was trained with {trained.attention.kind} attention, so"

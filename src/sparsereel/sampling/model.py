@@ -18,6 +18,7 @@ from sparsereel.planning.host import host_memory
 from sparsereel.runs.experts import sampling_sources
 from sparsereel.runs.restore import TrainedWeights
 from sparsereel.runs.workdir import Workdir
+from sparsereel.sampling.branches import with_branches_apart
 from sparsereel.sampling.loading import check_is_sparse, for_pretrained, model_reader
 
 _logger = logging.getLogger(__name__)
@@ -107,7 +108,7 @@ class SampledModel:
         if config not in self._networks:
             _ = config.sampler_in_effect  # which refuses a sampler that a few-step model does not take
             self._networks[config] = {
-                expert: Network(own if run or not expert else for_pretrained(own), training=False)
+                expert: Network(with_branches_apart(own if run or not expert else for_pretrained(own)), training=False)
                 for expert, (run, own) in sampling_sources(self._run, config).items()
             }
         return self._networks[config]
