@@ -80,7 +80,7 @@ def test_only_dsv_layers_have_a_predictor(tmp_path):
         2: True,
         3: False,
     }
-    assert trace.example.predicted.tolist() == [False, True] and trace.example.heads.tolist() == [2, 2]
+    assert trace.example.predicted.tolist() == [False, False, True, False] and trace.example.heads.tolist() == [2] * 4
     assert set(trace.history.layer) == {2}
     mean, own = (plot_mass(trace, layer=layer).axes[0].lines[1].get_xydata() for layer in (None, 2))
     np.testing.assert_array_equal(mean, own)

@@ -14,10 +14,10 @@ from sparsereel.data import write_video
 from sparsereel.data.batches import Dataset
 from sparsereel.errors import InputError
 from sparsereel.experiments import cli
-from sparsereel.experiments import sample as sample_command
 from sparsereel.runs.changes import continued
 from sparsereel.runs.checkpoints.folder import saved_steps
 from sparsereel.runs.workdir import Workdir
+from sparsereel.sampling.sampler import Sampler
 from sparsereel.training import export, train
 from tests.faults.runs import arguments, assert_same_run, config, results
 
@@ -152,7 +152,7 @@ def test_a_shorter_list_leaves_none_of_a_longer_ones_videos_among_its_own_and_lo
 
 
 def test_a_place_that_cannot_be_written_is_found_before_sampling(unbroken, tmp_path, monkeypatch):
-    monkeypatch.setattr(sample_command, "sample_videos", lambda *_, **__: pytest.fail("it sampled"))
+    monkeypatch.setattr(Sampler, "_start", lambda *_, **__: pytest.fail("it sampled"))
     (tmp_path / "file").touch()
     with pytest.raises(SystemExit, match=r"cannot write in .*file"):
         sample_into(unbroken, tmp_path / "file" / "videos", tmp_path, "a kite")

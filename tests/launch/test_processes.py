@@ -70,7 +70,8 @@ def test_two_processes_stretch_their_tiles_and_calibrate_as_one_does(tmp_path):
     settings["sparsity__tile_stretches"] = (16, 32)
     result = run(training(tmp_path / "two", 2, mesh__data=2, mesh__context=2, **settings))
     assert result.returncode == 0 and result.stderr.count("the tiles take a stretch of 16") == 1, result.stderr
-    train(smoke(**SETTINGS | settings), tmp_path / "one")
+    # A single device would go on to choose a shape for each head.
+    train(smoke(**SETTINGS | settings, mesh__context=2), tmp_path / "one")
     np.testing.assert_allclose(figures(tmp_path / "two"), figures(tmp_path / "one"), rtol=1e-4)
     assert read_metrics(tmp_path / "two")[-1]["density"] == read_metrics(tmp_path / "one")[-1]["density"] <= 0.5
 

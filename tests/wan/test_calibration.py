@@ -207,5 +207,5 @@ def test_rounding_is_not_taken_for_sparsity():
     first_alone = sample.probe().keeping(np.arange(30) == 0)
     dense = predicted_output(network, parameters.all_dense(), inputs)
     raw = np.divide(*output_error(network, parameters._replace(pattern=first_alone), inputs, dense).T).max()
-    errors = sample.layer_errors()
+    errors = sample.layer_errors(gains=None)
     assert raw > 0.005**2 and errors[0] < raw / 4 and errors.argmax() == 25
