@@ -53,7 +53,7 @@ def test_every_example_is_tested_and_uses_public_names_alone():
                 r"sparsereel(?!\.experiments\.configs$).*", node.module
             ):
                 assert {alias.name for alias in node.names} <= set(importlib.import_module(node.module).__all__)
-            assert not (isinstance(node, ast.Attribute) and re.fullmatch(r"_[a-z].*", node.attr))
+            assert not (isinstance(node, ast.Attribute) and re.fullmatch(r"_(?!replace$)[a-z].*", node.attr))
 
 
 @each_config

@@ -35,6 +35,7 @@ from tests.training.setups import (
 from tests.wan.setups import random_adapters, results, wan_config, weights_of, write_mixed_clips
 
 pytestmark = pytest.mark.slow
+ONE_SHAPE = {"sparsity__tile_stretches": (4,)}
 MIXED = {"data__aspect_ratios": (2 / 3,), "data__frame_buckets": (5,), "data__validation_share": 0, "steps": 10}
 
 
@@ -42,6 +43,12 @@ MIXED = {"data__aspect_ratios": (2 / 3,), "data__frame_buckets": (5,), "data__va
 def plain(root):
     train(wan_config(root, data__batch_size=2), root / "plain")
     return root / "plain"
+
+
+@pytest.fixture(scope="module")
+def one_shape(root):
+    train(wan_config(root, data__batch_size=2, **ONE_SHAPE), root / "one_shape")
+    return root / "one_shape"
 
 
 @pytest.fixture(scope="module")
@@ -86,9 +93,13 @@ def test_an_adapters_gradients_follow_from_those_of_the_merged_matrix(root):
     ],
     ids=str,
 )
-def test_a_lora_run_is_the_same_on_any_mesh_and_offload(root, plain, tmp_path, settings):
+def test_a_lora_run_is_the_same_on_any_mesh_and_offload(root, tmp_path, settings, request):
+    # Devices that share a video choose one shape of tile for all heads, where one device chooses for each.
+    is_shared = "mesh__context" in settings
+    plain = request.getfixturevalue("one_shape" if is_shared else "plain")
+    common = {"data__batch_size": 2} | (ONE_SHAPE if is_shared else {})
     for steps in (3, 4):
-        train(config := wan_config(root, data__batch_size=2, steps=steps, **settings), tmp_path)
+        train(config := wan_config(root, steps=steps, **common | settings), tmp_path)
     config = config.changed({"sampler.dense_steps": 1})
     for name in ("loss", "grad_norm"):
         found, wanted = ([row[name] for row in read_metrics(run)] for run in (tmp_path, plain))
@@ -96,7 +107,7 @@ def test_a_lora_run_is_the_same_on_any_mesh_and_offload(root, plain, tmp_path, s
     found, wanted = (json.loads((run / "warmup.json").read_text()) for run in (tmp_path, plain))
     del found["modelled_speed_up"], wanted["modelled_speed_up"]  # which is that of this mesh and offload
     np.testing.assert_allclose(jax.tree.leaves(found), jax.tree.leaves(wanted), rtol=1e-3)
-    alone = wan_config(root, data__batch_size=2, sampler__dense_steps=1)
+    alone = wan_config(root, sampler__dense_steps=1, **common)
     assert abs(sample(plain, "a kite", config=config).astype(int) - sample(plain, "a kite", config=alone)).max() <= 1
 
     network = Network(config)
@@ -147,7 +158,8 @@ def test_each_bucket_compiles_once_and_sets_its_own_budgets(root, mixed, tmp_pat
     jax.clear_caches()
     train(config, tmp_path)
     # Of the four buckets, the wide and the tall one have as many tokens, and so share their programs.
-    assert programs.block_forward._cache_size() == programs.block_backward._cache_size() == 3
+    # The first step has one of its own, since it comes before the heads have chosen their shapes.
+    assert programs.block_forward._cache_size() == programs.block_backward._cache_size() == 3 + 1
     dataset = open_dataset(config)
     for row in read_metrics(tmp_path):
         frames = dataset.training_size(config.seed, row["step"]).frames

@@ -7,10 +7,10 @@ import pytest
 from sparsereel.data import prepare
 from sparsereel.errors import InputError
 from sparsereel.experiments import cli
-from sparsereel.experiments import sample as sample_command
 from sparsereel.experiments.command_line import load_config, load_for
 from sparsereel.runs.datasets import open_dataset
 from sparsereel.runs.workdir import Workdir
+from sparsereel.sampling.sampler import Sampler
 from tests.training.setups import flags, smoke
 from tests.wan import variants
 from tests.wan.setups import with_scheduler
@@ -56,7 +56,7 @@ def test_a_text_model_takes_a_shift_of_5_unless_its_scheduler_says_otherwise_at_
 
 def test_a_prompts_own_size_chooses_its_shift(root, tmp_path, monkeypatch):
     requests = []
-    monkeypatch.setattr(sample_command, "sample_videos", lambda _, own, *__, **___: requests.extend(own))
+    monkeypatch.setattr(Sampler, "sample_all", lambda _, own, __: requests.extend(own))
     (tmp_path / "prompts.txt").write_text("a kite\na boat --w 1280 --h 720\n")
     arguments = [f"--prompts={tmp_path}/prompts.txt", f"--out={tmp_path}", f"--image={root}/first.png"]
     cli.main(["sample", "--config=wan_lora", *flags(model__pretrained=root / "image"), *arguments])

@@ -52,6 +52,8 @@ class CheckpointWriter:
         with self._cleanup, self._thread:
             if kind is None:
                 self.wait()
+            elif kind is WriteError and self._saving:
+                self._saving.result()  # A full disk fails both, and this error says where the run goes on from.
 
     def save(self, state: TrainState, data_fingerprint: str, then: Callable[[], None] | None = None) -> None:
         """Starts to save the state, and returns once it has been copied to the host.
