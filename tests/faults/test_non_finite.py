@@ -13,8 +13,9 @@ from sparsereel.analysis import plot_curves
 from sparsereel.engine import programs
 from sparsereel.engine.network import Network
 from sparsereel.errors import DivergedError, Stopped
+from sparsereel.objectives import flow
 from sparsereel.objectives.flow import noisy_inputs
-from sparsereel.training import objectives, step, train
+from sparsereel.training import step, train
 from sparsereel.training.step import train_step
 from tests.faults.runs import checkpoint_names, config, results, saved_state
 from tests.training.setups import random_batch, shaken_state
@@ -93,7 +94,7 @@ def test_a_gradient_that_overflows_in_a_block_reaches_no_weight(monkeypatch, rul
 def test_a_loss_that_overflows_by_itself_updates_no_layer_early(monkeypatch):
     network, state = after_a_step(optimizer__clip_rule="early")
     before, noisy = copied(state), noisy_inputs
-    monkeypatch.setattr(objectives, "noisy_inputs", lambda *a: (noisy(*a)[0], noisy(*a)[1].at[0, 0, 0].set(3e19)))
+    monkeypatch.setattr(flow, "noisy_inputs", lambda *a: (noisy(*a)[0], noisy(*a)[1].at[0, 0, 0].set(3e19)))
     state, metrics = train_step(network, state, random_batch(network.config))
     assert metrics["loss"] == np.inf
     jax.tree.map(np.testing.assert_array_equal, copied(state), before)

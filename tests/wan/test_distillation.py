@@ -15,7 +15,8 @@ from sparsereel.model import load_wan
 from sparsereel.planning.resources import attention_at, needs, step_time
 from sparsereel.runs.datasets import open_dataset
 from sparsereel.runs.workdir import Workdir
-from sparsereel.training import TrainedModel, export, sample, sampled_clips, train
+from sparsereel.training import Sampler, export, sample, train
+from sparsereel.training.objective_calls import StepModel
 from sparsereel.training.step import next_parameters, train_step
 from tests.training.setups import flags, needs_eight_devices, smoke
 from tests.wan import variants
@@ -47,7 +48,7 @@ def test_the_target_stays_the_dense_starting_models_output_while_the_sparse_one_
     for steps in (1, 30):
         for _ in range(steps):
             state, metrics = train_step(network, state, batch)
-        model = TrainedModel(network, next_parameters(network, state), state.base)
+        model = StepModel(network, next_parameters(network, state), state)
         inputs, target = config.built_objective.inputs(batch, noise, model)
         errors.append(np.square(model.predict(inputs) - target).mean())
     noisy, target = (from_tokens(x, config.grid, (1, 2, 2)) for x in (inputs.tokens, target))
@@ -90,8 +91,13 @@ def test_a_teacher_or_a_base_that_is_not_the_pretrained_model_is_saved(root, tmp
 def test_prompts_alone_give_the_dense_models_own_videos_each_sampled_once(root, tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("a kite\na boat --h 64 --w 32\n")
     config = text_model(root, data__videos="", data__prompts=tmp_path / "a.txt", data__validation_share=0)
-    sampled, denoised = [], sampled_clips.denoised
-    monkeypatch.setattr(sampled_clips, "denoised", lambda *own: sampled.append(own[1].prompt) or denoised(*own))
+    sampled, denoised = [], Sampler.denoised
+
+    def recording(sampler, requests, *, decodes=False):
+        sampled.extend(request.prompt for request in requests if not decodes)
+        return denoised(sampler, requests, decodes=decodes)
+
+    monkeypatch.setattr(Sampler, "denoised", recording)
     for steps in (1, 2):
         train(config.changed({"steps": steps}), tmp_path / "run")
     assert sampled == ["a kite", "a boat"] and len(read_metrics(tmp_path / "run")) == 2
@@ -131,7 +137,7 @@ def test_a_model_of_pixels_distils_from_prompts(tmp_path):
 
 def test_it_is_refused_with_nothing_to_learn_from(root, tmp_path):
     for changes in ({"objective__kind": "distill"}, {"data__prompts": "a.txt"}):
-        with pytest.raises(InputError, match="needs a trained model to learn from"):
+        with pytest.raises(InputError, match="needs a trained model to start from"):
             train(smoke(**changes), tmp_path)
     with pytest.raises(InputError, match=r"would train the LoRA of .* away"):
         train(distilling(root, model__init_from=LORAS / "kohya.safetensors"), tmp_path)

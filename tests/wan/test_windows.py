@@ -133,4 +133,4 @@ def test_a_lora_trains_on_one_long_clip_with_none_held_out_while_the_cache_is_cl
     train(wan_config(tmp_path, data__validation_share=0, validation__sample_every=4), tmp_path / "run")
     rows = results(tmp_path / "run")
     assert [row["step"] for row in rows] == [1, 2, 3, 4] and not any("validation_loss" in row for row in rows)
-    assert len(list((tmp_path / "run" / "samples").glob("*.mp4"))) == 1
+    assert len(list((tmp_path / "run" / "samples").glob("*.mp4"))) == 2  # of steps 0 and 4
