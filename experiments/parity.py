@@ -37,7 +37,8 @@ def main(arguments: list[str]) -> None:
     )
     for found in differences:
         limit = f"limit {found.limit:.1e}" if found.limit < math.inf else "the error's share of the norm, with no limit"
-        print(f"{'ok' if found.passes else 'DIFFERS':8}{found.what}: {found.largest:.1e} ({limit})")
+        verdict = "DIFFERS" if not found.passes else "ok" if found.limit < math.inf else ""
+        print(f"{verdict:8}{found.what}: {found.largest:.1e} ({limit})")
     if reason := fp8.unsupported_device_reason():
         print(f"FP8 was not measured: {reason}")
     if not all(found.passes for found in differences):
