@@ -50,7 +50,7 @@ def test_diffusers_loads_the_exports_and_samples_what_we_do(root, name, capsys):
     script("use_family", merged, *images)
     options = [f"--{flag}={file}" for flag, file in zip(("image", "last_image"), images, strict=False)]
     cli.main(["sample", f"--workdir={run}", "--prompt=A kite.", f"--out={run}/a.mp4", *options])
-    assert read_clip(run / "a.mp4", frames=9, height=64, width=96, fps=16).std() > 0
+    assert read_clip(run / "a.mp4", frames=9, height=64, width=96, fps=24 if name == "5b" else 16).std() > 0
 
 
 def test_a_sampler_loads_each_encoder_once(root, caplog):
