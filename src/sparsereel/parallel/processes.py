@@ -27,7 +27,7 @@ def all_devices() -> list[jax.Device]:
     A backend that starts waits only two minutes for the other processes' backends, and a download can take longer.
     So the first call waits until every process has come this far.
     """
-    _barrier_before_the_backend_starts()
+    _start_backends_together()
     return jax.devices()
 
 
@@ -76,8 +76,10 @@ def true_for_all(question: str, answer: bool) -> bool:
 
 
 @functools.cache
-def _barrier_before_the_backend_starts() -> None:
+def _start_backends_together() -> None:
     _barrier_at("start")
+    jax.devices()
+    _barrier_at("started")  # or a process that at once refuses its input would break the others' start
 
 
 def _barrier_at(name: str) -> None:
