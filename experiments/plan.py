@@ -6,6 +6,7 @@ Every figure comes from a model, and none is measured.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 import statistics
@@ -158,8 +159,12 @@ def _show(config: RunConfig, stage: _Stage) -> None:
 def _show_sampling(config: RunConfig, stage: _Stage) -> None:
     """Prints a sampling step's time and memory, and how several devices would share it."""
 
+    @functools.cache
+    def fastest(config: RunConfig) -> tuple[ParallelPlan, list[Cost]]:
+        return stage(dataclasses.replace(make_planner(config), spare_bytes=math.inf))
+
     def step(config: RunConfig, branches: int) -> tuple[float, float, str]:
-        plan, costs = stage(dataclasses.replace(make_planner(config), spare_bytes=math.inf))
+        plan, costs = fastest(config)
         usual = statistics.mode(_degrees(layer.split) for layer in plan.layers)
         return *sampling_step(config, layer_costs(config, costs), branches), usual
 

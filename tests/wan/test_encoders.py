@@ -32,7 +32,7 @@ def tensors_of(name):
 
 
 def in_wans_naming(name, is_nested):
-    """For VAEs with one residual block in each stage of the encoder, and two in the decoder's."""
+    """Returns Wan's name for a diffusers weight, in a VAE with one block in an encoder stage and two in a decoder's."""
     for theirs, wans in {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}.items():
         name = name.replace(f".{theirs}.", f".residual.{wans}.")
     plain = {"conv_in": "conv1", "norm_out": "head.0", "conv_out": "head.2", "conv_shortcut": "shortcut"}

@@ -20,7 +20,7 @@ class History:
     """Gives each layer in turn the frames that came before this chunk, and collects those for the next."""
 
     def __init__(self, earlier: list[Array] | None, is_first: Bool[Array, ""] | bool) -> None:
-        """With None, the earlier frames are zeros."""
+        """Takes the frames that the layers kept from the last chunk. If `earlier` is None, zeros stand for them."""
         self._earlier, self.is_first = earlier, is_first
         self.kept: list[Array] = []
 

@@ -221,7 +221,7 @@ class OutputLayer(nnx.Module):
         timestep_index: TimestepIndex = None,
         features: bool = False,
     ) -> Float[Array, "B N P"]:
-        """With `features`, each token's prediction is followed by what it was projected from."""
+        """Returns each token's prediction. With `features`, the vector that it was projected from follows it."""
         tables = jnp.unstack(embeddings.time[:, :, None] + self.modulation[...], axis=2)
         shift, scale = (_for_each_token(table, timestep_index) for table in tables)
         x = norms.layer_norm(x, shift, 1 + scale, self.eps)

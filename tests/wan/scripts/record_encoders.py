@@ -18,7 +18,7 @@ LENGTH = 160  # which the last is cut to, and beyond the furthest bucket of posi
 
 
 def saved(model, folder):
-    """In float16, which halves the files. It returns the model with those values."""
+    """Gives the model random weights, saves it in float16 to halve the files, and returns it with those values."""
     randomised(model).half().save_pretrained(folder)
     return model.float().eval()
 
