@@ -41,15 +41,15 @@ class Scaled(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Holds a matrix in FP8, which stands for `values * scales`."""
+    """Holds a matrix in FP8, which stands for `values.T * scales`. cuBLAS multiplies FP8 only along the last axes."""
 
-    values: Float[Array, "inputs outputs"]
+    values: Float[Array, "outputs inputs"]
     scales: Float[Array, " outputs"]
 
     @classmethod
     def of(cls, matrix: Float[Array, "inputs outputs"]) -> "Weights":
         """Quantises a matrix, with no gradient."""
-        return cls(*jax.vmap(quantise, 1, (1, 0))(lax.stop_gradient(matrix).astype(jnp.float32)))
+        return cls(*jax.vmap(quantise, 1)(lax.stop_gradient(matrix).astype(jnp.float32)))
 
 
 def unsupported_device_reason() -> str | None:
@@ -82,7 +82,7 @@ def product(
     """
     scales = lax.stop_gradient(weights.scales)
     unscaled = None if matrix is None else matrix.astype(jnp.float32) / scales
-    return _product(x, weights.values, unscaled, None if adapter is None else (adapter[0], adapter[1] / scales))
+    return _product(x, weights.values.T, unscaled, None if adapter is None else (adapter[0], adapter[1] / scales))
 
 
 type _Adapter = tuple[Array, Array] | None
@@ -125,7 +125,7 @@ def _multiply(x: Array, weights: Array, adapter: _Adapter, dtype: DTypeLike) -> 
     if adapter is None:
         return y, None
     down = Weights.of(adapter[0])
-    low_rank = jnp.matmul(x, down.values, preferred_element_type=jnp.float32) * down.scales
+    low_rank = jnp.matmul(x, down.values.T, preferred_element_type=jnp.float32) * down.scales
     return y + low_rank.astype(dtype) @ adapter[1].astype(dtype), low_rank
 
 

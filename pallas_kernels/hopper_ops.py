@@ -108,8 +108,40 @@ def load_repeated(source: Ref, width: int) -> Float[Array, " W"]:
     return repeat(plgpu.load(source, layout=own, optimized=False))
 
 
-def _strided(registers: list[ir.Value], layout: Any) -> mgpu.FragmentedArray:
-    return mgpu.FragmentedArray(_registers=np.array(registers, object), _layout=layout.to_mgpu(), _is_signed=None)
+def load_by_head(source: Ref, width: int) -> Int[Array, " W"]:
+    """Loads a number for each head, and gives it to each of that head's channels in `mosaic.channel_layout`."""
+    layout = mosaic.channel_layout(width)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=plgpu.ShapeDtypeStruct((width,), source.dtype, layout))
+    def load(_: Any, numbers: ir.Value) -> mgpu.FragmentedArray:
+        head_dim = mgpu.c(width // source.shape[0], ir.IndexType.get())
+        own = [memref.load(numbers, [arith.divui(channel, head_dim)]) for channel in _first_channels(width)]
+        register = ir.VectorType.get((mosaic.channels_together(width),), own[0].type)
+        return _strided([vector.broadcast(register, number) for number in own], layout, is_signed=True)
+
+    return load(source)
+
+
+def store_in_rows(table: Ref, rows: Int[Array, " W"], values: Float[Array, " W"]) -> None:
+    """Sets table[rows[i], i] = values[i], where the `rows` come from `load_by_head`."""
+    layout = mosaic.channel_layout(len(values))
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
+    def store(_: Any, table: ir.Value, rows: mgpu.FragmentedArray, values: mgpu.FragmentedArray) -> None:
+        for channel, row, own in zip(_first_channels(*values.shape), rows.registers, values.registers, strict=True):
+            place = arith.index_castui(ir.IndexType.get(), vector.extract(row, [], [0])), channel
+            vector.store(own, table, place, alignment=mgpu.bytewidth(own.type))
+
+    store(table, rows, values)
+
+
+def _first_channels(width: int) -> list[ir.Value]:
+    """Returns the first channel in each of this thread's registers, under `mosaic.channel_layout`."""
+    return list(mosaic.channel_layout(width).to_mgpu().linear_thread_idxs())
+
+
+def _strided(registers: list[ir.Value], layout: Any, is_signed: bool | None = None) -> mgpu.FragmentedArray:
+    return mgpu.FragmentedArray(_registers=np.array(registers, object), _layout=layout.to_mgpu(), _is_signed=is_signed)
 
 
 class SharedSum:

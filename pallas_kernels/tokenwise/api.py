@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.backends import choose_backend
 from pallas_kernels.fp8 import FP8, Scaled, quantise
+from pallas_kernels.permutation import Permutation, permuted
 from pallas_kernels.shapes import Array
 from pallas_kernels.tokenwise import hopper, reference
 from pallas_kernels.tokenwise.operands import Body, Channels, Projection, Rotary, Tree, count_tokens
@@ -35,6 +36,7 @@ def tokenwise(
     dtype: DTypeLike,
     in_fp8: Collection[int] = (),
     passes_on: bool = False,
+    order: Permutation | None = None,
     backend: str = "auto",
 ) -> tuple[Any, ...]:
     """Applies a function to each token's channels, in one pass over memory forward and one backward.
@@ -49,6 +51,7 @@ def tokenwise(
       in_fp8: The places of the results that are to be quantised for `fp8.product`, each as a `Scaled`.
       passes_on: Returns the first argument too, last and at no cost. The backward pass then adds the gradient of its
         other uses, which saves a pass for a residual connection.
+      order: Writes each head of the results in this order of the tokens. None of them may be quantised or passed on.
       backend: "hopper", "xla", or "auto" for the fastest that can run.
     """
     batch = max(len(x) for x in jax.tree.leaves(arguments) if x.ndim == 3)
@@ -57,12 +60,13 @@ def tokenwise(
         return jnp.broadcast_to(x, (batch, 1, x.shape[-1])) if x.ndim != 2 and x.size == x.shape[-1] else x
 
     arguments = jax.tree.map(for_each_sample, arguments)
-    backend = choose_backend("tokenwise", backend, hopper.unsupported_reasons(_without_carriers(arguments), dtype))
+    reasons = hopper.unsupported_reasons(_without_carriers(arguments), dtype, order)
+    backend = choose_backend("tokenwise", backend, reasons)
     call = _Call(function, name, dtype, tuple(in_fp8), passes_on, backend)
     uses_fp8 = in_fp8 or any(isinstance(x, Scaled) for x in jax.tree.leaves(arguments, _is_operand))
     if backend != "hopper" and not uses_fp8:
-        return _forward(call, arguments)  # JAX differentiates this by itself
-    return _tokenwise(call, vary_alike(arguments))
+        return _forward(call, arguments, order)  # JAX differentiates this by itself
+    return _tokenwise(call, *vary_alike((arguments, order)))
 
 
 class _Stored(NamedTuple):
@@ -72,28 +76,28 @@ class _Stored(NamedTuple):
     scales: Array
 
 
-def _forward(call: _Call, arguments: Tree) -> tuple[Any, ...]:
+def _forward(call: _Call, arguments: Tree, order: Permutation | None) -> tuple[Any, ...]:
     def body(own: Tree) -> tuple[Tree, list[Channels]]:
         results = enumerate(_apply(call.function, _widened(own)))
         return _narrowed({place: (x, FP8 if place in call.in_fp8 else call.dtype) for place, x in results}), []
 
-    stored, _ = _map_tokens(call.backend, body, _without_carriers(arguments), call.name)
+    stored, _ = _map_tokens(call.backend, body, _without_carriers(arguments), call.name, order)
     results = (x for _, x in sorted(_by_place(stored).items()))
     passed_on = arguments[:1] if call.passes_on else ()
     return *(Scaled.of(x.values, x.scales, call.dtype) if isinstance(x, _Stored) else x for x in results), *passed_on
 
 
-def _forward_with_residuals(call: _Call, marked: Tree) -> tuple[tuple[Any, ...], Tree]:
-    arguments = custom_vjp_primal_tree_values(marked)
+def _forward_with_residuals(call: _Call, marked: Tree, order: Tree) -> tuple[tuple[Any, ...], Tree]:
+    arguments, order = custom_vjp_primal_tree_values((marked, order))
     operands = enumerate(jax.tree.leaves(marked, _is_operand))
     # The keys of a dict stay static among the residuals. Frozen weights are left out, which saves summing for them.
     wanted = {place: None for place, x in operands if isinstance(x, Scaled) or getattr(x, "perturbed", False)}
-    return _forward(call, arguments), (_without_carriers(arguments), wanted)
+    return _forward(call, arguments, order), (_without_carriers(arguments), wanted, order)
 
 
-def _backward(call: _Call, residuals: Tree, cotangents: tuple[Any, ...]) -> tuple[Tree]:
+def _backward(call: _Call, residuals: Tree, cotangents: tuple[Any, ...]) -> tuple[Tree, None]:
     """Computes each token's results again, and passes their gradients back through `jax.vjp` of the same function."""
-    inputs, wanted = residuals
+    inputs, wanted, order = residuals
     operands, structure = jax.tree.flatten(inputs, _is_operand)
     tokens = count_tokens(inputs)
     shared = [place for place in wanted if not _is_operand(operands[place]) and operands[place].shape[1] < tokens]
@@ -103,6 +107,8 @@ def _backward(call: _Call, residuals: Tree, cotangents: tuple[Any, ...]) -> tupl
         for place, x in enumerate(cotangents)
         if not isinstance(x.carrier if isinstance(x, Scaled) else x, SymbolicZero)
     }
+    if order is not None:  # XLA fuses this gather into the pass that sums the gradient's terms.
+        d_results = jax.tree.map(lambda x: permuted(x, order.inverse()), d_results)
 
     def body(own: Tree) -> tuple[Tree, list[Channels]]:
         given, d_own = _widened(own)
@@ -121,17 +127,19 @@ def _backward(call: _Call, residuals: Tree, cotangents: tuple[Any, ...]) -> tupl
     gradients = _by_place(stored) | {place: x.astype(dtypes[place]) for place, x in zip(shared, sums, strict=True)}
     in_order: list[Any] = [gradients.get(place) for place in range(len(operands))]
     in_order = [Scaled(None, x.scales, x.values) if isinstance(x, _Stored) else x for x in in_order]  # type: ignore[arg-type]
-    return (jax.tree.unflatten(structure, in_order),)
+    return jax.tree.unflatten(structure, in_order), None
 
 
 _tokenwise = jax.custom_vjp(_forward, nondiff_argnums=(0,))
 _tokenwise.defvjp(_forward_with_residuals, _backward, symbolic_zeros=True)
 
 
-def _map_tokens(backend: str, body: Body, inputs: Tree, name: str) -> tuple[Tree, list[Array]]:
+def _map_tokens(
+    backend: str, body: Body, inputs: Tree, name: str, order: Permutation | None = None
+) -> tuple[Tree, list[Array]]:
     if backend == "hopper":
-        return vary_like(hopper.map_tokens(body, inputs, name), inputs)
-    return reference.map_tokens(body, inputs)
+        return vary_like(hopper.map_tokens(body, inputs, name, order), inputs)
+    return reference.map_tokens(body, inputs, order)
 
 
 def _apply(function: Callable[..., tuple[Channels, ...]], arguments: Tree) -> tuple[Channels, ...]:

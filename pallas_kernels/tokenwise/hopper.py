@@ -18,6 +18,7 @@ from pallas_kernels import hopper_ops, mosaic
 from pallas_kernels.backends import UnsupportedReasons
 from pallas_kernels.fp8 import FP8, TOKEN_UNIT
 from pallas_kernels.mosaic import Ref
+from pallas_kernels.permutation import Permutation
 from pallas_kernels.shapes import Array, Float, Int
 from pallas_kernels.tiles import count_runs
 from pallas_kernels.tokenwise.operands import Body, Channels, Rotary, Tree, count_tokens, is_rotary
@@ -29,7 +30,7 @@ _TOKENS_A_PROGRAM = 2
 _TOKENS_A_SUMMING_PROGRAM = 64  # more, since each program writes out its own sums
 
 
-def unsupported_reasons(inputs: Tree, dtype: DTypeLike) -> UnsupportedReasons:
+def unsupported_reasons(inputs: Tree, dtype: DTypeLike, order: Permutation | None) -> UnsupportedReasons:
     """Returns the reason why the kernel cannot take these inputs, or None if it can, under its backend's name."""
     leaves = jax.tree.leaves(inputs, is_leaf=is_rotary)
     shapes = [x.shape for x in leaves if not is_rotary(x) and x.ndim == 3]
@@ -40,10 +41,14 @@ def unsupported_reasons(inputs: Tree, dtype: DTypeLike) -> UnsupportedReasons:
         return {"hopper": f"it takes widths that are multiples of {_WIDTH_UNIT}, up to {most} here, not {width}"}
     if any(x.cos.shape[-1] not in (64, 128, 256) for x in leaves if is_rotary(x)):
         return {"hopper": "it rotates heads of size 64, 128 or 256"}
+    if order is not None and (head_dim := width // order.places.shape[1]) % 4:
+        return {"hopper": f"it permutes heads whose size is a multiple of 4, not {head_dim}"}
     return {"hopper": mosaic.unsupported_size_reason(shape) or mosaic.unsupported_dtype_reason(jnp.dtype(dtype))}
 
 
-def map_tokens(body: Body, inputs: Tree, name: str) -> tuple[Tree, list[Float[Array, "B 1 W"]]]:
+def map_tokens(
+    body: Body, inputs: Tree, name: str, order: Permutation | None
+) -> tuple[Tree, list[Float[Array, "B 1 W"]]]:
     """Does what `reference.map_tokens` does."""
     batch, _, width = max(x.shape for x in jax.tree.leaves(inputs) if x.ndim == 3)
     tokens = count_tokens(inputs)
@@ -66,7 +71,7 @@ def map_tokens(body: Body, inputs: Tree, name: str) -> tuple[Tree, list[Float[Ar
         ),
         scratch={"totals": [plgpu.SMEM((width,), jnp.float32) for _ in sums]},
         unsafe_no_auto_barriers=True,  # each thread touches only its own channels of the totals
-    )(inputs)
+    )(inputs, None if order is None else order.places)
     return results, list(jnp.unstack(partial_sums.sum(axis=1, keepdims=True), axis=2)) if sums else []
 
 
@@ -80,6 +85,7 @@ def _kernel(
     tokens: int,
     width: int,
     inputs: Tree,
+    places: Ref | None,
     results: Tree,
     partial_sums: Ref | None,
     *,
@@ -101,9 +107,13 @@ def _kernel(
             return load(source.at[item, 0 if source.shape[1] == 1 else token])
 
         own = jax.tree.map(read, inputs, is_leaf=is_rotary)
+        rows = None if places is None else hopper_ops.load_by_head(places.at[token], width)
         values, terms = _with_plain_additions(lambda: body(own))
         for result, value in zip(jax.tree.leaves(results), jax.tree.leaves(values), strict=True):
-            result[item, token] = value
+            if rows is None:
+                result[item, token] = value
+            else:
+                hopper_ops.store_in_rows(result.at[item], rows, value)
         for total, term in zip(totals, terms, strict=True):
             total[...] = load(total) + term
 

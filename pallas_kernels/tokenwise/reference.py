@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.fp8 import FP8, TOKEN_UNIT
+from pallas_kernels.permutation import Permutation, permuted
 from pallas_kernels.shapes import Array, Float
 from pallas_kernels.tiles import pad_to_multiple
 from pallas_kernels.tokenwise.operands import Body, Channels, Rotary, Tree, count_tokens, is_rotary
 
 
-def map_tokens(body: Body, inputs: Tree) -> tuple[Tree, list[Float[Array, "B 1 W"]]]:
-    """Calls `body` on every token, and returns its stacked results and its sums.
+def map_tokens(body: Body, inputs: Tree, order: Permutation | None) -> tuple[Tree, list[Float[Array, "B 1 W"]]]:
+    """Calls `body` on every token, and returns its results, stacked in any `order`, and its sums.
 
     An input is [B, N, W], or [B, N], or [B, 1, W] if a sample's tokens share it. `body` gets a `Rotary` as a function
     that rotates the token's channels, or with `back=True` undoes that. Results in FP8 are padded as in a `Scaled`.
@@ -31,6 +32,8 @@ def map_tokens(body: Body, inputs: Tree) -> tuple[Tree, list[Float[Array, "B 1 W
     arguments = map(real_part, leaves, is_shared)
     results, terms = jax.vmap(one_sample, [None if is_rotary(x) else 0 for x in leaves])(*arguments)
     results = jax.tree.map(lambda x: pad_to_multiple(x, TOKEN_UNIT, axis=1) if x.dtype == FP8 else x, results)
+    if order is not None:
+        results = jax.tree.map(lambda x: permuted(x, order), results)
     return results, [x.sum(axis=1, keepdims=True) for x in terms]
 
 

@@ -56,6 +56,16 @@ def load_repeated(source, width):
     return jnp.tile(source[...], width // source.shape[0])
 
 
+def load_by_head(source, width):
+    return jnp.repeat(source[...], width // source.shape[0])
+
+
+def store_in_rows(table, rows, values):
+    """Stores the runs of 64 channels in turn, since no tested head is shorter."""
+    for first in range(0, len(values), 64):
+        table[rows[first], first : first + 64] = values[first : first + 64]
+
+
 class SharedSum:
     """Gives each writer a copy of the array, and adds the copies up at the end."""
 
@@ -136,6 +146,8 @@ def interpreted():
             write_box=write_box,
             swap_pairs=swap_pairs,
             load_repeated=load_repeated,
+            load_by_head=load_by_head,
+            store_in_rows=store_in_rows,
             SharedSum=SharedSum,
             wgmma_from_registers=with_scratch.wgmma_from_registers,
             with_writable_accumulator=with_scratch.with_writable_accumulator,

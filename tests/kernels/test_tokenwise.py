@@ -9,6 +9,7 @@ import pytest
 
 from pallas_kernels import BackendError, fp8
 from pallas_kernels.backends import assuming_hopper
+from pallas_kernels.permutation import Permutation
 from pallas_kernels.tiles import pad_to_multiple
 from pallas_kernels.tokenwise.api import tokenwise
 from pallas_kernels.tokenwise.operands import Projection
@@ -102,6 +103,32 @@ def test_each_is_one_kernel_forward_and_one_backward(name):
     with assuming_hopper():
         traced = differentiated(fused, name, 4, 128, 40).trace(random_arrays(2, 40, 512))
     assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") == 2
+
+
+@pytest.mark.parametrize(
+    ("backend", "heads", "head_dim", "tokens"),
+    [
+        ("xla", 3, 16, 5),
+        ("hopper", 4, 64, 5),
+        *(pytest.param("hopper", *heads, 999, marks=gpu) for heads in ((12, 128), (8, 64), (4, 64), (3, 256))),
+    ],
+)
+def test_each_head_is_written_in_its_own_order(backend, heads, head_dim, tokens):
+    sources = np.random.default_rng(0).permuted(np.tile(np.arange(tokens, dtype=np.int32), (heads, 1)), axis=1).T
+    order = Permutation(sources, np.argsort(sources, axis=0).astype(np.int32))
+
+    def in_order(_, config, rotary, y, gain, bias, **__):
+        return (norms.qk_norm(config, Projection(y, bias), gain, rotary, order),)
+
+    def gathered(*arguments, **arrays):
+        (q,) = written_out(*arguments, **arrays)
+        return (q.reshape(2, tokens, heads, -1)[:, sources, np.arange(heads)].reshape(q.shape),)
+
+    arrays = random_arrays(2, tokens, heads * head_dim)
+    with running(backend):
+        found = jax.block_until_ready(differentiated(in_order, "rope", heads, head_dim, tokens)(arrays))
+    wanted = differentiated(gathered, "rope", heads, head_dim, tokens)(arrays)
+    assert max(jax.tree.leaves(jax.tree.map(error, found, wanted))) < 4e-3
 
 
 def test_frozen_vectors_get_no_sums():

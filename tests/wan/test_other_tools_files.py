@@ -162,7 +162,7 @@ def test_an_ordinary_name_gives_no_expert(tmp_path, name):
 
 def held_matrix(matrix):
     return (
-        np.asarray(matrix.values, "f") * np.asarray(matrix.scales)
+        np.asarray(matrix.values, "f").T * np.asarray(matrix.scales)
         if isinstance(matrix, fp8.Weights)
         else np.float32(matrix)
     )

@@ -58,25 +58,27 @@ class Conv(nnx.Module):
         count = x.shape[1] - window + 1
         x = jnp.concatenate([x[:, first : first + count : step] for first in range(window)], axis=-1)
         kernel = jax.lax.collapse(self.weight[...].transpose(0, 3, 4, 2, 1), 3)
-        return self._each_frame(x, kernel, stride, padding or (side // 2, side // 2), dilation=1)
+        return self._each_frame(x, kernel, stride, padding or (side // 2, side // 2))
 
     def after_doubling(self, x: Chunk) -> Chunk:
-        """Convolves the pictures as if each pixel were repeated 2 x 2 first, in under half of the operations."""
-        kernel = self.weight[:, :, 0].transpose(0, 2, 3, 1).astype(jnp.float32)
-        shifts = (0, 1), (1, 0)
-        wider = sum(jnp.pad(kernel, ((0, 0), rows, columns, (0, 0))) for rows in shifts for columns in shifts)
-        return self._each_frame(x, jnp.asarray(wider, x.dtype), 1, (2, 2), dilation=2)
+        """Convolves the pictures as if each pixel were repeated 2 x 2 first, in under half of the operations.
 
-    def _each_frame(self, x: Chunk, kernel: Array, stride: int, padding: tuple[int, int], dilation: int) -> Chunk:
+        The four new pixels around each corner between old pixels read only the four old ones that meet there.
+        """
+        batch, frames, rows, columns, _ = x.shape
+        taps = jnp.float32([[[1, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]])  # [new pixel, old pixel, tap]
+        kernel = jnp.einsum("oiyx,aby,cdx->acobdi", self.weight[:, :, 0], taps, taps, precision="highest")
+        corners = self._each_frame(x, jax.lax.collapse(kernel, 0, 3).astype(x.dtype), 1, (1, 1))
+        corners = corners.reshape(batch, frames, rows + 1, columns + 1, 2, -1).swapaxes(3, 4)
+        return corners.reshape(batch, frames, 2 * rows + 2, 2 * columns + 2, -1)[:, :, 1:-1, 1:-1]
+
+    def _each_frame(self, x: Chunk, kernel: Array, stride: int, padding: tuple[int, int]) -> Chunk:
+        layouts = "NHWC", "OHWI", "NHWC"
         out = jax.lax.conv_general_dilated(
-            jax.lax.collapse(x, 0, 2),
-            kernel,
-            window_strides=(stride, stride),
-            padding=(padding, padding),
-            lhs_dilation=(dilation, dilation),
-            dimension_numbers=("NHWC", "OHWI", "NHWC"),
+            jax.lax.collapse(x, 0, 2), kernel, (stride, stride), (padding, padding), dimension_numbers=layouts
         )
-        return (out + self.bias[...]).reshape(*x.shape[:2], *out.shape[1:])
+        out += jnp.tile(self.bias[...], len(kernel) // len(self.bias))
+        return out.reshape(*x.shape[:2], *out.shape[1:])
 
 
 class Norm(nnx.Module):

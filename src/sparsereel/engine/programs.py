@@ -271,6 +271,16 @@ def _run_block(
     if spec.model.lora.rank:  # so that the kernels sum no gradient that would be dropped
         weights, embeddings = with_frozen_base(weights), jax.lax.stop_gradient(embeddings)
     context = _context(spec, shard, routing)
+    if (
+        routing.orders
+        and context.predictor
+        and spec.sparse
+        and spec.attention.is_packaged
+        and not isinstance(shard, TileShard)
+    ):
+        # The norms write each head in its own order, which saves a pass over q and one over k.
+        positions = positions._replace(head_order=routing.orders.permutation())
+        context = dataclasses.replace(context, predictor=dataclasses.replace(context.predictor, is_given_tiles=True))
     y, inputs = _bind_block(spec, weights)(x, embeddings, positions, context)
     gradients = None
     if spec.predictor and context.predictor and routing.offset is not None:

@@ -10,6 +10,7 @@ from flax import nnx
 
 from pallas_kernels.dense import dense_attention, text_attention
 from pallas_kernels.fp8 import Scaled
+from pallas_kernels.permutation import Permutation
 from pallas_kernels.shapes import Array, Float, Int
 from pallas_kernels.tokenwise.operands import Rotary
 from sparsereel.conditions import IMAGE_TOKENS, Conditions
@@ -60,6 +61,7 @@ class Positions(NamedTuple):
 
     rotary: Rotary
     timestep_index: TimestepIndex = None
+    head_order: Permutation | None = None  # in which self-attention takes q, k and v, if not as the layers hold them
 
 
 class AttentionBuilder(Protocol):
@@ -183,9 +185,8 @@ class Block(nnx.Module):
         for_q, for_k, for_v, residual = norms.norm_for_branch(self.config, x, shift, 1 + scale, products=3)
         # Most kinds of attention never read the source, and then it is not computed.
         source = norms.layer_norm(x, shift, 1 + scale, self.config.eps) if isinstance(for_q, Scaled) else for_q
-        return AttentionInputs(
-            *self.self_attention.inputs(for_q, for_k, for_v, positions.rotary), source=source
-        ), residual
+        q, k, v = self.self_attention.inputs(for_q, for_k, for_v, positions.rotary, positions.head_order)
+        return AttentionInputs(q, k, v, source), residual
 
     def _modulation(self, embeddings: Embeddings, positions: Positions) -> list[Float[Array, "B N_or_1 W"]]:
         tables = jnp.unstack(embeddings.modulation + self.modulation[...], axis=2)

@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from pallas_kernels import fp8
+from pallas_kernels.permutation import Permutation
 from pallas_kernels.shapes import Array, Float
 from pallas_kernels.tokenwise.operands import Projection, Rotary
 from sparsereel.model import norms
@@ -167,12 +168,18 @@ class AttentionProjections(nnx.Module):
         self.config = config
 
     def inputs(
-        self, for_q: Operand, for_k: Operand, for_v: Operand, rotary: Rotary | None = None
+        self,
+        for_q: Operand,
+        for_k: Operand,
+        for_v: Operand,
+        rotary: Rotary | None = None,
+        order: Permutation | None = None,
     ) -> tuple[Float[Array, "B N H D"], Float[Array, "B M H D"], Float[Array, "B M H D"]]:
-        """Returns the queries, keys and values of these three inputs, after QK-norm and any RoPE."""
-        q = norms.qk_norm(self.config, self.query.project(for_q), self.query_norm.scale[...], rotary)  # type: ignore[index]
-        k = norms.qk_norm(self.config, self.key.project(for_k), self.key_norm.scale[...], rotary)  # type: ignore[index]
-        q, k, v = (y.reshape(*y.shape[:2], self.config.heads, -1) for y in (q, k, self.value(for_v)))
+        """Returns the queries, keys and values of these three inputs, after QK-norm and any RoPE, in any `order`."""
+        q = norms.qk_norm(self.config, self.query.project(for_q), self.query_norm.scale[...], rotary, order)  # type: ignore[index]
+        k = norms.qk_norm(self.config, self.key.project(for_k), self.key_norm.scale[...], rotary, order)  # type: ignore[index]
+        v = self.value(for_v) if order is None else norms.finished(self.config, self.value.project(for_v), order)
+        q, k, v = (y.reshape(*y.shape[:2], self.config.heads, -1) for y in (q, k, v))
         return q, k, v
 
     def joined(self, attended: Float[Array, "B N H D"]) -> Operand:

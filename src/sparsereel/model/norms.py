@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.fp8 import Scaled
+from pallas_kernels.permutation import Permutation
 from pallas_kernels.shapes import Array, Float
 from pallas_kernels.tokenwise.api import tokenwise
 from pallas_kernels.tokenwise.operands import Channels, Projection, Rotary
@@ -44,14 +45,20 @@ def norm_for_branch(
     return _fused(config, of_token, x, shift, gain, name="layer_norm", **options)
 
 
-def qk_norm(config: ModelConfig, y: Projection, gain: Float[Array, " W"], rotary: Rotary | None) -> Tokens:
+def qk_norm(
+    config: ModelConfig,
+    y: Projection,
+    gain: Float[Array, " W"],
+    rotary: Rotary | None,
+    order: Permutation | None = None,
+) -> Tokens:
     """Applies RMSNorm to queries or keys, and then any RoPE. Wan normalises across the whole width, not by head."""
 
     def of_token(y: Channels, gain: Channels, rotate: Any) -> tuple[Channels]:
         normalised = y * jax.lax.rsqrt(jnp.square(y).mean() + config.eps) * gain
         return (normalised if rotate is None else rotate(normalised),)
 
-    return _fused(config, of_token, y, gain, rotary, name="qk_norm")[0]
+    return _fused(config, of_token, y, gain, rotary, name="qk_norm", order=order)[0]
 
 
 def add_and_norm(
@@ -78,9 +85,10 @@ def quantised_gelu(config: ModelConfig, y: Projection) -> Operand:
     return _fused(config, lambda y: (jax.nn.gelu(y),), y, name="gelu", operands=(0,))[0]
 
 
-def finished(config: ModelConfig, y: Projection) -> Tokens:
-    """Applies an FP8 product's scales and bias, for a reader that cannot."""
-    return _fused(config, lambda y: (y,), y, name="dequantise")[0]
+def finished(config: ModelConfig, y: Projection, order: Permutation | None = None) -> Tokens:
+    """Applies a product's bias and any scales, for a reader that cannot, and puts the heads in any `order`."""
+    backend = "auto" if config.fp8 else "xla"  # with nothing to quantise, XLA needs no pass for the gradient
+    return _fused(config, lambda y: (y,), y, name="finish", order=order, backend=backend)[0]
 
 
 def operands(config: ModelConfig, x: Tokens, count: int = 1) -> tuple[Operand, ...]:

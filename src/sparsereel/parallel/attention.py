@@ -16,7 +16,7 @@ from pallas_kernels.scatter import scatter
 from pallas_kernels.shapes import Array, Bool, Float, Int
 from pallas_kernels.sparse_attention.pooled_keys import PooledKeys
 from pallas_kernels.sparse_attention.selection import Selection
-from pallas_kernels.tiles import count_runs, run_lengths
+from pallas_kernels.tiles import count_runs, run_lengths, run_means
 from sparsereel.parallel.groups import CONTEXT, DATA, Group, real_tokens
 from sparsereel.parallel.head_exchange import HeadExchange
 from sparsereel.parallel.mesh_shards import TileShard
@@ -71,7 +71,9 @@ class ParallelAttention(NamedTuple):
         (out, lse), demand = self._listed(q, k, v, lists, pooled, options)
         out = self.heads.collect(out)
         if pooled is not None and options.dropped_keys == "first_order":
-            shares = self.heads.collect(first_order.pooled_shares(q, lse, pooled, lengths)[..., None])[..., 0]
+            mean_q, mean_lse = (run_means(x, TILE, lengths[None]) for x in (q, lse[..., None]))
+            shares = first_order.pooled_shares(mean_q, mean_lse, pooled) * (lengths > 0)[:, None]
+            shares = self.heads.collect(shares[..., None])[..., 0]
             out = first_order.corrected(out, inputs.q, inputs.k, inputs.v, gains * shares, options.granule, self.shard)
         return out, check, demand
 

@@ -13,7 +13,7 @@ from pallas_kernels.shapes import Array, Float
 from pallas_kernels.sparse_attention.limits import unsupported_reasons
 from pallas_kernels.sparse_attention.pooled_keys import PooledKeys, granule_means
 from pallas_kernels.sparse_attention.selection import Selection
-from pallas_kernels.tiles import count_runs, run_lengths
+from pallas_kernels.tiles import TILE, count_runs, run_lengths, run_means
 from sparsereel.sparsity import first_order
 from sparsereel.sparsity.predictor import SELECTION
 from sparsereel.sparsity.rules import Lists, selection_backend
@@ -76,7 +76,7 @@ def pooled_shares(
     """Returns the share of each query tile's attention that falls on the pooled keys of a whole video."""
     means = granule_means(k, granule, None)
     pooled = PooledKeys.of(means, means, run_lengths(k.shape[1], granule), Selection(*lists, key_counts=None))
-    return first_order.pooled_shares(q, lse, pooled, run_lengths(q.shape[1]))
+    return first_order.pooled_shares(run_means(q, TILE), run_means(lse[..., None], TILE), pooled)
 
 
 def pooled_keys_cost(granule: int) -> float:

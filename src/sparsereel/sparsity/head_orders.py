@@ -3,10 +3,10 @@
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.permutation import Permutation, permuted
 from pallas_kernels.shapes import Array, Float, Int
 from sparsereel.geometry.token_order import Grid, raster_indices
 from sparsereel.sparsity.shard import WHOLE, Shard
@@ -24,16 +24,16 @@ class HeadOrders(NamedTuple):
 
     def entering(self, x: _Heads, shard: Shard = WHOLE) -> _Heads:
         """Puts each head's tokens in its own order. A video that is split among devices is traded for heads first."""
-        shapes = None if self.shapes is None else shard.own_heads(jnp.asarray(self.shapes), axis=0)
-        own = HeadOrders(jnp.asarray(self.sources), jnp.asarray(self.places), shapes)
-        return shard.collect(_gathered(shard.spread(x), own), x.shape[2])
+        return shard.collect(permuted(shard.spread(x), self.permutation(shard)), x.shape[2])
 
     def leaving(self, x: _Heads, shard: Shard = WHOLE) -> _Heads:
         """Undoes `entering`."""
-        return self.inverse().entering(x, shard)
+        return shard.collect(permuted(shard.spread(x), self.permutation(shard).inverse()), x.shape[2])
 
-    def inverse(self) -> "HeadOrders":
-        return HeadOrders(self.places, self.sources, self.shapes)
+    def permutation(self, shard: Shard = WHOLE) -> Permutation:
+        """Returns the orders of the heads that `shard.spread` gives this device."""
+        shapes = slice(1) if self.shapes is None else shard.own_heads(jnp.asarray(self.shapes), axis=0)
+        return Permutation(jnp.asarray(self.sources)[shapes].T, jnp.asarray(self.places)[shapes].T)
 
 
 @functools.lru_cache(16)
@@ -43,19 +43,3 @@ def order_tables(grid: Grid, stretches: tuple[float, ...], held: float | None = 
     if held is not None:
         sources = np.argsort(raster_indices(grid, held))[sources]
     return HeadOrders(sources.astype(np.int32), np.argsort(sources).astype(np.int32))
-
-
-@jax.custom_vjp
-def _gathered(x: _Heads, orders: HeadOrders) -> _Heads:
-    """Permutes every head's tokens in one gather. Its gradient is the opposite gather, and not a sum into zeros."""
-    if orders.shapes is None:
-        rows, by_row = orders.sources[0], x
-    else:
-        rows = orders.sources[orders.shapes].T * x.shape[2] + jnp.arange(x.shape[2])
-        by_row = jax.lax.collapse(x, 1, 3)
-    return by_row.at[:, rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-_gathered.defvjp(
-    lambda x, orders: (_gathered(x, orders), orders), lambda orders, d_out: (_gathered(d_out, orders.inverse()), None)
-)

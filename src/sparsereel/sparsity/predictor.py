@@ -60,10 +60,11 @@ class Predictor:
     weights: Weights
     context: SelectionContext
     orders: HeadOrders | None = None  # if the heads have their own shapes of tile
+    is_given_tiles: bool = False  # whether the block has already put q, k and v in those orders
 
     def in_tiles(self, inputs: AttentionInputs) -> AttentionInputs:
         """Returns a layer's inputs with each head's tokens in its own order, as the other methods take them."""
-        if self.orders is None:
+        if self.orders is None or self.is_given_tiles:
             return inputs
         q, k, v = (self.orders.entering(x, self.context.shard) for x in (inputs.q, inputs.k, inputs.v))
         return AttentionInputs(q, k, v, source=None)  # type: ignore[arg-type]
