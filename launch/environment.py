@@ -18,7 +18,7 @@ def configure_xla() -> None:
     """Sets the command's defaults for XLA's flags, its GPU memory and the compilation cache, in the environment."""
     defaults = {
         "JAX_COMPILATION_CACHE_DIR": str(cache_root() / "compiled"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",  # a step is many small programs
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",  # a step is many small programs
     }
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both spellings at once
         defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.92"

@@ -7,9 +7,9 @@ import pytest
 
 from sparsereel.data import DataConfig
 from sparsereel.data.batches import Dataset
-from sparsereel.data.prefetch import prefetch
 from sparsereel.data.prepared.preparation import load_clips
 from sparsereel.data.words import encode_words
+from sparsereel.prefetch import prefetch
 from tests.data.footage import write_clip
 
 

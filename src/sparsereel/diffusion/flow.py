@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
+import scipy  # which loads `special` only once it is used
 
 from pallas_kernels.shapes import Array, Float, Int
 
@@ -39,7 +39,7 @@ def noise_at(levels: Float[np.ndarray, " B"], rng: np.random.Generator) -> Noise
 
 def fixed_noise(count: int, shift: float, level_range: tuple[float, float] = (0, 1)) -> Noise:
     """Returns evenly spaced quantiles of the default noise levels within a range, with the same seeds in every run."""
-    low, high = special.ndtr(special.logit(shifted(np.array(level_range), 1 / shift).astype(float)))
+    low, high = scipy.special.ndtr(scipy.special.logit(shifted(np.array(level_range), 1 / shift).astype(float)))
     quantiles = [statistics.NormalDist().inv_cdf(low + (high - low) * (index + 0.5) / count) for index in range(count)]
     return noise_at(logit_normal_levels(np.array(quantiles), shift), np.random.default_rng(0))
 

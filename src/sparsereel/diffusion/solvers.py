@@ -39,13 +39,17 @@ def fresh_noise(field: Field, noise: Array, levels: Sequence[float], clean: Arra
 
     The later noise follows from the first, so one seed decides it all.
     """
-    x, key = noised(clean, noise, levels[0]), jax.random.key(noise.ravel()[0].view(np.uint32))
+    x = noised(clean, noise, levels[0])
     for step, (level, next_level) in enumerate(itertools.pairwise((*levels, 0))):
         estimate = _combine((1.0, -level), (x, field(x, TIMESTEPS * level)))
-        x = _combine(
-            (1 - next_level, next_level), (estimate, jax.random.normal(jax.random.fold_in(key, step), x.shape))
-        )
+        x = _combine((1 - next_level, next_level), (estimate, _later_noise(noise, step)))
     return x
+
+
+@jax.jit
+def _later_noise(first: Array, step: int) -> Array:
+    key = jax.random.key(first.ravel()[0].view(np.uint32))
+    return jax.random.normal(jax.random.fold_in(key, step), first.shape)
 
 
 class _Estimate(NamedTuple):

@@ -14,6 +14,7 @@ from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
 from sparsereel.encoders.t5 import T5
 from sparsereel.encoders.vae import WanVae
 from sparsereel.errors import InputError
+from sparsereel.prefetch import prefetch
 
 type Frames = Int[np.ndarray, "T Y X 3"]
 
@@ -58,14 +59,14 @@ class Encoders:
 
     def decode_video(self, vae: Vae, latents: Float[np.ndarray, "t y x C"], dtype: str) -> Frames:
         """Returns uint8 frames. A GPU computes them in `dtype`, and each chunk leaves it while the next is decoded."""
-        chunks: list[Any] = []
-        for chunk in self._vae(vae, self._fast(dtype)).decoded_chunks(latents[None]):
-            chunks.append(jax.copy_to_host_async(_to_bytes(chunk)))
-            chunks[-3:-2] = jax.device_get(chunks[-3:-2])
-        frames, are_finite = zip(*jax.device_get(chunks), strict=True)
-        if not all(are_finite):
-            raise InputError(f"the frames that {vae.source} decoded are not finite")
-        return np.concatenate(frames)[vae.stride[0] - 1 :]
+        step, side, _ = vae.stride
+        frames = np.empty((len(latents), step, side * latents.shape[1], side * latents.shape[2], 3), np.uint8)
+        chunks = self._vae(vae, self._fast(dtype)).decoded_chunks(latents[None])
+        for number, (chunk, is_finite) in enumerate(prefetch(jax.device_get, map(_to_bytes, chunks), ahead=2)):
+            if not is_finite:
+                raise InputError(f"the frames that {vae.source} decoded are not finite")
+            frames[number] = chunk
+        return frames.reshape(-1, *frames.shape[2:])[step - 1 :]
 
     def try_decoding(self, vae: Vae, size: tuple[int, ...], dtype: str) -> None:
         """Decodes one blank latent frame of this height and width, which takes as much memory as a whole video."""

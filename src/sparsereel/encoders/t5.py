@@ -5,7 +5,6 @@ import html
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ftfy
@@ -21,8 +20,10 @@ from pallas_kernels.shapes import Array, Float, Int
 from sparsereel.encoders.folders import TextEncoder
 from sparsereel.encoders.tensors import Tensors
 from sparsereel.errors import InputError
+from sparsereel.prefetch import prefetch, read_ahead
 
 MOST_TOKENS = 512
+_LAYERS_AT_ONCE = 6  # One thread reads a quarter as fast as the bus takes them.
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"gated-gelu": jax.nn.gelu, "relu": jax.nn.relu}
 _logger = logging.getLogger(__name__)
 _matmul = functools.partial(jnp.matmul, precision="highest")
@@ -60,7 +61,8 @@ class T5:
         states = [jnp.asarray(self._embedded(np.pad(own, (0, length - len(own))))) for own in numbers]
         for layer in self._layers():
             states = [_apply(layer, x, len(own)) for x, own in zip(states, numbers, strict=True)]
-            jax.block_until_ready(states)  # or the host would send every layer before the first had run
+            if self._stream:  # or the host would send every layer before the first had run
+                jax.block_until_ready(states)
         eps = self._settings.get("layer_norm_epsilon", 1e-6)
         return [(_finish(x, self._last_gain, len(own), eps), len(own)) for x, own in zip(states, numbers, strict=True)]
 
@@ -79,14 +81,11 @@ class T5:
         return rows if scale is None else rows * np.broadcast_to(scale.read().ravel(), table.shape[:1])[numbers, None]
 
     def _layers(self) -> Iterator["_Layer"]:
-        """Yields the layers, and reads each while the one before it runs."""
+        """Yields the layers, and reads the next ones meanwhile: one if they stream, and otherwise several."""
         count = self._settings.get("num_layers") or len(self._tensors["encoder.block"].children)
-        with ThreadPoolExecutor(1) as reader:
-            arriving = reader.submit(self._layer, 0)
-            for number in range(count):
-                layer = arriving.result()
-                arriving = reader.submit(self._layer, number + 1) if number + 1 < count else arriving
-                yield layer
+        if self._stream:
+            return read_ahead(map(self._layer, range(count)))
+        return prefetch(self._layer, range(count), ahead=_LAYERS_AT_ONCE)
 
     def _layer(self, number: int) -> "_Layer":
         if number in self._kept:

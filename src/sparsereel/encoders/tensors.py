@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels.shapes import Array
@@ -50,11 +51,18 @@ class Tensors:
 
     def array(self, name: str, dtype: DTypeLike | None = None) -> Array:
         """Returns a tensor on the device. It travels in the type in which it is stored, and is converted there."""
-        stored = self.stored(name)
-        if not stored.holds_reals:
-            raise InputError(f"{self._source} is quantised in a form that is not supported: {name} is {stored.type}")
+        stored = self._reals(name)
         scale = None if stored.scale is None else stored.scale.read().reshape(-1, *[1] * (len(stored.shape) - 1))
         return _converted(stored.mapped(), scale, jnp.dtype(dtype or self.dtype))
+
+    def on_host(self, name: str) -> np.ndarray:
+        """Returns a tensor in float32. This suits small ones of many shapes, for each of which `array` compiles."""
+        return self._reals(name).read()
+
+    def _reals(self, name: str) -> StoredTensor:
+        if not (stored := self.stored(name)).holds_reals:
+            raise InputError(f"{self._source} is quantised in a form that is not supported: {name} is {stored.type}")
+        return stored
 
 
 @functools.partial(jax.jit, static_argnums=2)

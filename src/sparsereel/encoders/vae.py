@@ -89,19 +89,25 @@ class WanVae:
         for chunk in chunks:
             if is_first := earlier is None:
                 earlier = _no_history(half, chunk)
-            out, earlier = _step(half, chunk, earlier, is_first, self._precision)
+            is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((chunk, earlier)))
+            step = _run if is_traced else _step  # Only the outermost jit takes options.
+            out, earlier = step(half, chunk, earlier, is_first, self._precision)
             yield out
 
 
-@functools.partial(jax.jit, static_argnums=4, donate_argnums=2)
-def _step(half: Any, chunk: Chunk, earlier: list[Array] | None, is_first: Any, precision: str) -> tuple[Chunk, Any]:
+def _run(half: Any, chunk: Chunk, earlier: list[Array] | None, is_first: Any, precision: str) -> tuple[Chunk, Any]:
     with jax.default_matmul_precision(precision):
         return half(chunk, history := History(earlier, is_first)), history.kept
 
 
+# XLA would transpose the channels around every 3D convolution.
+_GPU_OPTIONS = {"xla_gpu_force_conv_nhwc": True}
+_step = jax.jit(_run, static_argnums=4, donate_argnums=2, compiler_options=_GPU_OPTIONS)
+
+
 @jax.jit
 def _no_history(half: Any, chunk: Chunk) -> list[Array]:
-    return [jnp.zeros_like(x) for x in _step.eval_shape(half, chunk, None, True, "default")[1]]
+    return [jnp.zeros_like(x) for x in _run(half, chunk, None, True, "default")[1]]
 
 
 class _Stage(nnx.Module):
@@ -133,7 +139,7 @@ class _Half(nnx.Module):
         self.norm_out = Norm(tensors["norm_out"])
         self.middle = _Stage(tensors["middle"], resample)
         self.stages = nnx.List([_Stage(tensors[stages][name], resample) for name in tensors[stages].children])
-        self.mean, self.std = (nnx.Param(jnp.float32(values)) for values in files.latent_statistics)
+        self.mean, self.std = (nnx.Param(jax.device_put(np.float32(values))) for values in files.latent_statistics)
         self.has_shortcuts, self.patch = files.has_shortcuts, files.patch
 
 
@@ -151,7 +157,7 @@ class _Encoder(_Half):
         for stage in self.stages:
             out = stage(x, history)
             x = out + averaged_to(out.shape, history.masked(x)) if self.has_shortcuts else out
-        x = self.to_latents.over(self.conv_out(self.norm_out(self.middle(x, history)), history))
+        x = self.to_latents.over(self.conv_out(self.middle(x, history), history, self.norm_out))
         return (x[..., : len(self.mean)] - self.mean[...]) / self.std[...]
 
 
@@ -166,7 +172,7 @@ class _Decoder(_Half):
         for stage in self.stages:
             out = stage(x, history)
             x = out + repeated_to(out.shape, x) if self.has_shortcuts and out.shape[2] > x.shape[2] else out
-        x = self.conv_out(self.norm_out(x), history)
+        x = self.conv_out(x, history, self.norm_out)
         (batch, count, rows, columns, _), patch = x.shape, self.patch
         x = x.reshape(batch, count, rows, columns, 3, patch, patch).transpose(0, 1, 2, 6, 3, 5, 4)
         return x.reshape(batch, count, rows * patch, columns * patch, 3).astype(jnp.float32).clip(-1, 1)

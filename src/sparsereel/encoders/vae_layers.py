@@ -5,15 +5,19 @@ last. The others are masked wherever they could be read, so that one compiled pr
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from pallas_kernels.shapes import Array, Bool, Float
 from sparsereel.encoders.tensors import Tensors
 
 type Chunk = Float[Array, "B T Y X C"]
+
+_COLOURS = 3
 
 
 class History:
@@ -29,36 +33,37 @@ class History:
         is_early = self.is_first & (jnp.arange(x.shape[1]) < x.shape[1] - 1)
         return jnp.where(is_early[:, None, None, None], 0, x)
 
-    def extended(self, x: Chunk, frames: int) -> Chunk:
-        """Returns the chunk after so many earlier frames."""
-        zeros = jnp.zeros_like(x, shape=(len(x), frames, *x.shape[2:]))
-        x = jnp.hstack([zeros if self._earlier is None else self._earlier[len(self.kept)], self.masked(x)])
-        self.kept.append(x[:, -frames:])
-        return x
+    def extended(self, x: Chunk, frames: int, of_pixel: Callable[[Array], Array] = lambda x: x) -> Chunk:
+        """Returns the chunk after so many earlier frames, with `of_pixel` applied to each pixel's channels."""
+        (batch, count, rows, columns, width), number = x.shape, len(self.kept)
+        earlier = jnp.zeros_like(x[:, [0] * frames]) if self._earlier is None else self._earlier[number]
+        # On rows of pixels, XLA joins the two and applies the function in one pass over memory.
+        pixels = of_pixel(jnp.hstack([part.reshape(batch, -1, width) for part in (earlier, x)]))
+        is_early = self.is_first & (jnp.arange(pixels.shape[1]) < (frames + count - 1) * rows * columns)
+        joined = jnp.where(is_early[:, None], 0, pixels).reshape(batch, -1, rows, columns, width)
+        joined, x = jax.lax.optimization_barrier((joined, x))  # so that the new history can overwrite the old
+        self.kept.append(jnp.hstack([earlier[:, count:], self.masked(x)[:, -frames:]]))
+        return joined
 
 
 class Conv(nnx.Module):
-    """Convolves each frame, with the frames that it reads in time side by side as channels.
-
-    XLA keeps a 2D convolution's channels last, as tensor cores want them, and would transpose those of a 3D one.
-    """
+    """Convolves the frames, after any of their history that it reads."""
 
     def __init__(self, tensors: Tensors) -> None:
-        weight = tensors.array("weight")
-        self.weight = nnx.Param(weight if weight.ndim == 5 else weight[:, :, None])  # [out, in, T, Y, X]
-        self.bias = nnx.Param(tensors.array("bias"))
+        weight = tensors.on_host("weight")
+        kernel = np.moveaxis(weight if weight.ndim == 5 else weight[:, :, None], 1, -1)
+        self.kernel = nnx.Param(jax.device_put(kernel.astype(tensors.dtype, order="C")))  # [out, T, Y, X, in]
+        self.bias = nnx.Param(jax.device_put(tensors.on_host("bias").astype(tensors.dtype)))
 
-    def __call__(self, x: Chunk, history: History) -> Chunk:
-        earlier = self.weight.shape[2] - 1
-        return self.over(history.extended(x, earlier) if earlier else x)
+    def __call__(self, x: Chunk, history: History, norm: Callable[[Array], Array] = lambda x: x) -> Chunk:
+        """Convolves the chunk, after any `norm`, which must leave zeros as they are."""
+        if len(self.bias) == _COLOURS:
+            return self._summed_over_time(norm(x), history)
+        return self.over(history.extended(x, self.kernel.shape[1] - 1, norm))
 
     def over(self, x: Chunk, *, step: int = 1, stride: int = 1, padding: tuple[int, int] | None = None) -> Chunk:
         """Convolves every `step`-th whole window of frames. By default the picture keeps its size."""
-        _, _, window, side, _ = self.weight.shape
-        count = x.shape[1] - window + 1
-        x = jnp.concatenate([x[:, first : first + count : step] for first in range(window)], axis=-1)
-        kernel = jax.lax.collapse(self.weight[...].transpose(0, 3, 4, 2, 1), 3)
-        return self._each_frame(x, kernel, stride, padding or (side // 2, side // 2))
+        return _convolved(x, self.kernel[...], (step, stride, stride), padding) + self.bias[...]
 
     def after_doubling(self, x: Chunk) -> Chunk:
         """Convolves the pictures as if each pixel were repeated 2 x 2 first, in under half of the operations.
@@ -66,26 +71,32 @@ class Conv(nnx.Module):
         The four new pixels around each corner between old pixels read only the four old ones that meet there.
         """
         batch, frames, rows, columns, _ = x.shape
-        taps = jnp.float32([[[1, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]])  # [new pixel, old pixel, tap]
-        kernel = jnp.einsum("oiyx,aby,cdx->acobdi", self.weight[:, :, 0], taps, taps, precision="highest")
-        corners = self._each_frame(x, jax.lax.collapse(kernel, 0, 3).astype(x.dtype), 1, (1, 1))
+        taps = np.float32([[[1, 1, 0], [0, 0, 1]], [[1, 0, 0], [0, 1, 1]]])  # [new pixel, old pixel, tap]
+        kernel = jnp.einsum("otyxi,aby,cdx->acotbdi", self.kernel[...], taps, taps, precision="highest")
+        corners = _convolved(x, jax.lax.collapse(kernel, 0, 3).astype(x.dtype)) + jnp.tile(self.bias[...], 4)
         corners = corners.reshape(batch, frames, rows + 1, columns + 1, 2, -1).swapaxes(3, 4)
         return corners.reshape(batch, frames, 2 * rows + 2, 2 * columns + 2, -1)[:, :, 1:-1, 1:-1]
 
-    def _each_frame(self, x: Chunk, kernel: Array, stride: int, padding: tuple[int, int]) -> Chunk:
-        layouts = "NHWC", "OHWI", "NHWC"
-        out = jax.lax.conv_general_dilated(
-            jax.lax.collapse(x, 0, 2), kernel, (stride, stride), (padding, padding), dimension_numbers=layouts
-        )
-        out += jnp.tile(self.bias[...], len(kernel) // len(self.bias))
-        return out.reshape(*x.shape[:2], *out.shape[1:])
+    def _summed_over_time(self, x: Chunk, history: History) -> Chunk:
+        """Gives the kernel's frames as further outputs, which cost nothing while there are so few, and adds them up."""
+        window, count = self.kernel.shape[1], x.shape[1]
+        terms = _convolved(x, jax.lax.collapse(self.kernel[...].swapaxes(0, 1), 0, 2)[:, None])
+        by_tap = jnp.split(history.extended(terms, window - 1).astype(jnp.float32), window, axis=-1)
+        return sum((term[:, tap : tap + count] for tap, term in enumerate(by_tap)), start=self.bias[...])
+
+
+def _convolved(
+    x: Chunk, kernel: Array, strides: tuple[int, ...] = (1, 1, 1), padding: tuple[int, int] | None = None
+) -> Chunk:
+    padding, layouts = padding or (kernel.shape[2] // 2, kernel.shape[2] // 2), ("NTYXC", "OTYXI", "NTYXC")
+    return jax.lax.conv_general_dilated(x, kernel, strides, [(0, 0), padding, padding], dimension_numbers=layouts)
 
 
 class Norm(nnx.Module):
     """Applies RMSNorm over the channels, in float32, and then SiLU unless it is told not to."""
 
     def __init__(self, tensors: Tensors) -> None:
-        self.gain = nnx.Param(tensors.array("gamma", jnp.float32).ravel())
+        self.gain = nnx.Param(jax.device_put(tensors.on_host("gamma").ravel()))
 
     def __call__(self, x: Chunk, *, activate: bool = True) -> Chunk:
         wide = x.astype(jnp.float32)
@@ -98,11 +109,11 @@ class Residual(nnx.Module):
     def __init__(self, tensors: Tensors) -> None:
         self.norm1, self.conv1 = Norm(tensors["norm1"]), Conv(tensors["conv1"])
         self.norm2, self.conv2 = Norm(tensors["norm2"]), Conv(tensors["conv2"])
-        width, before = self.conv1.weight.shape[:2]
+        width, *_, before = self.conv1.kernel.shape
         self.shortcut = None if width == before else Conv(tensors["conv_shortcut"])
 
     def __call__(self, x: Chunk, history: History) -> Chunk:
-        branch = self.conv2(self.norm2(self.conv1(self.norm1(x), history)), history)
+        branch = self.conv2(self.conv1(x, history, self.norm1), history, self.norm2)
         return branch + (x if self.shortcut is None else self.shortcut.over(x))
 
 

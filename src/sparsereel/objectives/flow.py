@@ -7,7 +7,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
+import scipy  # which loads `special` only once it is used
 
 from pallas_kernels.shapes import Array, Float
 from sparsereel.data.batches import Batch
@@ -34,9 +34,9 @@ class FlowMatching(Objective):
         if (self.min_level, self.max_level) != (0, 1):
             # The range cuts the shifted distribution, so each draw moves to the same quantile of what is left.
             low, high = map(self._share_below, shifted(np.array([self.min_level, self.max_level]), 1 / shift))
-            draws = special.ndtri(low + (high - low) * special.ndtr(draws))
+            draws = scipy.special.ndtri(low + (high - low) * scipy.special.ndtr(draws))
         if self.distribution == "uniform":
-            levels = shifted(special.ndtr(draws), shift)
+            levels = shifted(scipy.special.ndtr(draws), shift)
         else:
             levels = logit_normal_levels(self.logit_mean + self.logit_std * draws, shift)
         return levels.clip(self.min_level, self.max_level)
@@ -67,7 +67,7 @@ class FlowMatching(Objective):
         """Returns the share of the unshifted distribution that lies below this level."""
         if self.distribution == "uniform":
             return level
-        return special.ndtr((special.logit(np.float64(level)) - self.logit_mean) / self.logit_std)
+        return scipy.special.ndtr((scipy.special.logit(np.float64(level)) - self.logit_mean) / self.logit_std)
 
 
 @dataclasses.dataclass(frozen=True)

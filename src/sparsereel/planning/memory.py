@@ -10,7 +10,7 @@ from sparsereel.planning.storage import Storage
 # A block's backward pass holds so many arrays of the model's and the feed-forward's width, besides attention's.
 _RECOMPUTED = (12, 2)
 _FORWARD = (8, 1)  # the same, for a forward pass that keeps nothing, with attention's arrays
-_DECODER_VALUES = 6600  # for each pixel of one frame: every convolution's earlier frames, and a chunk's activations
+_DECODER_VALUES = 7500  # for each pixel of one frame: every convolution's earlier frames, and a chunk's activations
 _DECODER_WEIGHTS = {8: 73e6, 16: 555e6}  # of Wan's two VAEs, by their stride
 
 

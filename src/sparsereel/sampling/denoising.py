@@ -18,13 +18,15 @@ from sparsereel.diffusion.flow import TIMESTEPS
 from sparsereel.diffusion.sampler import FROM_NOISE, Start, Velocity, denoise, is_low_noise
 from sparsereel.encoders.folders import Vae
 from sparsereel.encoders.running import Encoders, Frames
+from sparsereel.engine import programs
 from sparsereel.engine.network import Network, Parameters
+from sparsereel.engine.programs import BlockInputs, LayerReport, LayerSpec, Routing
 from sparsereel.engine.replanning import replan
 from sparsereel.errors import DivergedError, InputError
 from sparsereel.geometry.token_order import from_tokens
 from sparsereel.model.blocks import ModelInputs, in_patches
 from sparsereel.objectives.few_step import projection_for_step
-from sparsereel.offload.host import to_device
+from sparsereel.offload.host import from_numpy, to_device
 from sparsereel.progress_bars import progress_bar
 
 _logger = logging.getLogger(__name__)
@@ -60,13 +62,15 @@ def generate(
         )
         is_dense = next(steps) < sampler.dense_steps
         if (expert, is_dense) not in in_use:
+            tokens.block_until_ready()
             in_use.clear()  # so that one expert can leave the device before the other arrives
             network, parameters = load(expert)
             described[expert] = _describe(network, parameters)
             parameters = parameters.only_dsv_dense() if is_dense else parameters
             parameters = planned_for_sampling(network, parameters, noise, wanted)
             in_use[expert, is_dense] = velocity_of(network, parameters)
-        result = in_use[expert, is_dense](tokens, timesteps, conditions).block_until_ready()
+        result = in_use[expert, is_dense](tokens, timesteps, conditions)
+        tokens.block_until_ready()  # The bar follows a step behind, so that the device never waits for the host.
         bar.update()
         return result
 
@@ -83,6 +87,22 @@ def generate(
     if FIRST_FRAME in wanted.per_sample:
         video[:1] = wanted.per_sample[FIRST_FRAME][0]
     return video
+
+
+def compile_blocks(network: Network, parameters: Parameters, conditions: Conditions) -> None:
+    """Compiles the blocks that `generate` will run on one device. It runs none, so the encoders keep their room."""
+    config, compiled = network.config, set[LayerSpec]()
+    branches = 1 if config.sampler_in_effect.guidance == 1 else 2
+    stacked = jax.tree.map(lambda x: np.repeat(x, branches, axis=0), in_patches(conditions, config.model.patch))
+    tokens = np.zeros((branches, network.tokens, config.model.patch_values), np.float32)
+
+    def compile_block(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tuple[Array, None, LayerReport]:
+        if spec not in compiled:
+            programs.block.lower(spec, inputs, routing).compile()
+            compiled.add(spec)
+        return inputs.x, None, LayerReport()
+
+    network.forward(parameters, from_numpy(ModelInputs(tokens, np.float32([TIMESTEPS]), stacked)), compile_block)
 
 
 def _describe(network: Network, parameters: Parameters) -> str:

@@ -142,8 +142,8 @@ class EncodedRequests:
             return FROM_NOISE
         return Start(to_tokens(jnp.float32(self._starts[key][None]), self._model.patch), request.strength)
 
-    def conditions(self, request: Request) -> tuple[Conditions, Conditions]:
-        """Returns the conditions of the two branches of guidance, which differ only in their text."""
+    def conditions(self, request: Request, *, is_blank: bool = False) -> tuple[Conditions, Conditions]:
+        """Returns the conditions of the two branches of guidance. They differ in their text, unless that `is_blank`."""
         per_sample, per_token = {}, {}
         if request.images:
             source = str(request.images[0])
@@ -155,8 +155,10 @@ class EncodedRequests:
                 per_token[GIVEN_FRAMES] = masked[None]
             if self._model.image_dim:
                 per_sample[IMAGE_TOKENS] = open_array(self._tokens[request], source)[None]
+        like = request.config.condition_shapes(1).per_sample["text"]
+        blank = np.zeros(like.shape, like.dtype)
         wanted, negative = (
-            Conditions({"text": self._texts[text][None], **per_sample}, per_token)
+            Conditions({"text": blank if is_blank else self._texts[text][None], **per_sample}, per_token)
             for text in (request.prompt, request.config.sampler.negative_prompt)
         )
         return wanted, negative

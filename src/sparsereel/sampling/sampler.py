@@ -28,7 +28,7 @@ from sparsereel.planning.resources import needs
 from sparsereel.runs.datasets import check_encoders
 from sparsereel.runs.exports.predictor_file import pattern_settings
 from sparsereel.runs.workdir import Workdir
-from sparsereel.sampling.denoising import generate, random_noise, to_frames, try_decoding, vae_of
+from sparsereel.sampling.denoising import compile_blocks, generate, random_noise, to_frames, try_decoding, vae_of
 from sparsereel.sampling.loading import as_asked, attention_settings, for_pretrained
 from sparsereel.sampling.model import SampledModel
 from sparsereel.sampling.requests import EncodedRequests, Request, checked_request, from_video
@@ -80,6 +80,7 @@ class Sampler:
         self.config = config if config and is_resolved else _config_of(workdir, config)
         self._workdir, self._step, self._loras = workdir, step, loras
         self._model = SampledModel(workdir, self.config, step, _sources(loras), is_reused=is_reused)
+        self._has_started = False
         check_encoders(self.config)
         self._encoders = Encoders(reserved=needs(self.config, training=False).device)
 
@@ -171,7 +172,7 @@ class Sampler:
         self.close()
 
     def _start(self, requests: Sequence[Request], *, decodes: bool) -> EncodedRequests:
-        """Checks and encodes the requests. The texts are encoded, and the decoder compiled, while the weights load."""
+        """Checks and encodes the requests. The encoders load and compile on other threads, while the model does."""
         first, encoded = requests[0], EncodedRequests(self.config, self._encoders)
         network, *_ = (self._model.first_network(request.config) for request in requests)
         for step, loras in reversed(dict.fromkeys((request.step, request.loras) for request in requests)):
@@ -188,7 +189,11 @@ class Sampler:
                     texts.result()
             largest = max((own.config for own in requests), key=lambda config: math.prod(config.latent_size[1:]))
             decoding = threads.submit(try_decoding, largest, self._encoders) if decodes else texts
-            self._model.load(first.config, network.config.model.expert)
+            load = functools.partial(self._model.load, first.config, network.config.model.expert)
+            if first.config.mesh.size == 1 and not (first.config.offload.active or self._has_started):
+                compile_blocks(*load(), encoded.conditions(first, is_blank=True)[0])
+            load()
+            self._has_started = True
             texts.result()
             decoding.result()
         barrier()  # reading the weights can take one process far longer than a first collective would wait

@@ -22,16 +22,26 @@ def run(function: Callable[..., Any], *arguments: Any) -> Any:
     These lie in JAX's memory, which PyTorch's `record_stream` cannot guard. So clone any that a user will get.
     """
     _start_jax()
-    device = jax.tree.leaves(arguments)[0].device
+    device = next(x.device for x in jax.tree.leaves(arguments) if isinstance(x, torch.Tensor))
     if device.type == "cuda":
         # JAX waits for the stream that gives it its inputs, and may then reuse memory that the last one still reads.
         stream = torch.cuda.current_stream(device)
         if (last := _last_streams.get(device, stream)) != stream:
             stream.wait_stream(last)
         _last_streams[device] = stream
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        results = function(*jax.tree.map(_to_jax, arguments))
+    with _current(device):
+        results = function(*jax.tree.map(lambda x: _to_jax(x) if isinstance(x, torch.Tensor) else x, arguments))
         return jax.tree.map(lambda x: torch.from_dlpack(x) if isinstance(x, jax.Array) else x, results)
+
+
+def constants[T](values: T, device: torch.device) -> T:
+    """Puts NumPy arrays on a device as JAX's own, which `run` then passes on at no cost."""
+    with _current(device):
+        return jax.block_until_ready(jax.tree.map(lambda x: _to_jax(torch.tensor(x, device=device)), values))
+
+
+def _current(device: torch.device) -> torch.cuda.device:
+    return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
 def abstract(x: torch.Tensor) -> jax.ShapeDtypeStruct:

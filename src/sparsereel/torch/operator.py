@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import torch
+from jax.flatten_util import ravel_pytree
 from torch import Tensor
 
 from pallas_kernels.shapes import Bool, Float
@@ -117,11 +119,11 @@ def _key(tensors: tuple[Tensor | None, ...], settings: tuple[Any, ...]) -> tuple
 
 @functools.lru_cache(1024)
 def _heads_on(device: torch.device, key: tuple[Any, ...]) -> ByHead:
-    """Returns the heads' settings as tensors, so that JAX makes no transfer outside the stream's order."""
+    """Returns the heads' settings on the device, so that no later call makes a transfer."""
     bridge.require_backend(device)
     if device.type == "cuda" and key[0][-1].dtype.itemsize > 2:
         warnings.warn("in float32, sparse attention is slower than dense. Use bfloat16 or float16", stacklevel=2)
-    return jax.tree.map(lambda x: torch.tensor(x, device=device), _prepared(*key).heads)
+    return bridge.constants(_prepared(*key).heads, device)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -131,22 +133,39 @@ def _attend(call: Call, heads: ByHead, predictor: jax.Array | None, *inputs: Any
     return attend_on_shards(call, heads, *inputs)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _with_pullback(call: Call, *arguments: Any) -> tuple[jax.Array, Any]:
-    """Keeps only the kernel's results and the lists, since each array costs time to hand over."""
+def _differentiated(call: Call, *arguments: Any) -> tuple[jax.Array, Any]:
+    """Returns the output, and a pullback that keeps only the kernel's results, the lists and the tiles' means."""
     attend = jax.checkpoint(functools.partial(_attend, call), policy=saves_attention, prevent_cse=False)
     return jax.vjp(attend, *arguments, saveable_args=False)  # type: ignore[call-overload]
 
 
-@jax.jit
-def _pull_back(pullback: Any, arguments: list[Any], d_out: jax.Array) -> tuple[jax.Array, ...]:
-    return dataclasses.replace(pullback, args_res=arguments)(d_out)[-3:]
+def _packed(pullback: Any) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Any]]:
+    """Returns a pullback's largest array, and its others as one, with the function that puts it together again.
+
+    Each array takes the host a tenth of a millisecond to hand over, and the GPU would be left waiting.
+    """
+    leaves, structure = jax.tree.flatten(pullback)
+    place = max(range(len(leaves)), key=lambda n: leaves[n].size)
+    largest = leaves.pop(place)
+    joined, split = ravel_pytree(leaves)  # in float32, which holds the lists' numbers exactly
+
+    def unpacked(arrays: list[jax.Array]) -> Any:
+        others = split(arrays[1])
+        return jax.tree.unflatten(structure, [*others[:place], arrays[0], *others[place:]])
+
+    return [largest, joined], unpacked
 
 
-@functools.lru_cache(1024)
-def _abstract_pullback(key: tuple[Any, ...]) -> Any:
-    call, heads, shapes = _prepared(*key)
-    return _with_pullback.eval_shape(call, heads, *shapes)[1]
+@functools.partial(jax.jit, static_argnums=0)
+def _with_residuals(call: Call, *arguments: Any) -> tuple[jax.Array, list[jax.Array]]:
+    out, pullback = _differentiated(call, *arguments)
+    return out, _packed(pullback)[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _pull_back(call: Call, residuals: list[jax.Array], d_out: jax.Array, *arguments: Any) -> tuple[jax.Array, ...]:
+    _, unpacked = _packed(_differentiated(call, *arguments)[1])  # Nothing reads this forward pass, so it is dropped.
+    return dataclasses.replace(unpacked(residuals), args_res=list(arguments))(d_out)[-3:]
 
 
 @torch.library.custom_op(
@@ -159,7 +178,7 @@ def _forward(
 ) -> list[Tensor]:
     """Returns the output and, if it trains, what the backward pass needs."""
     key = _key((predictor, mask, q, k, v), settings)
-    function = functools.partial(_with_pullback if trains else _attend, _prepared(*key).call)
+    function = functools.partial(_with_residuals if trains else _attend, _prepared(*key).call)
     out, *residuals = jax.tree.leaves(bridge.run(function, _heads_on(q.device, key), predictor, mask, q, k, v))
     return [out.clone(), *residuals]
 
@@ -169,8 +188,8 @@ def _(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, predictor: Tensor | None, trains: bool, *settings: Any
 ) -> list[Tensor]:
     bridge.require_backend(q.device)
-    _prepared(*(key := _key((predictor, mask, q, k, v), settings)))
-    residuals = jax.tree.leaves(_abstract_pullback(key)) if trains else []
+    call, heads, shapes = _prepared(*_key((predictor, mask, q, k, v), settings))
+    residuals = _with_residuals.eval_shape(call, heads, *shapes)[1] if trains else []
     return [q.new_empty(q.shape), *(q.new_empty(x.shape, dtype=getattr(torch, x.dtype.name)) for x in residuals)]
 
 
@@ -190,10 +209,8 @@ def _backward(
     *settings: Any,
 ) -> list[Tensor]:
     key = _key((predictor, mask, q, k, v), settings)
-    pullback = jax.tree.unflatten(jax.tree.structure(_abstract_pullback(key)), residuals)
-    return [
-        x.clone() for x in bridge.run(_pull_back, pullback, [_heads_on(q.device, key), predictor, mask, q, k, v], d_out)
-    ]
+    function, heads = functools.partial(_pull_back, _prepared(*key).call), _heads_on(q.device, key)
+    return [x.clone() for x in bridge.run(function, residuals, d_out, heads, predictor, mask, q, k, v)]
 
 
 @_backward.register_fake

@@ -17,7 +17,6 @@ from sparsereel.config.pretrained import with_pretrained
 from sparsereel.config.run import RunConfig
 from sparsereel.data.batches import Batch, Dataset
 from sparsereel.data.buckets import Size
-from sparsereel.data.prefetch import prefetch
 from sparsereel.engine.optimizer import largest_magnitude
 from sparsereel.engine.state import TrainState
 from sparsereel.errors import InputError, Stopped, require_finite
@@ -25,6 +24,7 @@ from sparsereel.files import write_json
 from sparsereel.parallel.processes import barrier, decided_by_leader, is_leader, leader_first
 from sparsereel.planning.exhaustion import explaining_exhaustion
 from sparsereel.planning.fit import claim_memory
+from sparsereel.prefetch import prefetch
 from sparsereel.progress_bars import progress_bar
 from sparsereel.runs.changes import check_same_sources, continued, source_digests
 from sparsereel.runs.checkpoints.folder import saved_steps

@@ -4,13 +4,13 @@ import contextlib
 from pathlib import Path
 
 from sparsereel.data.config import DataConfig
-from sparsereel.data.prefetch import prefetch
 from sparsereel.data.prepared.arrays import verify_array
 from sparsereel.data.prepared.holding import hold
 from sparsereel.data.prepared.index import Prepared, read_index
 from sparsereel.data.prepared.leases import lease
 from sparsereel.digests import digest
 from sparsereel.files import cache_root
+from sparsereel.prefetch import prefetch
 from sparsereel.progress_bars import progress_bar
 
 

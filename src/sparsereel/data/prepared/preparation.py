@@ -14,7 +14,6 @@ from sparsereel.data import given_frames
 from sparsereel.data.buckets import Buckets
 from sparsereel.data.captions.sources import Source, find_sources
 from sparsereel.data.config import DataConfig
-from sparsereel.data.prefetch import prefetch
 from sparsereel.data.prepared import arrays, stores
 from sparsereel.data.prepared.destination import check_destination, has_lost_index, remove_stale
 from sparsereel.data.prepared.holding import hold
@@ -39,6 +38,7 @@ from sparsereel.encoders.folders import ImageEncoder, TextEncoder, Vae
 from sparsereel.encoders.running import Encoders
 from sparsereel.errors import InputError
 from sparsereel.files import cache_root
+from sparsereel.prefetch import prefetch, read_ahead
 from sparsereel.progress_bars import progress_bar
 
 _logger = logging.getLogger(__name__)
@@ -158,7 +158,7 @@ class _Preparation:
 
     def _encode(self, decoded: stores.Decoded, encoders: Encoders) -> None:
         if self._vae:
-            for array, pixels in decoded.unencoded:
+            for array, pixels in read_ahead(decoded.unencoded):
                 if not arrays.intact_length(array):
                     arrays.write_array(array, encoders.encode_video(self._vae, pixels))
                 if self._config.given_count:

@@ -53,6 +53,7 @@ def write_video(
         stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=options)
         codec = stream.codec_context
         codec.height, codec.width = height, width
+        codec.thread_type = "FRAME"  # which is faster than PyAV's slices, and compresses better
         codec.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"  # 4:2:0 needs even sides
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range = ColorRange.MPEG

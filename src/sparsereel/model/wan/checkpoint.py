@@ -23,6 +23,7 @@ from sparsereel.model.parts import Parts, Tree, part_names, weight_shapes
 from sparsereel.model.wan import architecture, experts, names
 from sparsereel.model.wan.lora_file import LoraFile, with_loras
 from sparsereel.model.wan.lora_source import LoraSource
+from sparsereel.prefetch import prefetch
 from sparsereel.stored_tensors import StoredTensor, list_tensors, with_scales
 
 WEIGHTS_STEM = "diffusion_pytorch_model"
@@ -123,7 +124,8 @@ class WanCheckpoint:
         Any LoRAs are merged so that they keep their effect when the matrices are held in `precision`.
         """
         self.check()
-        parts = map(self._read_part, part_names(self.model), weight_shapes(self.model))
+        names_and_shapes = zip(part_names(self.model), weight_shapes(self.model), strict=True)
+        parts = prefetch(lambda part: self._read_part(*part), names_and_shapes, ahead=2)
         return with_loras(parts, self.model, self._loras, precision)
 
     def _read_part(self, part: str, shapes: Tree) -> Tree:

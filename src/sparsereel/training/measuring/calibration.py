@@ -33,10 +33,10 @@ from sparsereel.sparsity.pattern import Pattern, budget_for
 from sparsereel.training.buckets import BucketNetworks
 from sparsereel.training.measuring.error_report import (
     CALIBRATION_BATCHES,
+    DensePrefix,
     dense_pass,
     output_error,
     predicted_output,
-    rounding_error,
     typical_inputs,
 )
 
@@ -44,6 +44,7 @@ _logger = logging.getLogger(__name__)
 _PROBE = 2  # the place of the density at which stretches are compared, and a layer's effect on the output is measured
 _PROBE_DENSITY = float(DENSITIES[_PROBE])
 _CLEARLY_LESS = 0.9  # Other tiles replace simpler ones only if they have under this share of their error.
+_LAYER_PASSES = 40  # Effects take a pass for each layer and batch, so a deep model measures them on fewer batches.
 _ROUNDING_PROBES = 4  # So many layers' rounding errors are measured, and the others' lie between them.
 _RESOLUTION = 0.05  # of a squared rounding error: a layer's effect cannot be told from 0 below this
 _TINY = float(np.finfo(np.float32).tiny)
@@ -75,22 +76,29 @@ class _Sample:
 
     def layer_errors(self, gains: ByHead) -> Float[np.ndarray, " layers"]:
         """Returns the output's squared error with each layer alone sparse, at the probe's density."""
-        alone = np.eye(len(self.network.predicted_layers), dtype=bool)
-        errors = [self.error(self.probe(gains=gains).keeping(layer)) for layer in alone]
+        layers, prefix = self.network.predicted_layers, DensePrefix(self.network, self.inputs, self._output)
+        errors = []
+        for layer, alone in zip(layers, np.eye(len(layers), dtype=bool), strict=True):
+            squares = prefix.error(self.dense._replace(pattern=self.probe(gains=gains).keeping(alone)), layer)
+            errors.append(self._beyond_rounding(squares, layer))
         return np.maximum(errors, _RESOLUTION * self._rounding.min())
 
     def error(self, pattern: Pattern) -> float:
         """Returns the worst sample's relative squared error under this pattern, less that of rounding."""
         squares = output_error(self.network, self.dense._replace(pattern=pattern), self.inputs, self._output)
         first = min(np.compress(pattern.is_sparse, self.network.predicted_layers), default=0)
-        return float(max((_shares(squares) - self._rounding[first]).max(), 0))
+        return self._beyond_rounding(squares, first)
+
+    def _beyond_rounding(self, squares: Float[np.ndarray, "B 2"], first_sparse_layer: int) -> float:
+        return float(max((_shares(squares) - self._rounding[first_sparse_layer]).max(), 0))
 
     @functools.cached_property
     def _rounding(self) -> Float[np.ndarray, "all_layers B"]:
         """Each sample's squared error from rounding alone, by the first layer that changes."""
         layers = np.arange(self.network.config.model.layers)
         probed = np.unique(np.linspace(0, layers[-1], _ROUNDING_PROBES).round().astype(int))
-        found = [_shares(rounding_error(self.network, self.dense, self.inputs, self._output, n)) for n in probed]
+        prefix = DensePrefix(self.network, self.inputs, self._output)
+        found = [_shares(prefix.rounding_error(self.dense, layer)) for layer in probed]
         return np.stack([np.interp(layers, probed, by_layer) for by_layer in np.transpose(found)], axis=1)
 
 
@@ -165,7 +173,9 @@ def _with_best_budgets(samples: list[_Sample], network: Network, measured: Measu
     config, schedule = network.config.sparsity, network.config.schedule
     sums = np.mean([sample.head_sums(map(sample.probe, DENSITIES.tolist())) for sample in samples], axis=0)
     head_errors, gains = fit_gains(sums)
-    layer_errors = np.mean([sample.layer_errors(gains[_PROBE]) for sample in samples], axis=0)
+    count = np.clip(_LAYER_PASSES // len(network.predicted_layers), 1, len(samples))
+    probed = [samples[run[len(run) // 2]] for run in np.array_split(range(len(samples)), count)]
+    layer_errors = np.mean([sample.layer_errors(gains[_PROBE]) for sample in probed], axis=0)
     effects = layer_errors / np.maximum(head_errors[_PROBE].sum(axis=1), _TINY)
     granules = 0 if config.mean_density else max(sample.dense.pattern.granules for sample in samples)
     candidates = [

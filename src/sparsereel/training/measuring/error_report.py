@@ -1,8 +1,9 @@
 """Measures what going sparse costs: the relative error of each layer's attention, and of the output."""
 
+import functools
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -43,7 +44,7 @@ def error_report(networks: BucketNetworks, state: TrainState, dataset: Dataset) 
         (errors,), dense = dense_pass(network, [parameters], inputs)
         layers.append(errors.sum(axis=1)[:, [0, -1]])
         output.extend(output_error(network, parameters, inputs, dense))
-        rounding.extend(rounding_error(network, parameters.only_dsv_dense(), inputs, dense, layer=0))
+        rounding.extend(DensePrefix(network, inputs, dense).rounding_error(parameters.only_dsv_dense(), layer=0))
         levels.extend(np.asarray(network.mesh.replicate(inputs.timesteps)) / TIMESTEPS)
         densities.append(network.layer_density(parameters.pattern))
         speed_ups.append(modelled_speed_up(network, parameters.pattern))
@@ -114,6 +115,7 @@ def dense_pass(
     """
     trials, model = list(map(network.with_worst_case_plan, trials)), network.config.model
     errors, numbers = np.tile([0.0, 0, 0, 1], (len(trials), model.layers, model.heads, 1)), itertools.count()
+    measured: list[tuple[np.ndarray, Array]] = []  # They are fetched at the end, so that the device never waits.
 
     def run_block(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tuple[Array, None, LayerReport]:
         layer = next(numbers)
@@ -121,15 +123,15 @@ def dense_pass(
         for sums, trial in zip(errors, trials, strict=True):
             if layer in np.compress(trial.pattern.is_sparse, network.predicted_layers):
                 sparse_spec, route = network.layer(trial, layer)
-                gains = [np.full(model.heads, gain, np.float32) for gain in (0, 1)] if with_term else [route.gains]
-                routes = (route._replace(moment=routing.moment, gains=each) for each in gains)
-                outputs = [attention_output(sparse_spec, inputs, each) for each in routes]
-                sums[layer] = jax.device_get(network.mesh.replicate(_sums(exact, outputs[0], outputs[-1])))
+                found = _sums(sparse_spec, with_term, inputs, route._replace(moment=routing.moment), exact)
+                measured.append((sums[layer], network.mesh.replicate(found)))
         return programs.block(spec, inputs, routing)
 
     # Every such plan places the tiles alike.
     dense = network.with_worst_case_plan(trials[0].only_dsv_dense())
     forward, _ = network.forward(dense, inputs, run_block)
+    for place, found in measured:
+        place[...] = found
     return errors, _predicted(network, network.finish(forward), inputs)
 
 
@@ -140,22 +142,45 @@ def output_error(
     return _against(predicted_output(network, parameters, inputs), dense)
 
 
-def rounding_error(
-    network: Network, parameters: Parameters, inputs: ModelInputs, dense: np.ndarray, layer: int
-) -> Float[np.ndarray, "B 2"]:
-    """Returns the `output_error` of the parameters that gave `dense`, when this layer's input changes in its last bit.
+class DensePrefix:
+    """Measures models that are the dense one up to some layer, and computes the layers before that only once.
 
-    Any change makes the later layers round differently, so sparse attention cannot show a smaller error than this.
+    Ask for the layers in rising order. Each result is an `output_error`.
     """
-    if network.config.model.dtype == "float32":
-        return _against(dense, dense)
-    numbers = itertools.count()
 
-    def run_block(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tuple[Array, None, LayerReport]:
-        return programs.block(spec, inputs._replace(x=_nudged(inputs.x)) if next(numbers) == layer else inputs, routing)
+    def __init__(self, network: Network, inputs: ModelInputs, dense: np.ndarray) -> None:
+        self._network, self._inputs, self._dense = network, inputs, dense
+        self._layer = 0  # the last that was asked for
+        self._x: Array | None = None  # its input
 
-    forward, _ = network.forward(network.with_worst_case_plan(parameters), inputs, run_block)
-    return _against(_predicted(network, network.finish(forward), inputs), dense)
+    def error(
+        self, parameters: Parameters, layer: int, change: Callable[[Array], Array] = lambda x: x
+    ) -> Float[np.ndarray, "B 2"]:
+        """Returns the error under parameters whose first sparse layer is this one, after any change to its input."""
+        network, numbers = self._network, itertools.count()
+        assert layer >= self._layer
+
+        def run_block(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tuple[Any, None, LayerReport]:
+            number = next(numbers)
+            if number < self._layer:
+                no_demand: Any = np.zeros(len(spec.split.capacities), int) if spec.split else None
+                return self._x, None, LayerReport(demand=no_demand)
+            if number == layer:
+                self._layer, self._x = layer, inputs.x
+                inputs = inputs._replace(x=change(inputs.x))
+            return programs.block(spec, inputs, routing)
+
+        forward, _ = network.forward(network.with_worst_case_plan(parameters), self._inputs, run_block)
+        return _against(_predicted(network, network.finish(forward), self._inputs), self._dense)
+
+    def rounding_error(self, parameters: Parameters, layer: int) -> Float[np.ndarray, "B 2"]:
+        """Returns the error under the dense model's own parameters, when this layer's input changes in its last bit.
+
+        Any change makes the later layers round differently, so sparse attention cannot show a smaller error than this.
+        """
+        if self._network.config.model.dtype == "float32":
+            return _against(self._dense, self._dense)
+        return self.error(parameters, layer, _nudged)
 
 
 @jax.jit
@@ -174,9 +199,12 @@ def predicted_output(network: Network, parameters: Parameters, inputs: ModelInpu
     return _predicted(network, network.predict(network.with_worst_case_plan(parameters), inputs)[0], inputs)
 
 
-@jax.jit
-def _sums(dense: Heads, sparse: Heads, with_term: Heads) -> Float[Array, "H 4"]:
-    return error_sums(dense, sparse, with_term.astype(jnp.float32) - sparse)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _sums(spec: LayerSpec, with_term: bool, inputs: BlockInputs, routing: Routing, dense: Heads) -> Float[Array, "H 4"]:
+    """Attends with gains of 0 and of 1 in one program, in which XLA computes what the two share once."""
+    gains: Any = [np.full(dense.shape[2], gain, np.float32) for gain in (0, 1)] if with_term else [routing.gains]
+    outputs = [attention_output(spec, inputs, routing._replace(gains=own)) for own in gains]
+    return error_sums(dense, outputs[0], outputs[-1].astype(jnp.float32) - outputs[0])
 
 
 def _predicted(network: Network, output: Array, inputs: ModelInputs) -> Float[np.ndarray, "B M P"]:
