@@ -68,7 +68,7 @@ def _costliest_tiles(config: RunConfig) -> Measured:
     """Gives each head its own shape of tile, if a run of this config could choose that."""
     schedule = config.schedule
     measured = schedule.start()
-    if not (schedule.can_shape_heads and schedule.chooses_stretch and config.mesh.context == 1):
+    if config.may_split_by_sequence or not (schedule.can_shape_heads and schedule.chooses_stretch):
         return measured
     return measured._replace(head_stretches=np.resize(schedule.head_stretches, (schedule.layers, schedule.heads)))
 

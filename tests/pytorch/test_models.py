@@ -98,6 +98,21 @@ def test_checkpointing_and_compiling_keep_the_sparse_result(way):
         assert_all_close(run(), want, 3 * CLOSE)
 
 
+def test_more_layers_compile_no_more_often():
+    def compilations(layers):
+        torch.compiler.reset()
+        model = diffusers.WanTransformer3DModel(**SHAPE | {"num_layers": layers}, text_dim=8, ffn_dim=16)
+        ours.sparsify(model.to(DEVICE, DTYPE), density=0.25)
+        model.compile_repeated_blocks(
+            backend=(counter := pytest.importorskip("torch._dynamo.testing").CompileCounter())
+        )
+        with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=3, fail_on_recompile_limit_hit=True):
+            model(draw(1, 4, 3, 22, 26), draw(1), draw(1, 7, 8))
+        return counter.frame_count
+
+    assert compilations(6) == compilations(2) > 0
+
+
 def test_it_calibrates_on_the_users_calls_and_its_file_serves_only_that_model(tmp_path):
     model, run = built(cogvideox)
     dense, handle = run(), ours.sparsify(model, density=0.5)

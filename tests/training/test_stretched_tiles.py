@@ -235,6 +235,15 @@ def test_a_run_that_splits_the_sequence_keeps_one_shape_and_says_so(mixed_run, t
 
 
 @slow
+@needs_eight_devices
+def test_a_run_that_splits_only_the_heads_takes_one_devices_shapes(mixed_run, tmp_path):
+    train(Workdir(mixed_run).read_config().changed({"mesh.context": 2, "parallel.strategy": "heads"}), tmp_path)
+    shared, alone = (Workdir(own).saved_weights().predictors()[1] for own in (tmp_path, mixed_run))
+    np.testing.assert_array_equal(shared.head_stretches, alone.head_stretches)
+    assert results(tmp_path)[-1]["loss"] == pytest.approx(results(mixed_run)[-1]["loss"], rel=1e-3)
+
+
+@slow
 def test_a_profile_follows_each_heads_own_tiles(mixed_run, tmp_path):
     train(Workdir(mixed_run).read_config().changed({"predictor.kind": "oracle"}), tmp_path)
     trace = profile(tmp_path, steps=[6], noise_levels=[0.5], clips=1, query=(2, 3, 4))

@@ -1,12 +1,14 @@
 """Budgets that are set by the output's error."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from sparsereel.analysis import read_metrics
 from sparsereel.diffusion.flow import fixed_noise
+from sparsereel.engine import programs
 from sparsereel.engine.network import Network
 from sparsereel.errors import InputError
 from sparsereel.experiments import cli
@@ -193,6 +195,19 @@ def test_the_report_is_measured_on_other_clips_and_noise_than_calibration(root, 
     monkeypatch.setattr(error_report, "load_batch", lambda *own: steps.append(own[2]) or load_batch(*own[:2], 1))
     (_, used), (_, fresh) = (next(typical_inputs(networks, 0, dataset, 4, fresh=own)) for own in (False, True))
     assert steps == [1, 5] and used.timesteps == fresh.timesteps and (used.tokens != fresh.tokens).all()
+
+
+def test_a_dense_prefix_gives_the_errors_of_whole_passes_from_fewer_blocks(monkeypatch):
+    network = Network(smoke(model__layers=4))
+    dense = shaken_parameters(network).all_dense()
+    inputs, _ = noisy_inputs(network.model.config, random_batch(network.config), fixed_noise(2, 3))
+    probe, output = calibration._Sample(network, dense, inputs).probe(), predicted_output(network, dense, inputs)
+    trials = {layer: dense._replace(pattern=probe.keeping(np.arange(4) == layer)) for layer in (1, 2, 3)}
+    wanted = [output_error(network, trial, inputs, output) for trial in trials.values()]
+    monkeypatch.setattr(programs, "block", counted := mock.Mock(wraps=programs.block))
+    prefix = error_report.DensePrefix(network, inputs, output)
+    np.testing.assert_array_equal([prefix.error(trial, layer) for layer, trial in trials.items()], wanted)
+    assert np.all(wanted) and counted.call_count == 4 + 3 + 2
 
 
 @slow

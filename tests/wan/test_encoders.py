@@ -60,6 +60,10 @@ def test_a_vae_gives_what_diffusers_does_at_any_length_with_one_compilation(name
     )
 
 
+def test_a_vae_runs_inside_a_users_jit():
+    assert_matches(jax.jit(load_vae(ENCODERS / "vae_2_1").decode)(CASE["vae_2_1_latents"]), "vae_2_1_frames")
+
+
 @pytest.mark.parametrize(("name", "prefix"), [("vae_2_1", "vae."), ("vae_2_2", "")])
 def test_one_file_in_wans_naming_gives_the_same_with_the_published_statistics(tmp_path, name, prefix):
     tensors = {prefix + in_wans_naming(key, name == "vae_2_2"): x for key, x in tensors_of(name).items()}

@@ -223,6 +223,11 @@ class RunConfig:
         """Which of each clip's frames the model is given in training: none, first or first_last."""
         return self.data.given_frames or self.model.given_frames[0]
 
+    @property
+    def may_split_by_sequence(self) -> bool:
+        """Whether devices may share a layer's attention by tokens, and not only by heads."""
+        return self.mesh.context > 1 and self.parallel.strategy != "heads"
+
     def condition_shapes(self, samples: int) -> Conditions:
         """Returns the shapes and dtypes of the conditions in a training batch of so many samples."""
         model, (frames, *picture) = self.model, self.latent_size

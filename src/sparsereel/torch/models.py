@@ -84,7 +84,7 @@ class Handle:
             run.check_for_drop_in(len(layers))
         self._undo = contextlib.ExitStack()
         for name, module in layers.items():
-            self._wrap(module, functools.partial(_run_layer, functools.partial(self._attend, name)))
+            self._wrap(module, functools.partial(_run_layer, _Opaque(self._attend, name)))
         self._wrap(model, functools.partial(self._run_model, model))
 
     def remove(self) -> None:
@@ -140,7 +140,6 @@ class Handle:
                 f"covers the grid {self._grid}. Choose its `native` or `sdpa` attention, and check the grid"
             )
 
-    @torch.compiler.disable  # so that the layers' patterns and names do not each compile the block again
     def _attend(
         self,
         name: str,
@@ -213,6 +212,17 @@ class Catching(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self.attend if func is scaled_dot_product_attention else func)(*args, **(kwargs or {}))
+
+
+class _Opaque:
+    """Calls a function with a layer's name, which `torch.compile` does not see. It would compile each layer anew."""
+
+    def __init__(self, function: Callable[..., Tensor], name: str) -> None:
+        self._function, self._name = function, name
+
+    @torch.compiler.disable
+    def __call__(self, *arguments: Any, **options: Any) -> Tensor:
+        return self._function(self._name, *arguments, **options)
 
 
 def _run_layer(attend: Callable[..., Tensor], forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:

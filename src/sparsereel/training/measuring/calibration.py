@@ -145,8 +145,8 @@ def _with_best_tiles(samples: list[_Sample], config: RunConfig, measured: Measur
     found = ", ".join(f"{error:.3f} with {stretch}" for stretch, error in zip(stretches, errors, strict=True))
     _logger.info("the tiles take a stretch of %d. In a trial, the output's error is %s", stretches[best], found)
     by_head = None
-    if config.schedule.can_shape_heads and config.mesh.context > 1:
-        _logger.info("all heads share it, since with mesh.context above 1 their own would need more exchanges")
+    if config.schedule.can_shape_heads and config.may_split_by_sequence:
+        _logger.info("all heads share it, since their own would cost a split by sequence too much")
     elif config.schedule.can_shape_heads:
         by_head = _best_by_head(samples, np.array(config.schedule.head_stretches, np.float32))
         mixed = error(head_stretches=by_head)
