@@ -90,7 +90,7 @@ class WanVae:
             if is_first := earlier is None:
                 earlier = _no_history(half, chunk)
             is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((chunk, earlier)))
-            step = _run if is_traced else _step  # Only the outermost jit takes options.
+            step: Any = _run if is_traced else _step  # Only the outermost jit takes options.
             out, earlier = step(half, chunk, earlier, is_first, self._precision)
             yield out
 

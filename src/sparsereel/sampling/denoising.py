@@ -95,6 +95,7 @@ def compile_blocks(network: Network, parameters: Parameters, conditions: Conditi
     branches = 1 if config.sampler_in_effect.guidance == 1 else 2
     stacked = jax.tree.map(lambda x: np.repeat(x, branches, axis=0), in_patches(conditions, config.model.patch))
     tokens = np.zeros((branches, network.tokens, config.model.patch_values), np.float32)
+    on_host: Any = tokens, np.float32([TIMESTEPS]), stacked
 
     def compile_block(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tuple[Array, None, LayerReport]:
         if spec not in compiled:
@@ -102,7 +103,7 @@ def compile_blocks(network: Network, parameters: Parameters, conditions: Conditi
             compiled.add(spec)
         return inputs.x, None, LayerReport()
 
-    network.forward(parameters, from_numpy(ModelInputs(tokens, np.float32([TIMESTEPS]), stacked)), compile_block)
+    network.forward(parameters, from_numpy(ModelInputs(*on_host)), compile_block)
 
 
 def _describe(network: Network, parameters: Parameters) -> str:
