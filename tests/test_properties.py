@@ -110,23 +110,20 @@ def test_the_head_exchange_gives_each_member_all_of_its_heads_and_takes_them_bac
 
 @needs_eight_devices
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_tile_exchange_delivers_what_was_asked_for_in_just_the_room_that_it_demands(seed):
+def test_the_tile_exchange_sends_and_delivers_just_what_was_asked_for(seed):
     rng = np.random.default_rng(seed)
     members, batch, heads, own = (int(rng.integers(low, high)) for low, high in ((2, 9), (1, 3), (1, 4), (1, 4)))
     keys = rng.standard_normal((members, batch, own * TILE, heads, 2), np.float32)
     wanted = rng.random((members, batch, heads, members * own)) < rng.uniform(0.2, 1)
     wanted &= np.arange(members * own) // own != np.arange(members)[:, None, None, None]
 
-    def trade(capacities):
-        def member(wanted, k):
-            exchange = TileExchange.request(wanted, Split(1, members, heads, capacities=capacities))
-            return *exchange.unpack(exchange.send(exchange.pack(k, -k)), k), exchange.positions, exchange.demand
+    def member(wanted, k):
+        exchange = TileExchange.request(wanted, Split(1, members, heads))
+        return *exchange.unpack(exchange.send(exchange.pack(k, -k)), k), exchange.sent
 
-        return on_members(member, members, wanted, keys)
-
-    k, v, positions, _ = trade(tuple(trade((1,) * members)[-1].max(0).clip(1).tolist()))
+    k, v, sent = on_members(member, members, wanted, keys)
     np.testing.assert_array_equal(v, -k)
-    whole = np.concatenate(keys, axis=1).reshape(batch, -1, TILE, heads, 2)
-    for member, item, head, tile in np.argwhere(wanted):
-        got = k[member, item, :, head].reshape(-1, TILE, 2)[positions[member, item, head, tile]]
-        np.testing.assert_array_equal(got, whole[item, tile, :, head])
+    np.testing.assert_array_equal(sent.T, wanted.reshape(members, -1, members, own).sum(axis=(1, 3)))
+    for member in range(members):
+        fetched = np.concatenate(keys, axis=1) * wanted[member].repeat(TILE, -1).swapaxes(1, 2)[..., None]
+        np.testing.assert_array_equal(k[member], np.delete(fetched, own * TILE * member + np.arange(own * TILE), 1))

@@ -1,8 +1,8 @@
 """sparsereel bench compiled --config=dsv_2_7b --config.mesh.context=32 [--density=0.1]
 
 Traces a training step and compiles each of its programs for H100s, in each of DSV's stages. It prints the memory that
-the compiler reports for one device, and whether attention overlaps the exchange of keys. Each exchange has room for
-every tile. Nothing is run, so it needs no GPU, but it does need jax[cuda13]==0.11.2.
+the compiler reports for one device, and whether attention overlaps the exchange of keys.
+Nothing is run, so it needs no GPU, but it does need jax[cuda13]==0.11.2.
 """
 
 import dataclasses
@@ -85,8 +85,8 @@ class _AbstractNetwork(Network):
         plan = parameters.plan
         return Layout(None if plan is None else np.array(plan.placement, np.int32), self.rotary)  # type: ignore[arg-type]
 
-    def _checked(self, plan: ParallelPlan | None, reports: list[LayerReport]) -> ParallelPlan | None:
-        return plan  # the worst-case plan cannot overflow
+    def _check_lists(self, reports: list[LayerReport]) -> None:
+        pass  # They are only traced.
 
 
 def _networks(config: RunConfig, mesh: DeviceMesh) -> dict[str, _AbstractNetwork]:
@@ -102,7 +102,7 @@ def _networks(config: RunConfig, mesh: DeviceMesh) -> dict[str, _AbstractNetwork
 def _measure(network: _AbstractNetwork, state: TrainState) -> dict[str, Any]:
     """Returns one stage's compiled and estimated memory, the order of its exchanges and kernels, and its split."""
     config, parameters = network.config, next_parameters(network, state)
-    plan = network.with_worst_case_plan(parameters).plan
+    plan = network.with_default_plan(parameters).plan
     run = _compile_step(network, state._replace(plan=plan))
     _, costs = network.planner.plan(*network.densities(parameters.pattern))
     row: dict[str, Any] = {

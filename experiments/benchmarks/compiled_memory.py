@@ -9,6 +9,8 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jax.sharding import Sharding
 
+from sparsereel.parallel import ragged
+
 
 class CompiledRun(NamedTuple):
     """Holds what the compiler reports about a sequence of programs."""
@@ -57,7 +59,8 @@ def _compile(
     donated = [number for number, is_donated in enumerate(params.get("donated_invars", ())) if is_donated]
     # With no inputs, only the sharding of its results can tell a program which devices it is for.
     placement: dict[str, Any] = {} if inputs else {"out_shardings": replicated}
-    run = jax.jit(lambda *arrays: primitive.bind(*arrays, **params), donate_argnums=donated, **placement)
+    settings_of_jit = {"donate_argnums": donated, "compiler_options": ragged.COMPILER_OPTIONS, **placement}
+    run = jax.jit(lambda *arrays: primitive.bind(*arrays, **params), **settings_of_jit)
     return run.lower(*inputs).compile()
 
 

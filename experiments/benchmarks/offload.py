@@ -93,11 +93,8 @@ def _measure(config: RunConfig, repeats: int) -> Figures:
     batch, state = workload.random_batch(network), workload.starting_state(network)
 
     def fixed_loss(state: TrainState) -> float:
-        return float(
-            held_out_loss(
-                network, next_parameters(network, state), batch, fixed_noise(len(batch.video), config.flow.shift)
-            )[0]
-        )
+        noise = fixed_noise(len(batch.video), config.flow.shift)
+        return float(held_out_loss(network, next_parameters(network, state), batch, noise))
 
     before, seconds, losses = fixed_loss(state), [], []
     for _ in range(1 + repeats):

@@ -33,3 +33,8 @@ def migrated_measurements(arrays: Mapping[str, Any]) -> dict[str, Any]:
         "tile_stretch": int(arrays.get("tile_stretch", 0)),
         "switch_step": int(arrays["stage"] == 2 or calibrated.any()),  # A dense finish went back to stage 1.
     }
+
+
+def migrated_split(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a layer's split from a parallel plan, without the sizes of buffers that formats 1 and 2 also stored."""
+    return {name: value for name, value in stored.items() if name != "capacities"}

@@ -133,9 +133,9 @@ def test_bench_parallel_counts_what_can_be_counted_by_hand(recording, tmp_path):
     slots = count_slots(TILES, round(TILES * Recording.load(recording).density.max()))
     assert low_rank == 3 * 16 * (2 * 16 * (128 + 1) + 4 * (slots + 1))
     assert sent["Ulysses"] == 3 * 16 * 2 * TILE_BYTES
-    # A neighbour wants 12 items, which round up to 16, and an idle round carries 8. The ring's first hop has 24.
-    assert sent["routed and placed"] == low_rank + pooled + (16 + 8 + 16) * TILE_BYTES + 3 * 48
-    assert sent["sparse ring, over frames"] == low_rank + pooled + (32 + 16 + 16) * TILE_BYTES + 3 * 4 * 48
+    # Six times a device wants 12 items of a neighbour. On a ring, three of those go the long way round.
+    assert sent["routed and placed"] == low_rank + pooled + 6 * 12 / 4 * TILE_BYTES + 3 * 48
+    assert sent["sparse ring, over frames"] == low_rank + pooled + (3 + 3 * 3) * 12 / 4 * TILE_BYTES + 3 * 48
     assert row["busiest_over_best"]["as planned"] == [pytest.approx(1)]
 
 

@@ -1,6 +1,7 @@
 """The kernels inside `shard_map`, with the exchange and the merge, on however few devices there are."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax.custom_batching import sequential_vmap
 from jax.sharding import Mesh, PartitionSpec
 
 from pallas_kernels.sparse_attention import api
-from sparsereel.parallel import tile_exchange
+from sparsereel.parallel import ragged
 from sparsereel.parallel.attention import ParallelAttention
 from sparsereel.parallel.groups import CONTEXT, DATA
 from sparsereel.parallel.mesh_shards import TileShard
@@ -34,6 +35,8 @@ def members_take_turns(monkeypatch):
     monkeypatch.setattr(api, "_attention", lambda *a: sequential_vmap(lambda *x: forward(*x, a[-1]))(*a[:-1]))
     monkeypatch.setattr(api, "_backward", lambda options, *a: sequential_vmap(functools.partial(backward, options))(*a))
     monkeypatch.setattr(rules, "lowrank_topk", lambda *a, **k: sequential_vmap(functools.partial(select, **k))(*a))
+    lanes = types.SimpleNamespace(**vars(jax.lax) | {"platform_dependent": lambda x, cuda, default: default(x)})
+    monkeypatch.setattr(ragged, "lax", lanes)  # A ragged collective cannot run between lanes.
     return monkeypatch
 
 
@@ -48,7 +51,7 @@ def both_ways(backend, dim, granule):
         context = SelectionContext(budgets=budgets, slots=granules, granule=granule, backend=backend, shard=shard)
         return Predictor(RotaryRule(16), {"query": projection, "key": projection}, context)
 
-    plan, split = SparseOptions(backend, granule, granules), Split(1, MEMBERS, HEADS, capacities=(9, 9, 9, 9))
+    plan, split = SparseOptions(backend, granule, granules), Split(1, MEMBERS, HEADS)
 
     def differentiate(attend, q, k, v, d_out):
         out, pullback = jax.vjp(lambda q, k, v: attend(AttentionInputs(q, k, v, v)), q, k, v)
@@ -78,8 +81,6 @@ ON_A_GPU = [("hopper", 128, 128), ("hopper", 64, 16), ("triton", 128, 128)]
     "case", [("xla", 16, 128), *(pytest.param(case, marks=pytest.mark.gpu) for case in ON_A_GPU)], ids=str
 )
 def test_local_and_remote_parts_add_up_to_the_whole(members_take_turns, case):
-    # Between lanes a round is a gather, and a GPU groups only collectives.
-    members_take_turns.setattr(tile_exchange, "xla_metadata_call", lambda rounds, **_: rounds)
     shared, alone, inputs = both_ways(*case)
     got = shared(*inputs)
     members_take_turns.undo()
@@ -91,13 +92,6 @@ def test_the_hopper_kernels_lower_inside_shard_map(members_take_turns):
     shared, _, inputs = both_ways("hopper", 128, 128)
     text = shared.trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @mosaic_gpu") == 5  # selection, and each part forward and backward
-
-
-@pytest.mark.parametrize("platform", ["cpu", "cuda"])
-def test_the_rounds_are_grouped_on_a_gpu_only(members_take_turns, platform):
-    shared, _, inputs = both_ways("xla", 16, 128)
-    text = shared.trace(*inputs).lower(lowering_platforms=(platform,)).as_text()
-    assert ("_collectives_group" in text) == (platform == "cuda")
 
 
 def test_merging_empty_parts():

@@ -15,6 +15,7 @@ from sparsereel.engine.inspection import layer_selections
 from sparsereel.engine.network import Network
 from sparsereel.engine.state import abstract_state
 from sparsereel.objectives.flow import noisy_inputs
+from sparsereel.parallel.selections import count_reads
 from sparsereel.training.step import next_parameters, train_step
 from tests.training.setups import (
     assert_close,
@@ -189,13 +190,12 @@ def test_a_sequence_group_of_three():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("adjacent", [True, False])
-@pytest.mark.parametrize("capacities", [(1, 12), (6, 1)], ids=["room", "round"])
-def test_an_overflow_is_redone_with_more_room(capacities, adjacent):
+def test_any_placement_and_either_order_of_the_groups(adjacent):
     network, state = set_up(parallel__strategy="hybrid", mesh__context=4)
-    plan = network.with_worst_case_plan(next_parameters(network, state)).plan
+    plan = network.with_default_plan(next_parameters(network, state)).plan
     dense, sparse = plan.layers
-    tight = sparse._replace(split=sparse.split._replace(capacities=capacities, heads_adjacent=adjacent))
-    plan = dataclasses.replace(plan, layers=(dense, tight), placement=(7, 0, 11, 3, 9, 5, 1, 10, 4, 8, 2, 6))
+    sparse = sparse._replace(split=sparse.split._replace(heads_adjacent=adjacent))
+    plan = dataclasses.replace(plan, layers=(dense, sparse), placement=(7, 0, 11, 3, 9, 5, 1, 10, 4, 8, 2, 6))
     result, gradients = differentiated(
         network, next_parameters(network, state._replace(plan=plan)), random_batch(network.config), NOISE
     )
@@ -203,7 +203,22 @@ def test_an_overflow_is_redone_with_more_room(capacities, adjacent):
     alone, state = set_up()
     expected, wanted = differentiated(alone, next_parameters(alone, state), random_batch(alone.config), NOISE)
     assert_close((result.loss, gradients), (expected.loss, wanted), 1e-4)
-    assert result.plan.layers[0] == dense and min(result.plan.layers[1].split.capacities) > 1
+    assert result.plan == plan
+
+
+@pytest.mark.slow
+def test_a_new_demand_for_tiles_compiles_nothing(caplog):
+    network, state = set_up(parallel__strategy="sequence", mesh__context=4, parallel__replan_every=1)
+    batch, wanted = random_batch(network.config), []
+    inputs, _ = noisy_inputs(network.model.config, batch, NOISE)
+    for step, density in enumerate((0.1, 0.1, 0.7)):
+        calibrated = np.float32([[1, 1, 1], [0.7, density, density]])
+        state = state._replace(measured=state.measured._replace(calibrated=calibrated))
+        selections = layer_selections(network, next_parameters(network, state), inputs)[1]
+        wanted.append(np.count_nonzero(count_reads(selections, range(12), 4)))
+        with jax.log_compiles(step == 2):
+            state, _ = train_step(network, state, batch)
+    assert wanted[2] > 1.3 * wanted[1] and "Compiling" not in caplog.text
 
 
 @pytest.mark.slow
@@ -258,7 +273,7 @@ def test_saved_activations_fall_with_the_context(strategy):
         shape = {"data__frames": 16, "model__heads": 8, "model__head_dim": 8, "sparsity__switch_step": 1}
         network = network_of(**shape, parallel__strategy=strategy, mesh__context=context)
         state = abstract_state(network)
-        parameters = network.with_worst_case_plan(next_parameters(network, state))
+        parameters = network.with_default_plan(next_parameters(network, state))
         forward = programs.block_forward.lower(*block_inputs(network, parameters, random_batch(network.config)))
         return forward.compile().memory_analysis().output_size_in_bytes
 
@@ -276,6 +291,6 @@ def test_a_local_layer_works_on_its_own_share_of_the_heads_and_channels(kind, op
     network = network_of(
         attention__kind=kind, attention__convolution="on", model__heads=7, model__head_dim=8, mesh__context=4
     )
-    parameters = network.with_worst_case_plan(next_parameters(network, abstract_state(network)))
+    parameters = network.with_default_plan(next_parameters(network, abstract_state(network)))
     programs.block.eval_shape(*block_inputs(network, parameters, random_batch(network.config)))
     assert set(sizes) == {2, 14}

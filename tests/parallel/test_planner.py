@@ -76,8 +76,8 @@ def test_placement_finds_the_tiles_that_read_one_another(devices):
 
 
 @pytest.mark.parametrize("members", [2, 3, 6, 8])
-def test_the_rounds_join_each_pair_once(members):
-    sources = np.vstack([np.arange(members), Split(1, members, 1).sources])
+def test_a_members_peers_are_each_of_the_others(members):
+    sources = np.vstack([np.arange(members), Split(1, members, 1).peers])
     assert (np.arange(members) == np.sort(sources, axis=0).T).all() and (np.sort(sources) == np.arange(members)).all()
 
 
@@ -101,18 +101,18 @@ def test_a_split_that_would_not_fit_is_passed_over():
     assert fitting.saved_bytes + fitting.working_bytes <= limit and fitting.seconds > fastest.seconds
 
 
-def test_capacities_follow_the_demand():
-    room, *rounds = (
-        choose(planner(devices=4, strategy="sequence", placement=False), [65] * 8).layers[0].split.capacities
-    )
-    assert 64 <= room <= 80 and 256 <= rounds[0] <= 288 and rounds[1] == 32 and 256 <= rounds[2] <= 288
+def test_the_bytes_follow_the_demand_and_the_split_does_not():
+    chooser = planner(devices=4, strategy="sequence", placement=False)
+    found = [chooser.plan(SPARSE, np.full((1, 8), 0.2), {0: banded([width] * 8)}) for width in (65, 129)]
+    (narrow, (fewer,)), (wide, (more,)) = found
+    assert narrow == wide
+    assert more.sent_bytes - fewer.sent_bytes == 2 * 3 * 8 * 64 * chooser.work.tile_bytes  # k and v, on three trips
 
 
-def test_a_small_drift_keeps_the_compiled_split_and_a_large_one_does_not():
-    chooser = planner(devices=4, strategy="sequence")
-    first = choose(chooser, [65] * 8)
-    assert choose(chooser, [55] * 8, first) == first != choose(chooser, [55] * 8)
-    assert choose(chooser, [200] * 8, first).layers[0].split.capacities > first.layers[0].split.capacities
+def test_a_released_plan_opens_without_its_capacities():
+    split = {"head_degree": 1, "sequence_degree": 2, "head_slots": 1, "heads_adjacent": True, "capacities": [8, 8]}
+    stored = {"placement": [1, 0], "layers": [{"split": split, "head_places": [0], "sparse": True}], "settings": ""}
+    assert ParallelPlan.from_json(stored) == ParallelPlan((1, 0), (LayerAssignment(Split(1, 2, 1), (0,), True),), "")
 
 
 def test_a_plan_survives_json_and_applies_only_where_it_was_made():
@@ -120,13 +120,6 @@ def test_a_plan_survives_json_and_applies_only_where_it_was_made():
     assert ParallelPlan.from_json(json.loads(json.dumps(plan.to_json()))) == plan
     assert planner(strategy="hybrid").applies(plan, SPARSE) and not planner(strategy="hybrid").applies(plan, ~SPARSE)
     assert not planner().applies(plan, SPARSE) and not planner(4, strategy="hybrid").applies(plan, SPARSE)
-
-
-def test_an_overflow_takes_a_compiled_split_if_one_is_near():
-    small, large = (LayerAssignment(Split(1, 2, 8, capacities=(n, 8 * n)), tuple(range(8)), True) for n in (64, 104))
-    plan = ParallelPlan(tuple(range(TILES)), (small, large), settings="")
-    assert plan.grown([[64, 512], [1, 1]]) == plan and plan.grown([[100, 800], [1, 1]]).layers == (large, large)
-    assert plan.grown([[65, 10], [1, 1]]).layers[0].split.capacities == (80, 512)
 
 
 def test_fine_selections_count_towards_memory():
@@ -169,5 +162,5 @@ def test_the_worst_case_is_a_recording_in_which_every_tile_is_read(split):
     assignment = [list(range(device, 4, split.head_degree)) for device in range(split.head_degree)]
     recorded = recorded_wants(np.broadcast_to(density[:, None, None], (1, 4, 6, 48)), split)
     scattered = scattered_wants(density, 48, split)
-    assert scattered.demand(assignment) == recorded.demand(assignment)
+    assert (scattered.fetched(assignment) == recorded.fetched(assignment)).all()
     assert scattered.local_share == pytest.approx(recorded.local_share)

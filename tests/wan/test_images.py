@@ -106,7 +106,7 @@ def test_a_pinned_frame_is_clean_has_timestep_0_and_is_left_out_of_the_loss(root
     levels = np.float32([0, level, level])
     noisy = batch.video + levels[:, None, None, None] * (drawn - batch.video)
     velocity = load_wan(root / "5b", dtype="float32")(noisy, 1000 * levels[None], batch.conditions.per_sample["text"])
-    loss, _ = held_out_loss(*SampledModel(None, config).load(config, ""), batch, noise)
+    loss = held_out_loss(*SampledModel(None, config).load(config, ""), batch, noise)
     assert loss == pytest.approx(np.square(velocity - (drawn - batch.video))[:, 1:].mean(), rel=1e-5)
 
 

@@ -1,7 +1,7 @@
 """sparsereel bench parallel [--workdir=RUN [--save=FILE.npz] | --selections=FILE.npz] [--devices=4,8]
 
 Compares the schemes of context parallelism on recorded selections, by default those that come with sparsereel.
-It counts the bytes in each scheme's compiled collectives, and the balance of the heads. It times nothing.
+It counts the bytes that each scheme sends, and the balance of the heads. It times nothing.
 The tiles are placed from one sample, as in training, and the bytes are counted on the others. The sparse schemes
 also send low-rank and pooled keys, which are counted at the default rank and granule.
 """
@@ -111,7 +111,7 @@ def _balance_heads(recording: Recording, devices: int) -> dict[str, Any]:
 
 
 def _show(row: dict[str, Any]) -> dict[str, Any]:
-    print(f"\n{row['devices']} devices. MB that one sends in a forward pass, in bfloat16:")
+    print(f"\n{row['devices']} devices. MB that one sends in a forward pass, on average, in bfloat16:")
     for name, sent in row["bytes"].items():
         print(f"  {name:30}{sent / 1e6:9.1f}{sent / row['bytes'][_BASELINE] - 1:+8.1%}")
     low_rank, pooled = row["low_rank_bytes"] / 1e6, row["pooled_bytes"] / 1e6

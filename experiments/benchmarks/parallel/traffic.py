@@ -1,6 +1,7 @@
-"""Compiles each scheme's exchange for one layer's forward pass on CPU devices, and counts the bytes that it sends.
+"""Counts the bytes that each scheme's exchange sends in one layer's forward pass.
 
-The sparse schemes are run too, on tiles that hold their own numbers, and must deliver every tile that is wanted.
+Collectives of a fixed size are compiled on CPU devices. Our ragged exchange is run there, on tiles that hold their own
+numbers, and must deliver every tile that is wanted. Its bytes are those of the sizes that it gives the collective.
 """
 
 import dataclasses
@@ -20,10 +21,9 @@ from pallas_kernels.shapes import Array, Bool, Int
 from sparsereel.experiments.benchmarks import collectives
 from sparsereel.parallel.groups import CONTEXT, Group
 from sparsereel.parallel.head_exchange import HeadExchange
-from sparsereel.parallel.moves import invert, move_rows
-from sparsereel.parallel.plan import Split, round_capacity
+from sparsereel.parallel.plan import Split
 from sparsereel.parallel.selecting import select_in_group
-from sparsereel.parallel.selections import Selections, count_reads, measure_demand
+from sparsereel.parallel.selections import Selections, count_reads
 from sparsereel.parallel.tile_exchange import TileExchange
 
 type _Wanted = Bool[np.ndarray, "samples readers H owners tiles"]
@@ -33,7 +33,7 @@ _TAG = np.int16  # as wide as bfloat16, which a CPU's collectives may widen
 
 @dataclasses.dataclass(frozen=True)
 class Traffic:
-    """Counts the bytes that one device sends, with a method for each scheme of context parallelism."""
+    """Counts the bytes that a device sends on average, with a method for each scheme of context parallelism."""
 
     devices: int
     heads: int
@@ -69,70 +69,53 @@ class Traffic:
         def exchange(k: Array, v: Array) -> list[Array]:
             held = [jnp.stack([k, v])]
             for _ in range(1, self.devices):
-                held.append(self._pass_on(held[-1]))
+                held.append(lax.ppermute(held[-1], CONTEXT, [(n, (n + 1) % self.devices) for n in range(self.devices)]))
             return held
 
         return self._count(exchange, *[self._keys(self.head_dim)] * 2)
 
-    def sparse_ring(self, selections: Selections, placement: Sequence[int]) -> int:
-        """Returns the bytes of a ring whose hops carry what later devices want, turning the way that sends less."""
-        either_way = (
-            self._wanted(selections, np.reshape(placement, (self.devices, -1))[::way].ravel()) for way in (1, -1)
-        )
-        wanted = min(either_way, key=lambda wanted: sum(self._ring_capacities(wanted)))
-        capacities, count = self._ring_capacities(wanted), self.devices
+    def sparse_ring(self, selections: Selections, placement: Sequence[int]) -> float:
+        """Returns the bytes of an ideal ring, in which a tile goes only as far as its last reader, with no padding."""
+        wanted, devices = self._wanted(selections, placement), np.arange(self.devices)
+        either_way = ((way * (devices[:, None] - devices) % self.devices)[:, None, :, None] for way in (1, -1))
+        hops = min((wanted * distance).max(axis=1).sum() for distance in either_way)
+        return self._tile_bytes * hops / (len(wanted) * self.devices) + self._requests(wanted)
 
-        def exchange(k: Array, v: Array, own: Array) -> Array:
-            everyones, me = lax.all_gather(own, CONTEXT), lax.axis_index(CONTEXT)
-
-            def places(owner: Array, hop: int) -> Array:
-                later = everyones[(owner + jnp.arange(hop, count)) % count, :, owner].any(axis=0).ravel()
-                return jnp.where(later, later.cumsum() - 1, len(later))
-
-            held = [jnp.stack([x.swapaxes(1, 2).reshape(-1, TILE, x.shape[-1]) for x in (k, v)], axis=1)]
-            for hop, size in enumerate(capacities, start=1):
-                received = self._pass_on(move_rows(held[-1], places((me - hop + 1) % count, hop), size, 0))
-                held.append(move_rows(received, invert(places((me - hop) % count, hop), size), len(held[0]), 0))
-            by_owner = jnp.stack(held)[(me - jnp.arange(count)) % count]
-            return by_owner.reshape(count, self.heads, self.tiles, -1).swapaxes(0, 1)
-
-        return self._deliver(exchange, wanted)
-
-    def routed(self, selections: Selections, placement: Sequence[int]) -> int:
+    def routed(self, selections: Selections, placement: Sequence[int]) -> float:
         """Returns the bytes of the exchange that training and sampling use."""
-        wanted, split = self._wanted(selections, placement), Split(1, self.devices, self.heads)
-        demand = measure_demand(wanted.sum(-1).swapaxes(1, 2), split, [list(range(self.heads))])
-        split = split.fitted_to(demand, len(placement))
 
-        def exchange(k: Array, v: Array, own: Array) -> Array:
-            routes = TileExchange.request(own.reshape(1, self.heads, -1), split)
-            remote = jnp.concatenate(routes.unpack(routes.send(routes.pack(k, v)), k), axis=-1)
-            by_head = remote[0].swapaxes(0, 1).reshape(self.heads, split.capacities[0], -1)
-            return by_head[jnp.arange(self.heads)[:, None], routes.positions[0]].reshape(*own.shape, -1)
+        def exchange(k: Array, own: Array) -> tuple[Array, Array]:
+            routes = self._request(own)
+            remote = jnp.concatenate(routes.unpack(routes.send(routes.pack(k, k)), k), axis=-1)
+            by_tile = remote.reshape(self.devices - 1, self.tiles, TILE, self.heads, 2).transpose(3, 0, 1, 2, 4)
+            places = self._group.place_among_others(jnp.arange(self.devices), self._group.member)
+            return jnp.stack([by_tile.min((-2, -1)), by_tile.max((-2, -1))], axis=-1)[:, places], routes.sent.sum()
 
-        return self._deliver(exchange, wanted)
+        program, wanted, sent = self._on_devices(exchange), self._wanted(selections, placement), []
+        for sample in wanted:
+            delivered, items = jax.device_get(program(self._keys(1), sample))
+            if not (delivered == self._tags()[..., None])[sample].all():
+                raise SystemExit("sparsereel: an exchange did not deliver a tile that was wanted")
+            sent.append(items)
+        return self._tile_bytes * float(np.mean(sent)) + self._requests(wanted)
 
     @property
     def _group(self) -> Group:
         return Group(np.arange(self.devices)[None])
 
-    def _pass_on(self, x: Array) -> Array:
-        return self._group.receive(x, np.roll(np.arange(self.devices), 1))
+    @property
+    def _tile_bytes(self) -> int:
+        return 2 * TILE * self.head_dim * np.dtype(_TAG).itemsize
 
-    def _wanted(self, selections: Selections, placement: Any) -> _Wanted:
+    def _request(self, own: Bool[Array, "H owners tiles"]) -> TileExchange:
+        return TileExchange.request(own.reshape(1, self.heads, -1), Split(1, self.devices, self.heads))
+
+    def _requests(self, wanted: _Wanted) -> int:
+        return self._count(self._request, wanted[0])
+
+    def _wanted(self, selections: Selections, placement: Sequence[int]) -> _Wanted:
         read = count_reads(selections, placement, self.devices).swapaxes(1, 2) > 0
         return read.reshape(*read.shape[:3], self.devices, -1) & ~np.eye(self.devices, dtype=bool)[:, None, :, None]
-
-    def _ring_capacities(self, wanted: _Wanted) -> list[int]:
-        def carried(owner: int, hop: int) -> int:
-            later = (owner + np.arange(hop, self.devices)) % self.devices
-            return int(wanted[:, :, :, owner][:, later].any(axis=1).sum(axis=(1, 2)).max())
-
-        most = self.heads * self.tiles
-        return [
-            round_capacity(max(carried(owner, hop) for owner in range(self.devices)), most)
-            for hop in range(1, self.devices)
-        ]
 
     def _tags(self) -> Int[np.ndarray, "H owners tiles"]:
         return (np.arange(self.heads * self.devices * self.tiles) % 32749 + 1).reshape(self.heads, self.devices, -1)
@@ -140,17 +123,6 @@ class Traffic:
     def _keys(self, dim: int) -> Int[np.ndarray, "owners 1 N H D"]:
         by_token = self._tags().astype(_TAG).transpose(1, 2, 0).repeat(TILE, axis=1)
         return np.broadcast_to(by_token[:, None, :, :, None], (self.devices, 1, *by_token.shape[1:], dim))
-
-    def _deliver(self, exchange: Callable[..., Array], wanted: _Wanted) -> int:
-        def extremes(*arguments: Array) -> Array:
-            tiles = exchange(*arguments)
-            return jnp.stack([tiles.min(-1), tiles.max(-1)], axis=-1)
-
-        program, keys = self._on_devices(extremes), self._keys(1)
-        for sample in wanted:
-            if not (np.asarray(program(keys, keys, sample)) == self._tags()[..., None])[sample].all():
-                raise SystemExit("sparsereel: an exchange did not deliver a tile that was wanted")
-        return self._count(exchange, *[self._keys(self.head_dim)] * 2, wanted[0])
 
     def _count(self, function: Callable[..., Any], *by_device: np.ndarray) -> int:
         return collectives.bytes_sent(self._on_devices(function).lower(*by_device).compile().as_text(), self.devices)

@@ -27,7 +27,7 @@ class DSV(AttentionKind):
             lists, report.lists = predictor.select(inputs)
             out = listed_attention(inputs.q, inputs.k, inputs.v, lists, sparse, context.gains)
         else:
-            out, report.lists, report.demand = context.exchange.predicted(inputs, predictor, sparse, context.gains)
+            out, report.lists = context.exchange.predicted(inputs, predictor, sparse, context.gains)
         return predictor.from_tiles(out)
 
     def cost(self, work: Workload, cluster: ClusterConfig, planned: Cost) -> Cost:

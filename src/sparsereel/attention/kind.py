@@ -27,7 +27,6 @@ from sparsereel.sparsity.shard import WHOLE, Shard
 class AttentionReport:
     """Holds what a layer's attention tells the engine besides its output. It is filled in during tracing."""
 
-    demand: Int[Array, " capacities"] | None = None  # for room in the exchange of key tiles
     lists: ListCheck | None = None
     scalars: dict[str, Float[Array, ""]] = dataclasses.field(default_factory=dict)
     loss: Float[Array, ""] | None = None

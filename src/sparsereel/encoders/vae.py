@@ -12,6 +12,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from pallas_kernels.shapes import Array, Float
+from sparsereel.compiler_options import JitWithOptions
 from sparsereel.encoders.folders import Vae
 from sparsereel.encoders.tensors import Tensors
 from sparsereel.encoders.vae_layers import (
@@ -89,9 +90,7 @@ class WanVae:
         for chunk in chunks:
             if is_first := earlier is None:
                 earlier = _no_history(half, chunk)
-            is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((chunk, earlier)))
-            step: Any = _run if is_traced else _step  # Only the outermost jit takes options.
-            out, earlier = step(half, chunk, earlier, is_first, self._precision)
+            out, earlier = _step(half, chunk, earlier, is_first, self._precision)
             yield out
 
 
@@ -101,8 +100,7 @@ def _run(half: Any, chunk: Chunk, earlier: list[Array] | None, is_first: Any, pr
 
 
 # XLA would transpose the channels around every 3D convolution.
-_GPU_OPTIONS = {"xla_gpu_force_conv_nhwc": True}
-_step = jax.jit(_run, static_argnums=4, donate_argnums=2, compiler_options=_GPU_OPTIONS)
+_step = JitWithOptions(_run, {"xla_gpu_force_conv_nhwc": True}, static_argnums=4, donate_argnums=2)
 
 
 @jax.jit

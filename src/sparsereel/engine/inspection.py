@@ -63,11 +63,11 @@ def visit(
             found[layer] = jax.device_get(look(spec._replace(split=None), inputs, routing))
         return programs.block(spec, inputs, routing)
 
-    network.forward(network.with_worst_case_plan(parameters), inputs, run_block)
+    network.forward(network.with_default_plan(parameters), inputs, run_block)
     return found
 
 
-@_program
+@programs.attention_program(static_argnums=0)
 def attention_output(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> Float[Array, "B N H D"]:
     """Returns each head's output. The tokens are where the devices hold them, and any padding is 0."""
 

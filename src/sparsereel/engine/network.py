@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -33,8 +32,6 @@ from sparsereel.sparsity.head_orders import HeadOrders
 from sparsereel.sparsity.pattern import NO_PATTERN, Pattern
 from sparsereel.sparsity.rules import Weights
 
-_logger = logging.getLogger(__name__)
-
 
 class Parameters(NamedTuple):
     """Holds everything that decides the network's output."""
@@ -57,7 +54,7 @@ class Reports(NamedTuple):
     """Holds what a forward pass gives besides its prediction."""
 
     layers: list[LayerReport]
-    plan: ParallelPlan | None  # with any room that the pass had to add
+    plan: ParallelPlan | None  # that the pass ran under
 
 
 class Backward:
@@ -140,38 +137,34 @@ class Network:
         offset: Array | None = None,
         profile: bool = False,
     ) -> tuple[ForwardPass, Reports]:
-        """Runs the stem, and then `run_block` on each layer. It starts over until no exchange of keys overflows."""
+        """Runs the stem, and then `run_block` on each layer."""
         if self.config.mesh.context == 1 or self.needs_plan(parameters):
-            parameters = self.with_worst_case_plan(parameters)
+            parameters = self.with_default_plan(parameters)
         weights, offload = parameters.weights, self.config.offload
         layout = self.layout(parameters)
         inputs = layout.entering(with_first_frame_pinned(inputs, self.config.grid, self.model.config.patch))
         placement, rotary = layout.placement, layout.rotary
         index = None if inputs.timestep_index is None else programs.placed(self.model, inputs.timestep_index, placement)
         positions = Positions(rotary, index)
-        while True:
-            kept, reports, prefetcher = [], [], LayerPrefetcher(offload)
-            layers = (self.layer(parameters, n, offset, inputs) for n in range(len(weights.blocks)))
-            specs, routings = zip(*layers, strict=True)
-            arriving = prefetcher.prefetch([weights.stem, *zip(weights.blocks, routings, strict=True)])
-            x, embeddings = prefetcher.track(programs.stem(self.model, next(arriving), inputs, placement))
-            for spec, (block, routing) in zip(specs, arriving, strict=True):
-                block_inputs = BlockInputs(block, x, embeddings, positions)
-                measured = self._profile(spec, block_inputs, routing) if profile and spec.predictor else None
-                y, activations, report = run_block(spec, block_inputs, routing)
-                prefetcher.track(y)
-                if activations is not None and offload.stores_inputs:
-                    kept.append(prefetcher.track(to_host((x, activations))))
-                elif activations is not None:
-                    kept.append((x, activations))
-                reports.append(report._replace(profile=measured))
-                x = y
-            plan = self._checked(parameters.plan, reports)
-            if plan == parameters.plan:
-                kept.append((x, None))
-                return ForwardPass(weights, inputs, embeddings, positions, layout, kept), Reports(reports, plan)
-            _logger.info("more key tiles were wanted than an exchange had room for: redoing the pass with more")
-            parameters = parameters._replace(plan=plan)
+        kept, reports, prefetcher = [], [], LayerPrefetcher(offload)
+        layers = (self.layer(parameters, n, offset, inputs) for n in range(len(weights.blocks)))
+        specs, routings = zip(*layers, strict=True)
+        arriving = prefetcher.prefetch([weights.stem, *zip(weights.blocks, routings, strict=True)])
+        x, embeddings = prefetcher.track(programs.stem(self.model, next(arriving), inputs, placement))
+        for spec, (block, routing) in zip(specs, arriving, strict=True):
+            block_inputs = BlockInputs(block, x, embeddings, positions)
+            measured = self._profile(spec, block_inputs, routing) if profile and spec.predictor else None
+            y, activations, report = run_block(spec, block_inputs, routing)
+            prefetcher.track(y)
+            if activations is not None and offload.stores_inputs:
+                kept.append(prefetcher.track(to_host((x, activations))))
+            elif activations is not None:
+                kept.append((x, activations))
+            reports.append(report._replace(profile=measured))
+            x = y
+        self._check_lists(reports)
+        kept.append((x, None))
+        return ForwardPass(weights, inputs, embeddings, positions, layout, kept), Reports(reports, parameters.plan)
 
     def finish(self, forward: ForwardPass, features: bool = False) -> Float[Array, "B N P"]:
         """Returns the prediction, by running the output layer on what `forward` gave."""
@@ -250,11 +243,11 @@ class Network:
         sparse, _ = self.densities(parameters.pattern)
         return self.config.mesh.context > 1 and not self.planner.applies(parameters.plan, sparse)
 
-    def with_worst_case_plan(self, parameters: Parameters) -> Parameters:
-        """Returns the parameters under a plan that needs no recording and cannot overflow."""
+    def with_default_plan(self, parameters: Parameters) -> Parameters:
+        """Returns the parameters under a plan that needs no recording."""
         if self.config.mesh.context == 1:
             return parameters._replace(plan=None)
-        return parameters._replace(plan=self.planner.worst_case_plan(*self.densities(parameters.pattern)))
+        return parameters._replace(plan=self.planner.default_plan(*self.densities(parameters.pattern)))
 
     def fill_mesh(self, inputs: ModelInputs) -> ModelInputs:
         """Repeats samples until the data axis divides them."""
@@ -268,11 +261,8 @@ class Network:
             spec._replace(sparse=sparse, split=None, remat="inputs"), self.config.sparsity, inputs, routing
         )
 
-    def _checked(self, plan: ParallelPlan | None, reports: list[LayerReport]) -> ParallelPlan | None:
-        """Raises if a rule gave bad lists, and returns the plan with room for all that the layers wanted."""
+    def _check_lists(self, reports: list[LayerReport]) -> None:
+        """Raises if a rule gave bad lists."""
         for layer, check in enumerate(jax.device_get([report.lists for report in reports])):
             if check is not None:
                 check.raise_faults(f"in layer {layer}, {type(self.config.selection_rule).__name__}.select")
-        if plan is None:
-            return None
-        return plan.grown([[] if report.demand is None else report.demand.tolist() for report in reports])

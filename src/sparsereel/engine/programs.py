@@ -17,6 +17,7 @@ from pallas_kernels.shapes import Array, Float, Int
 from pallas_kernels.tiles import count_runs
 from sparsereel.attention import LayerContext
 from sparsereel.attention.layer import LayerKind
+from sparsereel.compiler_options import JitWithOptions
 from sparsereel.conditions import Conditions
 from sparsereel.engine.precision import cast_matrices
 from sparsereel.geometry.token_order import Grid
@@ -25,6 +26,7 @@ from sparsereel.model.blocks import Block, Embeddings, ModelInputs, OutputLayer,
 from sparsereel.model.lora import NO_LORA, LoraConfig, is_adapted, split_frozen, with_frozen_base
 from sparsereel.model.parts import Tree, bind
 from sparsereel.model.remat import REMAT_POLICIES
+from sparsereel.parallel import ragged
 from sparsereel.parallel.attention import ParallelAttention
 from sparsereel.parallel.mesh import BY_SAMPLE, BY_SAMPLE_AND_TOKEN, BY_TOKEN, SHARED, DeviceMesh
 from sparsereel.parallel.mesh_shards import TileShard
@@ -44,6 +46,11 @@ type Tokens = Float[Array, "B N W"]
 
 
 _program = functools.partial(jax.jit, static_argnums=0)
+
+
+def attention_program(**settings: Any) -> Callable[[Callable[..., Any]], JitWithOptions]:
+    """Returns `jax.jit` for a function that runs a layer's attention, and so may trade key tiles."""
+    return functools.partial(JitWithOptions, options=ragged.COMPILER_OPTIONS, **settings)
 
 
 class ShardedModel(NamedTuple):
@@ -120,7 +127,6 @@ class LayerReport(NamedTuple):
 
     predictor: PredictorGradients | None = None
     lists: ListCheck | None = None  # under a rule whose lists need not fill its budgets
-    demand: Int[Array, " capacities"] | None = None  # on the split's capacities, if it has any
     scalars: dict[str, Float[Array, ""]] | None = None  # that its kind has logged
     loss: Float[Array, ""] | None = None  # that its kind has added
     profile: Profile | None = None
@@ -159,14 +165,14 @@ def placed(model: ShardedModel, per_token: Int[Array, "B N"], placement: Placeme
 _BLOCK_RESULTS = (BY_SAMPLE_AND_TOKEN, SHARED), SHARED
 
 
-@_program
+@attention_program(static_argnums=0)
 def block(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tuple[Tokens, None, LayerReport]:
     """Runs a block, and keeps nothing for a backward pass."""
     (y, _), report = on_shards(_run_block, spec, routing, _BLOCK_RESULTS)(*inputs)
     return y, None, report
 
 
-@_program
+@attention_program(static_argnums=0)
 def block_forward(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tuple[Tokens, Any, LayerReport]:
     """Runs a block, and also returns the activations that `block_backward` needs besides `inputs`."""
     run = on_shards(_run_block, spec, routing, _BLOCK_RESULTS)
@@ -178,7 +184,7 @@ def block_forward(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tup
     return y, (pullback, jax.tree.map(jnp.ones_like, loss)), report
 
 
-@functools.partial(jax.jit, donate_argnames="d_y")
+@attention_program(donate_argnames="d_y")
 def block_backward(
     inputs: BlockInputs, activations: Any, d_y: Tokens, d_embeddings: Embeddings
 ) -> tuple[Tree, Tokens, Embeddings]:
@@ -289,7 +295,7 @@ def _run_block(
             gradients = context.predictor.gradients(context.predictor.in_tiles(inputs), routing.offset, *sample)
     report = context.report
     scalars, loss = shard.mean(jax.tree.map(jnp.float32, (report.scalars, report.loss)))
-    return (y, loss), LayerReport(gradients, shard.mean(report.lists), report.demand, scalars, loss)
+    return (y, loss), LayerReport(gradients, shard.mean(report.lists), scalars, loss)
 
 
 @functools.cache

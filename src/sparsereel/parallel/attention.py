@@ -17,7 +17,7 @@ from pallas_kernels.shapes import Array, Bool, Float, Int
 from pallas_kernels.sparse_attention.pooled_keys import PooledKeys
 from pallas_kernels.sparse_attention.selection import Selection
 from pallas_kernels.tiles import count_runs, run_lengths, run_means
-from sparsereel.parallel.groups import CONTEXT, DATA, Group, real_tokens
+from sparsereel.parallel.groups import Group, real_tokens
 from sparsereel.parallel.head_exchange import HeadExchange
 from sparsereel.parallel.mesh_shards import TileShard
 from sparsereel.parallel.plan import Split
@@ -58,24 +58,21 @@ class ParallelAttention(NamedTuple):
         predictor: Predictor,
         options: SparseOptions,
         gains: Float[Array, " H"] | float = 1,
-    ) -> tuple[Float[Array, "B N H D"], ListCheck | None, Int[Array, " capacities"] | None]:
-        """Returns the output, any check of the lists, and the demand on the split's capacities.
-
-        The output is wrong if the demand exceeds them.
-        """
+    ) -> tuple[Float[Array, "B N H D"], ListCheck | None]:
+        """Returns the output, and any check of the lists."""
         (indices, counts), check = self._select(inputs, predictor)
         q, k, v = map(self.heads.spread, (inputs.q, inputs.k, inputs.v))
         lengths = real_tokens(self.tiles[self.sequence.member], self.shard.tokens)
         lists = indices, counts * (lengths > 0)
         pooled = self._pooled_keys(inputs, lists, options.granule) if options.dropped_keys != "ignored" else None
-        (out, lse), demand = self._listed(q, k, v, lists, pooled, options)
+        out, lse = self._listed(q, k, v, lists, pooled, options)
         out = self.heads.collect(out)
         if pooled is not None and options.dropped_keys == "first_order":
             mean_q, mean_lse = (run_means(x, TILE, lengths[None]) for x in (q, lse[..., None]))
             shares = first_order.pooled_shares(mean_q, mean_lse, pooled) * (lengths > 0)[:, None]
             shares = self.heads.collect(shares[..., None])[..., 0]
             out = first_order.corrected(out, inputs.q, inputs.k, inputs.v, gains * shares, options.granule, self.shard)
-        return out, check, demand
+        return out, check
 
     def _pooled_keys(self, inputs: AttentionInputs, lists: Lists, granule: int) -> PooledKeys:
         """Gathers the means of the whole video's granules, for the heads that this device holds."""
@@ -98,37 +95,32 @@ class ParallelAttention(NamedTuple):
 
     def _listed(
         self, q: _Heads, k: _Heads, v: _Heads, lists: Lists, pooled: PooledKeys | None, options: SparseOptions
-    ) -> tuple[tuple[_Heads, Float[Array, "B N H"]], Int[Array, " capacities"] | None]:
-        """Attends to the listed granules (key blocks), numbered in the model's order, and to any pooled keys.
-
-        Returns the output with its log-sum-exp, and the demand on the split's capacities if it has any.
-        """
+    ) -> tuple[_Heads, Float[Array, "B N H"]]:
+        """Attends to the listed granules (key blocks), numbered in the model's order, and to any pooled keys."""
         lengths, pieces = real_tokens(self.tiles, self.shard.tokens), TILE // options.granule
         (indices, counts), own_lengths = lists, lengths[self.sequence.member]
         tiles, within = jnp.argsort(self.tiles, axis=None)[indices // pieces], indices % pieces
 
-        def key_counts(lengths: Int[Array, "*rows tiles"]) -> Int[Array, "*rows granules"]:
-            by_tile = jnp.clip(lengths[..., None] - options.granule * jnp.arange(pieces), 0, options.granule)
-            return lax.collapse(by_tile, lengths.ndim - 1)
+        def key_counts(lengths: Int[Array, " tiles"]) -> Int[Array, " granules"]:
+            return jnp.clip(lengths[:, None] - options.granule * jnp.arange(pieces), 0, options.granule).ravel()
 
         if self.sequence.size == 1:
             everything = Part((tiles * pieces + within, counts), key_counts(own_lengths), pooled)
-            return attend_to_part(options, q, k, v, everything), None
+            return attend_to_part(options, q, k, v, everything)
 
         in_use = jnp.arange(indices.shape[-1]) < counts[..., None]
         owners, own_tiles = jnp.divmod(tiles, len(own_lengths))
         local, remote = in_use & (owners == self.sequence.member), in_use & (owners != self.sequence.member)
-        sample, head, *_ = jnp.indices(tiles.shape, sparse=True)
         wanted = scatter(True, lax.collapse(jnp.where(remote, tiles, lengths.size), 2), lengths.size)
         exchange = TileExchange.request(wanted, self.split)
 
         def part(tiles: Array, kept: Array, lengths: Array) -> Part:
             return Part(_keep(tiles * pieces + within, kept, lengths.shape[-1] * pieces), key_counts(lengths))
 
-        far = part(exchange.positions[sample, head, tiles], remote, exchange.at_positions(lengths.ravel()))
+        far_tiles = self.sequence.place_among_others(owners, self.sequence.member) * len(own_lengths) + own_tiles
+        far = part(far_tiles, remote, lengths[self.sequence.others].ravel())
         far = far._replace(pooled=pooled)  # like the remote keys, they have to travel first
-        listed = two_part_attention(options, q, k, v, part(own_tiles, local, own_lengths), far, exchange)
-        return listed, lax.pmax(exchange.demand, (DATA, CONTEXT))
+        return two_part_attention(options, q, k, v, part(own_tiles, local, own_lengths), far, exchange)
 
     def _whole_video(self, x: Float[Array, "B rows H D"], run: int = 1) -> Float[Array, "B runs H D"]:
         return self.sequence.whole_video(x, self.tiles, run, self.shard.tokens)

@@ -13,9 +13,11 @@ from sparsereel.geometry.token_order import Grid
 from sparsereel.parallel.config import ClusterConfig
 from sparsereel.parallel.plan import Split
 from sparsereel.parallel.selecting import selecting_degree
+from sparsereel.parallel.selections import Wants
 
 # An array travels in the forward pass, again when the backward pass recomputes it, and then as its gradient.
 _TRIPS = 3
+_WRITE_GB_PER_SECOND = 2500  # to a device's own memory
 _HIDDEN_AT_MOST = 0.6  # of the tiles' trips. The gradients' is not overlapped, and packing never is
 
 
@@ -64,17 +66,16 @@ def layer_cost(
     work: Workload,
     cluster: ClusterConfig,
     split: Split,
-    loads: Float[np.ndarray, " head_degree"],
-    *,
+    assignment: list[list[int]],
+    density: Float[np.ndarray, " H"],
+    wants: Wants,
     list_slots: int,
-    local_share: float,
 ) -> Cost:
-    """Estimates the cost of one layer's attention under a split.
+    """Estimates the cost of one layer's attention under a split, with these heads on each device of a head group.
 
-    `loads` sums the densities of each device's heads, and `local_share` of the tiles that are read need no fetching.
     `list_slots` is the length of the selection's lists, or 0 for a dense layer.
     """
-    sparse = list_slots > 0
+    sparse, loads = list_slots > 0, np.array([density[own].sum() for own in assignment])
     tiles, ranks, tile_bytes = work.padded_tiles, split.ranks, work.tile_bytes
     held = tiles // split.sequence_degree * split.head_slots  # tiles of q, k or v on a device
     low_rank = work.rank / work.head_dim * sparse  # these keys travel once, beside the others
@@ -90,27 +91,28 @@ def layer_cost(
     peers = (np.arange(split.head_degree) + np.arange(1, split.head_degree)[:, None]) % split.head_degree
     sent, waiting = to_each * len(peers), seconds(to_each, ranks.T[peers], ranks.T)
 
-    carried = np.array(split.capacities[1:] if sparse else [held] * len(split.sources))
+    others = split.sequence_degree - 1
+    fetched = wants.fetched(assignment) if sparse else np.full((others, 1, 1), held)
     lists = 4 * work.samples * held * list_slots
-    selecting = _selection_bytes(split, low_rank * held * tile_bytes, lists) / max(len(carried), 1)
-    traded = (2 * _TRIPS * carried + means * held) * tile_bytes + selecting
-    trading = seconds(traded[:, None, None], ranks[split.sources], ranks)
+    selecting = _selection_bytes(split, low_rank * held * tile_bytes, lists) / max(others, 1)
+    traded = (2 * _TRIPS * fetched + means * held) * tile_bytes + selecting
+    trading = seconds(traded, ranks[split.peers], ranks)
+    # Packing writes a buffer with room for every remote tile, and unpacking another, however few of them travel.
+    waiting += 2 * 2 * _TRIPS * others * held * tile_bytes / (1e9 * _WRITE_GB_PER_SECOND)
     flops = 12 * work.samples * (TILE * tiles) ** 2 / split.sequence_degree * work.head_dim
     # cuDNN works through empty slots too.
     computing = flops * (loads.max() if sparse else split.head_slots) / (1e12 * cluster.attention_tflops)
-    hidden = min(local_share * computing, _HIDDEN_AT_MOST * trading) if sparse else 0
+    hidden = min(wants.local_share * computing, _HIDDEN_AT_MOST * trading) if sparse else 0
     computing += flops * work.overhead * sparse * split.head_slots / (1e12 * cluster.attention_tflops)
 
-    if split.capacities:  # the remote keys and values, and their gradients. The buffers are gone by then
-        keys = 4 * split.capacities[0] * split.head_slots
-    else:
-        keys = 0 if sparse or work.devices == 1 else 5 * tiles * split.head_slots
+    # A sparse layer holds the remote keys and values, and their gradients. The buffers are gone by then.
+    keys = 4 * others * held if sparse else 5 * tiles * split.head_slots * (work.devices > 1)
     # Each query tile has a float32 bias for each pooled key.
     bias = 4 * work.samples * held * TILE * tiles / work.granule * pools_keys
     return Cost(
         seconds=computing + waiting + trading - hidden,
         imbalance=float(loads.max() / loads.mean()),
-        sent_bytes=float(sent + traded.sum()),
+        sent_bytes=float(sent + traded.sum(axis=0).max()),
         saved_bytes=work.keeps_output * held * tile_bytes + lists,
         working_bytes=float(8 * held + keys) * tile_bytes + 2 * lists + bias,
     )

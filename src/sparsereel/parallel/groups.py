@@ -28,22 +28,27 @@ class Group(NamedTuple):
         """Returns this device's position in its group."""
         return jnp.asarray(np.argsort(self.ranks, axis=None) % self.size)[lax.axis_index(CONTEXT)]
 
+    @property
+    def others(self) -> Int[Array, " others"]:
+        """Returns the other members, in order."""
+        places = jnp.arange(self.size - 1)
+        return places + (places >= self.member)
+
+    def place_among_others(self, member: Array, seen_from: Array) -> Array:
+        """Returns where `member` stands in another's `others`. For a member seen from itself, it is any valid place."""
+        return jnp.minimum(member - (member > seen_from), self.size - 2)
+
     def swap(self, x: Array) -> Array:
         """Sends `x[m]` to member m, and stacks what each member sent. XLA overlaps it only on this leading axis."""
-        return x if self.size == 1 else lax.all_to_all(x, CONTEXT, 0, 0, axis_index_groups=self._groups, tiled=True)
-
-    def receive(self, x: Array, sources: Int[np.ndarray, " members"]) -> Array:
-        """Gives member m the `x` of member `sources[m]`."""
-        pairs = np.stack([self.ranks[:, sources], self.ranks], axis=-1).reshape(-1, 2)
-        return lax.ppermute(x, CONTEXT, list(map(tuple, pairs.tolist())))
+        return x if self.size == 1 else lax.all_to_all(x, CONTEXT, 0, 0, axis_index_groups=self.groups, tiled=True)
 
     def whole_video(self, x: Array, tiles: Int[Array, "members tiles"], run: int, length: int) -> Array:
         """Joins the members' `x` along axis 1, in the model's order. Each holds `tiles`, in rows of `run` tokens."""
-        parts = x[None] if self.size == 1 else lax.all_gather(x, CONTEXT, axis_index_groups=self._groups)
+        parts = x[None] if self.size == 1 else lax.all_gather(x, CONTEXT, axis_index_groups=self.groups)
         return in_model_order(parts, tiles, run, length)
 
     @property
-    def _groups(self) -> list[list[int]] | None:
+    def groups(self) -> list[list[int]] | None:
         return self.ranks.tolist() if len(self.ranks) > 1 else None
 
 

@@ -13,7 +13,6 @@ from pallas_kernels import TILE
 from pallas_kernels.shapes import Float, Int
 from pallas_kernels.tiles import count_runs
 from sparsereel.geometry.token_order import Grid, token_positions
-from sparsereel.parallel.plan import Split
 from sparsereel.parallel.selections import Selections
 
 type _Nets = Float[np.ndarray, "padded_tiles nets"]  # 1 for a net's key tile and its readers
@@ -84,13 +83,13 @@ def _sample_nets(layers: Sequence[Selections], padded_tiles: int) -> _Nets:
 
 
 def _carried(assignment: _Assignment, layer: Selections) -> int:
-    """Returns the tiles that the rounds of a sequence-wise exchange would carry, each padded to its largest."""
+    """Returns how many tiles a sequence-wise exchange would carry."""
     read = np.stack(
         [np.bitwise_or.reduce(layer[:, :, own[own < layer.shape[2]]], axis=2) for own in assignment], axis=2
     )
     by_owner = np.unpackbits(read, axis=-1, count=assignment.size)[..., assignment]
-    wanted = by_owner.sum(axis=(1, -1))  # [samples, readers, owners]
-    return int(wanted[:, np.arange(len(assignment)), Split(1, len(assignment), 1).sources].max(axis=(0, 2)).sum())
+    wanted = by_owner.sum(axis=(0, 1, -1))  # [readers, owners]
+    return int(wanted.sum() - wanted.trace())
 
 
 def _improve(start: _Assignment, nets: _Nets) -> _Assignment:

@@ -55,19 +55,17 @@ class Planner:
         previous: ParallelPlan | None = None,
         stretch: int = 1,
     ) -> tuple[ParallelPlan, list[Cost]]:
-        """Returns the best plan and each layer's cost. A sparse layer that is not `recorded` has room for all tiles."""
+        """Returns the best plan and each layer's cost. A sparse layer that is not `recorded` wants every tile."""
         previous = previous if previous and previous.settings == self.settings else None
         placement = previous.placement if previous else default_placement(self.work.tokens, self.work.devices)
         plan, costs = self._plan_at(placement, sparse, density, recorded or {}, previous)
-        if recorded and self.config.placement and any(layer.split.capacities for layer in plan.layers):
+        if recorded and self.config.placement and any(layer.trades_tiles for layer in plan.layers):
             better = place_tiles(list(recorded.values()), self.work.grid, self.work.devices, placement, stretch)
             if better != placement:
                 return self._plan_at(better, sparse, density, recorded, previous)
         return plan, costs
 
-    def worst_case_plan(
-        self, sparse: Bool[np.ndarray, " layers"], density: Float[np.ndarray, "layers H"]
-    ) -> ParallelPlan:
+    def default_plan(self, sparse: Bool[np.ndarray, " layers"], density: Float[np.ndarray, "layers H"]) -> ParallelPlan:
         """Returns a plan that needs no recording. It treats all heads alike, so that layers share their programs."""
         mean = density[sparse].mean() if sparse.any() else 1
         plan, _ = self.plan(sparse, np.where(sparse[:, None], mean, density))
@@ -86,28 +84,28 @@ class Planner:
         previous: ParallelPlan | None,
     ) -> tuple[ParallelPlan, list[Cost]]:
         work = self.work
-        known = {layer.split for layer in previous.layers} if previous else set()
+        known = {(layer.split, layer.sparse) for layer in previous.layers} if previous else set()
         choices: dict[int, Choice] = {}
         unrecorded: dict[tuple[bool, bytes, int], Choice] = {}
 
         def rank(choice: Choice) -> tuple[float, float]:
-            split, cost = choice.layer.split, choice.cost
+            layer, cost = choice
             excess = len(sparse) * cost.saved_bytes + cost.working_bytes - self.spare_bytes
-            return max(excess, 0), cost.seconds * (_ALREADY_COMPILED if split in known else 1)
+            return max(excess, 0), cost.seconds * (_ALREADY_COMPILED if (layer.split, layer.sparse) in known else 1)
 
-        # The densest first, since the others may then share their capacities.
+        # The densest first, since the others may then share their compiled block.
         for layer in np.argsort(-density.sum(axis=1), kind="stable").tolist():
             is_sparse = bool(sparse[layer])
             if layer in recorded:
                 reads = count_reads(recorded[layer], placement, work.devices)
-                choices[layer] = min(self._choices(is_sparse, density[layer], reads, known), key=rank)
+                choices[layer] = min(self._choices(is_sparse, density[layer], reads), key=rank)
             else:
                 # Layers with the same budgets make the same choice, until another split becomes known.
                 case = is_sparse, density[layer].tobytes(), len(known)
                 if case not in unrecorded:
-                    unrecorded[case] = min(self._choices(is_sparse, density[layer], None, known), key=rank)
+                    unrecorded[case] = min(self._choices(is_sparse, density[layer], None), key=rank)
                 choices[layer] = unrecorded[case]
-            known.add(choices[layer].layer.split)
+            known.add((choices[layer].layer.split, is_sparse))
         layers, costs = zip(*(choices[layer] for layer in range(len(sparse))), strict=True)
         return ParallelPlan(placement, layers, self.settings), list(costs)
 
@@ -123,14 +121,11 @@ class Planner:
             for adjacent in ([True, False] if 1 < n < devices else [True])
         ]
 
-    def _choices(
-        self, sparse: bool, density: Float[np.ndarray, " H"], reads: Reads | None, known: Collection[Split]
-    ) -> Iterator[Choice]:
+    def _choices(self, sparse: bool, density: Float[np.ndarray, " H"], reads: Reads | None) -> Iterator[Choice]:
         heads, weights = self.work.heads, np.rint(density * 2**20).astype(int).tolist()
         granules = count_runs(self.work.tokens, self.work.granule)
         list_slots = count_slots(granules, round(density.max() * granules)) if sparse else 0
         for even in self._degrees():
-            trades = sparse and even.sequence_degree > 1
             if reads is None:
                 wants = scattered_wants(density, self.work.padded_tiles, even)
             else:
@@ -139,14 +134,7 @@ class Planner:
                 even.head_slots, min(even.head_slots + _SPARE_SLOTS * sparse, heads - even.head_degree + 1)
             )
             for slots in range(even.head_slots, most_slots + 1):
-                assignment, splits = assign_heads(weights, even.head_degree, slots), [even._replace(head_slots=slots)]
-                if trades:
-                    demand = wants.demand(assignment)
-                    splits = [splits[0].fitted_to(demand, self.work.padded_tiles), *splits[0].alike(known, demand)]
+                assignment, split = assign_heads(weights, even.head_degree, slots), even._replace(head_slots=slots)
                 places = {head: n * slots + slot for n, held in enumerate(assignment) for slot, head in enumerate(held)}
-                loads = np.array([density[held].sum() for held in assignment])
-                for split in splits:
-                    cost = layer_cost(
-                        self.work, self.cluster, split, loads, list_slots=list_slots, local_share=wants.local_share
-                    )
-                    yield Choice(LayerAssignment(split, tuple(places[head] for head in range(heads)), sparse), cost)
+                cost = layer_cost(self.work, self.cluster, split, assignment, density, wants, list_slots)
+                yield Choice(LayerAssignment(split, tuple(places[head] for head in range(heads)), sparse), cost)

@@ -17,13 +17,13 @@ type Reads = Float[np.ndarray, "samples H devices padded_tiles"]
 class Wants(NamedTuple):
     """Counts the key tiles that the members of a sequence group want of one another, under one split."""
 
-    # The tiles that each reader wants in each round. Where all readers want the same, one stands for them all.
-    tiles: Int[np.ndarray, "samples H rounds readers"]
+    # What each reader wants of each of `Split.peers`. Where all readers want the same, one stands for them all.
+    tiles: Float[np.ndarray, "H others readers"]
     local_share: float  # of all the reads, those that need no fetching
 
-    def demand(self, assignment: list[list[int]]) -> list[int]:
-        """Returns the capacities that the split would need, if each device held one of these lists of heads."""
-        return _demand(self.tiles, assignment)
+    def fetched(self, assignment: list[list[int]]) -> Float[np.ndarray, "others readers head_degree"]:
+        """Returns the tiles that travel for a sample, if each device of a head group holds one of these lists."""
+        return np.stack([self.tiles[held].sum(0) for held in assignment], axis=-1)
 
 
 def count_reads(selections: Selections, placement: Sequence[int], devices: int) -> Reads:
@@ -42,29 +42,12 @@ def recorded_wants(reads: Reads, split: Split) -> Wants:
     members = split.sequence_degree
     by_owner = reads[:, :, split.ranks].sum(3).reshape(samples, heads, members, devices, -1)
     between = by_owner[:, :, :, split.ranks].reshape(samples, heads, members, members, -1)  # readers, owners, tiles
-    return Wants(_by_round(np.count_nonzero(between, axis=-1), split), between.trace(0, 2, 3).sum() / between.sum())
+    wanted = np.count_nonzero(between, axis=-1).mean(0)
+    return Wants(wanted[:, np.arange(members), split.peers], between.trace(0, 2, 3).sum() / between.sum())
 
 
 def scattered_wants(density: Float[np.ndarray, " H"], padded_tiles: int, split: Split) -> Wants:
     """Returns the worst case, for want of a recording: every device reads every tile."""
     members = split.sequence_degree
     of_each_owner = np.where(density > 0, padded_tiles // members, 0)
-    return Wants(np.broadcast_to(of_each_owner[:, None, None], (1, len(density), members - 1, 1)), 1 / members)
-
-
-def measure_demand(
-    wanted: Int[np.ndarray, "samples H readers owners"], split: Split, assignment: list[list[int]]
-) -> list[int]:
-    """Returns the capacities that the split would need, given how many tiles each reader wants of each owner."""
-    return _demand(_by_round(wanted, split), assignment)
-
-
-def _by_round(
-    wanted: Int[np.ndarray, "samples H readers owners"], split: Split
-) -> Int[np.ndarray, "samples H rounds readers"]:
-    return wanted[:, :, np.arange(split.sequence_degree), split.sources]
-
-
-def _demand(rounds: Int[np.ndarray, "samples H rounds readers"], assignment: list[list[int]]) -> list[int]:
-    carried = np.max([rounds[:, held].sum(1) for held in assignment], axis=(0, 1, 3))
-    return [int(rounds.sum(2).max()), *carried.tolist()]
+    return Wants(np.broadcast_to(of_each_owner[:, None, None], (len(density), members - 1, 1)), 1 / members)

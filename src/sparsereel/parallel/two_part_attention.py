@@ -29,7 +29,7 @@ class Part(NamedTuple):
     """Holds the lists into one set of keys, and the number of real keys in each granule (key block) of that set."""
 
     lists: Lists
-    key_counts: Int[Array, "*#B_H granules"]
+    key_counts: Int[Array, " granules"]
     pooled: PooledKeys | None = None  # of the whole video, in at most one part
 
 
@@ -73,26 +73,24 @@ def _backward(options: SparseOptions, residuals: tuple[Any, ...], d_result: _Res
         settings: dict[str, Any] = {"key_counts": part.key_counts, "pooled": part.pooled, **options.kernel_options}
         return gradients_of_part(q, k, v, indices, counts, (out, lse), d_result, **settings)
 
-    buffers, to_own_keys = jax.vjp(exchange.pack, k, v)
+    buffer, to_own_keys = jax.vjp(exchange.pack, k, v)
     # The cotangent comes last, so the transfer must wait for it too, or it would be over before the kernel starts.
-    buffers, d_result = lax.optimization_barrier((buffers, d_result))
-    received, (*near, _) = _send_during(functools.partial(differentiate, k, v), local, exchange, buffers)
-    (far_k, far_v), to_buffers = jax.vjp(lambda received: exchange.unpack(received, k), received)
+    buffer, d_result = lax.optimization_barrier((buffer, d_result))
+    received, (*near, _) = _send_during(functools.partial(differentiate, k, v), local, exchange, buffer)
+    (far_k, far_v), to_buffer = jax.vjp(lambda received: exchange.unpack(received, k), received)
     dq, *d_far_keys, d_pooled = differentiate(far_k, far_v, remote)
-    far = dq, *to_own_keys(exchange.send(*to_buffers(tuple(d_far_keys)), back=True))
+    far = dq, *to_own_keys(exchange.send(*to_buffer(tuple(d_far_keys)), back=True))
     d_remote = Part((None, None), None, d_pooled)  # type: ignore[arg-type]
     return *map(jnp.add, near, far), None, d_remote, None
 
 
-def _send_during[T](
-    work: Callable[[Part], T], part: Part, exchange: TileExchange, buffers: list[Array]
-) -> tuple[list[Array], T]:
-    """Runs `work(part)` while the buffers travel, and returns the received buffers and its result."""
+def _send_during[T](work: Callable[[Part], T], part: Part, exchange: TileExchange, buffer: Array) -> tuple[Array, T]:
+    """Runs `work(part)` while the buffer travels, and returns the received buffer and its result."""
     # XLA cannot tell how long a kernel takes. The barriers and the hint start this one right after the transfer.
-    buffers, part = lax.optimization_barrier((buffers, part))
+    buffer, exchange, part = lax.optimization_barrier((buffer, exchange, part))
     with set_xla_metadata(scheduler_hint="force_delay"):
         done = work(part)
-    return lax.optimization_barrier((exchange.send(buffers), done))
+    return lax.optimization_barrier((exchange.send(buffer), done))
 
 
 two_part_attention.defvjp(_forward, _backward)

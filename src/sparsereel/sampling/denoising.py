@@ -118,7 +118,7 @@ def _describe(network: Network, parameters: Parameters) -> str:
 
 
 def velocity_of(network: Network, parameters: Parameters) -> Velocity:
-    """Returns the model as a function of any number of samples. It keeps any room that its calls add to the plan."""
+    """Returns the model as a function of any number of samples. Its calls share one parallel plan."""
 
     def velocity(tokens: Float[Array, "B N P"], timesteps: Any, conditions: Conditions) -> Float[Array, "B N P"]:
         nonlocal parameters

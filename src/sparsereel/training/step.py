@@ -50,7 +50,7 @@ class StepResults(NamedTuple):
     own_gradients: Tree  # of the objective's weights
     scalars: list[dict[str, Float[Array, ""]]]  # what each layer has logged, with any loss of its own
     profiles: list[Profile]  # of the first micro-batch, if they were asked for
-    plan: ParallelPlan | None  # with any room that the step had to add
+    plan: ParallelPlan | None  # that the step ran under
     reviews: list[Review]  # of each micro-batch, without its target
 
     @property

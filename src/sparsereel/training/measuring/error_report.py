@@ -1,6 +1,5 @@
 """Measures what going sparse costs: the relative error of each layer's attention, and of the output."""
 
-import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -113,7 +112,7 @@ def dense_pass(
     The trials have the same weights, and differ in their patterns. `with_term` measures each head without the
     first-order term, and the term apart, so that a gain can be fitted. Otherwise the term counts as 0.
     """
-    trials, model = list(map(network.with_worst_case_plan, trials)), network.config.model
+    trials, model = list(map(network.with_default_plan, trials)), network.config.model
     errors, numbers = np.tile([0.0, 0, 0, 1], (len(trials), model.layers, model.heads, 1)), itertools.count()
     measured: list[tuple[np.ndarray, Array]] = []  # They are fetched at the end, so that the device never waits.
 
@@ -128,7 +127,7 @@ def dense_pass(
         return programs.block(spec, inputs, routing)
 
     # Every such plan places the tiles alike.
-    dense = network.with_worst_case_plan(trials[0].only_dsv_dense())
+    dense = network.with_default_plan(trials[0].only_dsv_dense())
     forward, _ = network.forward(dense, inputs, run_block)
     for place, found in measured:
         place[...] = found
@@ -163,14 +162,13 @@ class DensePrefix:
         def run_block(spec: LayerSpec, inputs: BlockInputs, routing: Routing) -> tuple[Any, None, LayerReport]:
             number = next(numbers)
             if number < self._layer:
-                no_demand: Any = np.zeros(len(spec.split.capacities), int) if spec.split else None
-                return self._x, None, LayerReport(demand=no_demand)
+                return self._x, None, LayerReport()
             if number == layer:
                 self._layer, self._x = layer, inputs.x
                 inputs = inputs._replace(x=change(inputs.x))
             return programs.block(spec, inputs, routing)
 
-        forward, _ = network.forward(network.with_worst_case_plan(parameters), self._inputs, run_block)
+        forward, _ = network.forward(network.with_default_plan(parameters), self._inputs, run_block)
         return _against(_predicted(network, network.finish(forward), self._inputs), self._dense)
 
     def rounding_error(self, parameters: Parameters, layer: int) -> Float[np.ndarray, "B 2"]:
@@ -196,10 +194,10 @@ def _against(output: np.ndarray, dense: np.ndarray) -> Float[np.ndarray, "B 2"]:
 
 def predicted_output(network: Network, parameters: Parameters, inputs: ModelInputs) -> Float[np.ndarray, "B M P"]:
     """Returns the model's output on the host, at the tokens whose prediction counts."""
-    return _predicted(network, network.predict(network.with_worst_case_plan(parameters), inputs)[0], inputs)
+    return _predicted(network, network.predict(network.with_default_plan(parameters), inputs)[0], inputs)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@programs.attention_program(static_argnums=(0, 1))
 def _sums(spec: LayerSpec, with_term: bool, inputs: BlockInputs, routing: Routing, dense: Heads) -> Float[Array, "H 4"]:
     """Attends with gains of 0 and of 1 in one program, in which XLA computes what the two share once."""
     gains: Any = [np.full(dense.shape[2], gain, np.float32) for gain in (0, 1)] if with_term else [routing.gains]

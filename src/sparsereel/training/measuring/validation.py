@@ -18,7 +18,6 @@ from sparsereel.errors import InputError
 from sparsereel.files import write_json
 from sparsereel.objectives.flow import noisy_inputs
 from sparsereel.parallel.mesh import BY_SAMPLE
-from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.parallel.processes import barrier, decided_by_leader, is_leader
 from sparsereel.runs.metrics import MetricsLog
 from sparsereel.runs.workdir import Workdir
@@ -46,28 +45,24 @@ def validation_loss(networks: BucketNetworks, state: TrainState, dataset: Datase
     config = networks.base.config
     count, size = config.validation.batches * config.data.batch_size, config.micro_batch_size
     noise, losses = fixed_noise(count, config.flow.shift, config.model.level_range), []
-    grown: dict[Network, Parameters] = {}  # with the room that earlier batches added to their plans
     for first in range(0, count, size):
         network = networks.at(dataset.size_of(dataset.validation_clip(first)))
-        parameters = grown.get(network) or networks.parameters(state, network, averaged=True)
+        parameters = networks.parameters(state, network, averaged=True)
         parameters = parameters.only_dsv_dense() if dense else parameters
         with reading_data():
             own = dataset.validation_batch(range(first, first + size)[network.mesh.local_rows(size, BY_SAMPLE)])
         batch = network.mesh.from_local_rows(own, size, BY_SAMPLE)
-        loss, plan = held_out_loss(network, parameters, batch, Noise(*(field[first : first + size] for field in noise)))
-        losses.append(loss)
-        grown[network] = parameters._replace(plan=plan)
+        own_noise = Noise(*(field[first : first + size] for field in noise))
+        losses.append(held_out_loss(network, parameters, batch, own_noise))
     return float(np.mean(jax.device_get(losses)))
 
 
-def held_out_loss(
-    network: Network, parameters: Parameters, batch: Batch, noise: Noise
-) -> tuple[Float[Array, ""], ParallelPlan | None]:
-    """Returns the mean squared error of the velocity, whatever the objective, and the plan that the pass ended with."""
+def held_out_loss(network: Network, parameters: Parameters, batch: Batch, noise: Noise) -> Float[Array, ""]:
+    """Returns the mean squared error of the velocity, whatever the objective."""
     inputs, velocity = noisy_inputs(network.model.config, batch, noise)
-    prediction, reports = network.predict(parameters, inputs)
+    prediction, _ = network.predict(parameters, inputs)
     tokens = network.predicted_tokens(inputs)
-    return flow_loss(at_tokens(prediction, tokens), at_tokens(velocity, tokens)), reports.plan
+    return flow_loss(at_tokens(prediction, tokens), at_tokens(velocity, tokens))
 
 
 class Samples:
