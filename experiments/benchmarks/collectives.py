@@ -26,7 +26,7 @@ def attention_schedule(program: str) -> list[str]:
     events = []
     for line in program[program.index("\nENTRY") :].splitlines():
         edge = _ASYNCHRONOUS.search(line)
-        if edge and "force_delay_async" in line:
+        if edge and "ragged-all-to-all" in line:
             events.append({"start": "send", "done": "wait"}[edge[1]])
         elif "mosaic_gpu" in line and _ATTENTION_KERNEL.search(line):
             events.append("kernel")

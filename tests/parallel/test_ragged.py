@@ -34,7 +34,6 @@ def test_a_gpus_offsets_and_sizes_move_the_rows_that_a_cpu_does(ranks, monkeypat
     on_a_cpu = swap_program(ranks, ragged.ragged_swap)(buffers, sent, received)
 
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda x, cuda, default: cuda(x))
-    monkeypatch.setattr(ragged, "xla_metadata_call", lambda function, **_: function)
     monkeypatch.setattr(jax.lax, "ragged_all_to_all", lambda operand, output, *layout, **_: layout)
     starts, sizes, destinations, expected = jax.device_get(
         swap_program(ranks, ragged.ragged_swap)(buffers, sent, received)

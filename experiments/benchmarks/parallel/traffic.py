@@ -22,8 +22,8 @@ from sparsereel.experiments.benchmarks import collectives
 from sparsereel.parallel.groups import CONTEXT, Group
 from sparsereel.parallel.head_exchange import HeadExchange
 from sparsereel.parallel.plan import Split
-from sparsereel.parallel.selecting import select_in_group
 from sparsereel.parallel.selections import Selections, count_reads
+from sparsereel.parallel.shared_top_k import select_in_group
 from sparsereel.parallel.tile_exchange import TileExchange
 
 type _Wanted = Bool[np.ndarray, "samples readers H owners tiles"]

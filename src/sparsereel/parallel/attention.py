@@ -21,7 +21,7 @@ from sparsereel.parallel.groups import Group, real_tokens
 from sparsereel.parallel.head_exchange import HeadExchange
 from sparsereel.parallel.mesh_shards import TileShard
 from sparsereel.parallel.plan import Split
-from sparsereel.parallel.selecting import select_in_group
+from sparsereel.parallel.shared_top_k import select_in_group
 from sparsereel.parallel.tile_exchange import TileExchange
 from sparsereel.parallel.two_part_attention import Part, attend_to_part, two_part_attention
 from sparsereel.sparsity import first_order

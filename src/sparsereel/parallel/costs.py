@@ -12,8 +12,8 @@ from pallas_kernels.tiles import count_runs
 from sparsereel.geometry.token_order import Grid
 from sparsereel.parallel.config import ClusterConfig
 from sparsereel.parallel.plan import Split
-from sparsereel.parallel.selecting import selecting_degree
 from sparsereel.parallel.selections import Wants
+from sparsereel.parallel.shared_top_k import selecting_degree
 
 # An array travels in the forward pass, again when the backward pass recomputes it, and then as its gradient.
 _TRIPS = 3

@@ -59,8 +59,12 @@ def _forward(
     options: SparseOptions, q: _Heads, k: _Heads, v: _Heads, local: Part, remote: Part, exchange: TileExchange
 ) -> tuple[_Result, tuple[Any, ...]]:
     attend = functools.partial(attend_to_part, options, q)
-    received, near = _send_during(functools.partial(attend, k, v), local, exchange, exchange.pack(k, v))
-    far = attend(*exchange.unpack(received, k), remote)
+
+    def remotely(received: Array, part: Part) -> _Result:
+        return attend(*exchange.unpack(received, k), part)
+
+    locally = functools.partial(attend, k, v)
+    near, far = _overlapped(locally, remotely, local, remote, exchange, exchange.pack(k, v))
     out, lse = (checkpoint_name(x, ATTENTION_RESIDUALS) for x in merge(near, far))
     return (out, lse), (q, k, v, local, remote, exchange, out, lse)
 
@@ -76,21 +80,37 @@ def _backward(options: SparseOptions, residuals: tuple[Any, ...], d_result: _Res
     buffer, to_own_keys = jax.vjp(exchange.pack, k, v)
     # The cotangent comes last, so the transfer must wait for it too, or it would be over before the kernel starts.
     buffer, d_result = lax.optimization_barrier((buffer, d_result))
-    received, (*near, _) = _send_during(functools.partial(differentiate, k, v), local, exchange, buffer)
-    (far_k, far_v), to_buffer = jax.vjp(lambda received: exchange.unpack(received, k), received)
-    dq, *d_far_keys, d_pooled = differentiate(far_k, far_v, remote)
-    far = dq, *to_own_keys(exchange.send(*to_buffer(tuple(d_far_keys)), back=True))
+
+    def remotely(received: Array, part: Part) -> tuple[Array, Array, PooledKeys | None]:
+        (far_k, far_v), to_buffer = jax.vjp(lambda received: exchange.unpack(received, k), received)
+        dq, *d_far_keys, d_pooled = differentiate(far_k, far_v, part)
+        return dq, to_buffer(tuple(d_far_keys))[0], d_pooled
+
+    locally = functools.partial(differentiate, k, v)
+    (*near, _), (dq, d_received, d_pooled) = _overlapped(locally, remotely, local, remote, exchange, buffer)
+    far = dq, *to_own_keys(exchange.send(d_received, back=True))
     d_remote = Part((None, None), None, d_pooled)  # type: ignore[arg-type]
     return *map(jnp.add, near, far), None, d_remote, None
 
 
-def _send_during[T](work: Callable[[Part], T], part: Part, exchange: TileExchange, buffer: Array) -> tuple[Array, T]:
-    """Runs `work(part)` while the buffer travels, and returns the received buffer and its result."""
-    # XLA cannot tell how long a kernel takes. The barriers and the hint start this one right after the transfer.
-    buffer, exchange, part = lax.optimization_barrier((buffer, exchange, part))
+def _overlapped[Near, Far](
+    on_own_keys: Callable[[Part], Near],
+    on_received: Callable[[Array, Part], Far],
+    local: Part,
+    remote: Part,
+    exchange: TileExchange,
+    buffer: Array,
+) -> tuple[Near, Far]:
+    """Works on the local part while the buffer travels, and then on the remote part."""
+    # XLA cannot tell how long a kernel takes, and keeps one collective in flight. The barriers tie the first kernel to
+    # the transfer. XLA schedules from the end backwards, so what it delays comes first: the transfer's start comes
+    # before that kernel, and the second kernel before any other collective, which would take the transfer's place.
+    buffer, exchange, local, remote = lax.optimization_barrier((buffer, exchange, local, remote))
+    with set_xla_metadata(scheduler_hint="force_delay_async", scheduler_delay_priority=1):
+        received = exchange.send(buffer)
+    received, near = lax.optimization_barrier((received, on_own_keys(local)))
     with set_xla_metadata(scheduler_hint="force_delay"):
-        done = work(part)
-    return lax.optimization_barrier((exchange.send(buffer), done))
+        return near, on_received(received, remote)
 
 
 two_part_attention.defvjp(_forward, _backward)

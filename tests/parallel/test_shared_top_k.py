@@ -11,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from pallas_kernels import TILE
 from pallas_kernels.lowrank_topk.api import lowrank_topk
 from sparsereel.parallel.groups import CONTEXT, Group
-from sparsereel.parallel.selecting import select_in_group, selecting_degree
+from sparsereel.parallel.shared_top_k import select_in_group, selecting_degree
 from tests.training.setups import needs_eight_devices
 
 TILES, TOKENS = 16, 14 * TILE + 5
