@@ -61,6 +61,25 @@ def _lora():
     return with_pretrained(wan_config(Path(), steps=3, validation__every=1, data__validation_share=0.1))
 
 
+def _few_step():
+    """What an objective owns is stored too: its heads, their moments, its trajectories and the teacher's weights."""
+    teacher = _pixels().changed({"mesh.context": 1, "parallel.strategy": "auto", "data.videos": "clips"})
+    train(teacher.changed({"validation.sample_every": 0}), "teacher")
+    student = {"model.init_from": "teacher", "objective.kind": "few_step", "steps": 3, "validation.every": 1}
+    return with_pretrained(teacher.changed(student))
+
+
+KINDS = {"pixels": _pixels, "lora": _lora, "few_step": _few_step}
+
+
+def _exported():
+    export("run", "exports/run.safetensors", format="weights")
+    profile("run", noise_levels=[0.5], clips=1).save("exports/trace")
+    stored = {name: safetensors.numpy.load_file(f"exports/run{name}.safetensors") for name in ("", ".predictor")}
+    predictors = [*stored[".predictor"]["query"], *stored[".predictor"]["key"]]
+    return {"weights": digest(stored[""]), "predictors": digest(predictors)}
+
+
 def _anonymous(entry):
     return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
@@ -74,19 +93,18 @@ def _record(make_config, archive):
     shutil.rmtree("run/tensorboard")
     train(run.changed({"steps": run.steps + 1}), further := shutil.copytree("run", "further"))
     expected = {"digest": digest(learned("run")), "next": {key: read_metrics(further)[-1][key] for key in NEXT_STEP}}
-    export("run", "exports/run.safetensors", format="weights")
-    profile("run", noise_levels=[0.5], clips=1).save("exports/trace")
-    stored = {name: safetensors.numpy.load_file(f"exports/run{name}.safetensors") for name in ("", ".predictor")}
-    predictors = [*stored[".predictor"]["query"], *stored[".predictor"]["key"]]
-    expected |= {"weights": digest(stored[""]), "predictors": digest(predictors)}
+    names = ["prepared", "run", "expected.json"]
+    if not run.objective.few_steps:  # A file of weights cannot hold its noise levels.
+        expected |= _exported()
+        names.append("exports")
     Path("expected.json").write_text(json.dumps(expected))
     with tarfile.open(archive, "x:xz") as file:
-        for name in ("prepared", "run", "exports", "expected.json"):
+        for name in names:
             file.add(name, filter=_anonymous)
 
 
 if __name__ == "__main__":
-    for kind, make_config in (("pixels", _pixels), ("lora", _lora)):
+    for kind, make_config in KINDS.items():
         name = f"{kind}_{VERSIONS}.tar.xz"
         with (
             tempfile.TemporaryDirectory() as folder,

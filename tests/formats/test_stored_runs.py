@@ -16,15 +16,18 @@ from sparsereel.runs.exports.weights_file import read_weights
 from sparsereel.runs.workdir import Workdir
 from sparsereel.sparsity import LayerPattern
 from sparsereel.training import train
-from tests.formats.record import ARCHIVES, NEXT_STEP, VERSIONS, digest, learned
+from tests.formats.record import ARCHIVES, KINDS, NEXT_STEP, VERSIONS, digest, learned
 from tests.wan.setups import write_pipeline
 
 
 def test_the_current_formats_are_stored():
-    assert len(list(ARCHIVES.glob(f"*_{VERSIONS}.tar.xz"))) == 2, "run record.py, as it says"
+    assert len(list(ARCHIVES.glob(f"*_{VERSIONS}.tar.xz"))) == len(KINDS), "run record.py, as it says"
 
 
-@pytest.fixture(params=sorted(ARCHIVES.glob("*.tar.xz")), ids=lambda path: path.name)
+STORED = sorted(ARCHIVES.glob("*.tar.xz"))
+
+
+@pytest.fixture(params=STORED, ids=lambda path: path.name)
 def expected(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with tarfile.open(request.param) as file:
@@ -45,6 +48,9 @@ def test_a_stored_runs_folder_has_the_fingerprint_that_its_checkpoint_has(expect
     assert open_dataset(config).fingerprint() == Checkpoint.newest(Path("run/checkpoints")).metadata["data"]
 
 
+@pytest.mark.parametrize(
+    "expected", [path for path in STORED if "few_step" not in path.name], indirect=True, ids=lambda path: path.name
+)
 def test_a_stored_runs_exports_open_whole(expected):
     config = (
         Workdir("run")
