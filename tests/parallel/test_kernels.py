@@ -35,8 +35,12 @@ def members_take_turns(monkeypatch):
     monkeypatch.setattr(api, "_attention", lambda *a: sequential_vmap(lambda *x: forward(*x, a[-1]))(*a[:-1]))
     monkeypatch.setattr(api, "_backward", lambda options, *a: sequential_vmap(functools.partial(backward, options))(*a))
     monkeypatch.setattr(rules, "lowrank_topk", lambda *a, **k: sequential_vmap(functools.partial(select, **k))(*a))
-    lanes = types.SimpleNamespace(**vars(jax.lax) | {"platform_dependent": lambda x, cuda, default: default(x)})
-    monkeypatch.setattr(ragged, "lax", lanes)  # A ragged collective cannot run between lanes.
+
+    def between_lanes(buffer, cuda, default):
+        """A ragged collective cannot run there. As on a GPU, the rows that are not sent hold anything."""
+        return jnp.where(default(jnp.ones_like(buffer)), default(buffer), jnp.nan)
+
+    monkeypatch.setattr(ragged, "lax", types.SimpleNamespace(**vars(jax.lax) | {"platform_dependent": between_lanes}))
     return monkeypatch
 
 
