@@ -28,7 +28,9 @@ def hide_abandoned_writes() -> None:
 
 
 def _is_not_an_abandoned_write(record: logging.LogRecord) -> bool:
-    return not all(text in str(record.msg) for text in ("never retrieved", "orbax"))
+    # A task's message names its code, but of a write in a thread only the traceback does.
+    report = logging.Formatter().format(record)
+    return not ("never retrieved" in report and "orbax" in report)
 
 
 def _is_a_call_to_a_closed_loop(unraisable: "sys.UnraisableHookArgs") -> bool:
