@@ -20,34 +20,36 @@ def test_latency_is_hidden_on_every_gpu_unless_the_user_says_otherwise(monkeypat
 
 # Compiles a tile exchange and a sort for four GPUs of an A100's compute capability, and prints their order.
 OVERLAP_ON_AMPERE = r"""
-import pathlib, re
+import functools, pathlib, re
 from sparsereel.launch.environment import configure_xla
 configure_xla()
 import jax, numpy as np
 from jax.experimental import topologies
 from sparsereel.experiments import benchmarks
+from sparsereel.parallel import ragged
 from sparsereel.parallel.groups import CONTEXT
 from sparsereel.parallel.plan import Split
 from sparsereel.parallel.tile_exchange import TileExchange
-from sparsereel.parallel.two_part_attention import _send_during
+from sparsereel.parallel.two_part_attention import _overlapped
 hopper = pathlib.Path(benchmarks.__file__).with_name("h100.txtpb").read_text()
 ampere = re.sub(r"major: 9\s+feature_extension: \w+", "major: 8", hopper)
 assert ampere != hopper
 devices = topologies.get_topology_desc("a100", "cuda", target_config=ampere, topology="1x1x4").devices
 mesh, spec = jax.sharding.Mesh(np.array(devices), (CONTEXT,)), jax.P(CONTEXT)
-exchange = TileExchange(Split(1, 4, 1), None, None, None, None)
 
-@jax.jit
-@jax.shard_map(mesh=mesh, in_specs=spec, out_specs=spec)
-def step(x, tiles):
-    return _send_during(jax.numpy.sort, x, exchange, [tiles, 2 * tiles, 3 * tiles])
+@functools.partial(jax.jit, compiler_options=ragged.COMPILER_OPTIONS)
+@jax.shard_map(mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+def step(x, tiles, sizes):
+    exchange = TileExchange(Split(1, 4, 1), None, None, sizes, sizes)
+    return _overlapped(jax.named_scope("own_keys")(jax.numpy.sort), lambda got, _: 2 * got, x, None, exchange, tiles)
 
-array = jax.ShapeDtypeStruct((4096, 1024), "bfloat16", sharding=jax.NamedSharding(mesh, spec))
-program = step.lower(array, array).compile().as_text()
+array = jax.ShapeDtypeStruct((3072, 1024), "bfloat16", sharding=jax.NamedSharding(mesh, spec))
+sizes = jax.ShapeDtypeStruct((16,), "int32", sharding=array.sharding)
+program = step.lower(array, array, sizes).compile().as_text()
 for line in program[program.index("\nENTRY") :].splitlines():
     if edge := re.search(r" [a-z-]+-(start|done)\(", line):
         print(edge[1])
-    elif "force_delay" in line and re.search(r" (sort|custom-call|fusion)\(", line):
+    elif "/own_keys/" in line and re.search(r" (sort|custom-call|fusion)\(", line):
         print("work")
 """
 
