@@ -10,7 +10,7 @@ from sparsereel.config.effects import NO_SPARSE_LAYER, require_effect
 from sparsereel.config.pretrained import folder_settings
 from sparsereel.errors import InputError, no_effect
 from sparsereel.experiments import command_line
-from sparsereel.launch.environment import size_pinned_pool
+from sparsereel.launch.environment import size_memory
 from sparsereel.parallel import MeshConfig
 from sparsereel.planning.resources import needs
 from sparsereel.runs.exports.predictor_file import pattern_settings
@@ -44,7 +44,7 @@ def read(
         stored = [pattern_settings, *[folder_settings] * (command == "profile")]
         asked = command_line.load_config(options.config, overrides, stored)
         config = for_pretrained(asked, for_profile=command == "profile")
-        size_pinned_pool(needs(config, training=False).pool)
+        size_memory(needs(config, training=False))
         if "attention.kind" in given and config.attention.kind != asked.attention.kind:
             raise no_effect("attention.kind", NO_SPARSE_LAYER)
     else:
@@ -53,7 +53,7 @@ def read(
             raise no_effect(min(starts), f"{run.path} has its own weights and predictors. Use --config for others")
         # The memory is sized as if for one device, since counting the devices would start JAX.
         alone = command_line.override(dataclasses.replace(run.first_run.read_config(), mesh=MeshConfig()), overrides)
-        size_pinned_pool(needs(alone, training=False).pool)
+        size_memory(needs(alone, training=False))
         config = command_line.override(run.read_config_for_inference(), overrides)
     require_effect(given, command, config)
     return as_asked(config, given)

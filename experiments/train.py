@@ -10,7 +10,7 @@ from absl import flags
 from sparsereel.analysis import plot_curves, plot_offsets
 from sparsereel.analysis.offsets import has_offsets
 from sparsereel.experiments import command_line
-from sparsereel.launch.environment import size_pinned_pool
+from sparsereel.launch.environment import size_memory
 from sparsereel.ownership import save_plot
 from sparsereel.parallel.processes import is_leader
 from sparsereel.planning.resources import needs
@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> None:
     overrides = command_line.parse(options, arguments, __doc__)
     config = command_line.load_for("train", options.config, overrides)
     runs = training_runs(Workdir(options.workdir), config)
-    size_pinned_pool(needs(config).pool)
+    size_memory(needs(config))
     train(config, options.workdir, overwrite=options.overwrite)
     for run, _ in runs:
         plots = {run.curves_plot: plot_curves(run.path)} if is_leader() else {}

@@ -2,9 +2,13 @@
 
 import os
 import subprocess
+from typing import TYPE_CHECKING
 
 from sparsereel.files import cache_root
 from sparsereel.planning.host import POOL_LIMIT, limit_for
+
+if TYPE_CHECKING:  # It imports JAX, which must wait for these settings.
+    from sparsereel.planning.resources import Needs
 
 _XLA_FLAGS = {
     # cuBLAS is as fast at these sizes, and tuning Triton's products costs most of a first step.
@@ -50,7 +54,10 @@ def gpu_bytes() -> int:
         return 0
 
 
-def size_pinned_pool(size: float) -> None:
-    """Lets each GPU pin so many bytes of host memory, and little more. Call it before anything uses a device."""
-    if size:
-        os.environ.setdefault(POOL_LIMIT, str(limit_for(size)))
+def size_memory(*runs: "Needs") -> None:
+    """Fits XLA's pinned host memory and its GPU allocator to these runs. Call it before anything uses a device."""
+    if pool := max(run.pool for run in runs):
+        os.environ.setdefault(POOL_LIMIT, str(limit_for(pool)))
+    # XLA's own allocator leaves a block's output in the middle of its pool, and then has no piece of this size.
+    if max(run.working for run in runs) > gpu_bytes() / 2 > 0:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")

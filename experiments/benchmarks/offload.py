@@ -31,11 +31,12 @@ from sparsereel.engine.state import TrainState
 from sparsereel.errors import InputError, require_at_least
 from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import report, workload
-from sparsereel.launch.environment import size_pinned_pool
+from sparsereel.launch.environment import size_memory
 from sparsereel.model.parts import Tree
 from sparsereel.offload.host import to_device, to_host
 from sparsereel.offload.prefetcher import LayerPrefetcher
 from sparsereel.planning import resources
+from sparsereel.planning.exhaustion import explaining_exhaustion
 from sparsereel.planning.fit import claim_memory
 from sparsereel.planning.host import current_limit
 from sparsereel.planning.remat import with_remat_here
@@ -71,15 +72,15 @@ def main(arguments: list[str]) -> None:
     runs = [(arm, config.changed(changes)) for arm, changes in _ARMS.items() if arm in chosen for config in sizes]
 
     largest_first = sorted((config for _, config in runs), key=lambda config: -resources.needs(config).pool)
-    size_pinned_pool(resources.needs(largest_first[0]).pool)
+    size_memory(*map(resources.needs, largest_first))
     for config in largest_first:  # so that one pool serves them all, and none is refused after others were timed
         claim_memory(config, Network(config).mesh)
     figures: Figures = {"rows": [], "settings": dataclasses.asdict(base), "host_gb_per_second": _link_speed(base)}
     print("an upload moves {host_gb_per_second:.1f} GB/s".format_map(figures), flush=True)
     for arm, config in runs:
-        figures["rows"].append(
-            _show({"arm": arm, "tokens": math.prod(config.grid)} | _measure(config, options.repeats))
-        )
+        with explaining_exhaustion(config, Network(config).mesh):
+            row = _measure(config, options.repeats)
+        figures["rows"].append(_show({"arm": arm, "tokens": math.prod(config.grid)} | row))
         report.save(options, figures)
     figures["host_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     figures["planned_host_gb"] = max(resources.needs(config).host(current_limit()) for _, config in runs) / 1e9

@@ -42,9 +42,10 @@ from sparsereel.experiments import command_line
 from sparsereel.experiments.benchmarks import diffusers_arms, report, workload
 from sparsereel.experiments.benchmarks.timing import Call
 from sparsereel.files import read_json
-from sparsereel.launch.environment import gpu_bytes, size_pinned_pool, take_memory_on_demand
+from sparsereel.launch.environment import gpu_bytes, size_memory, take_memory_on_demand
 from sparsereel.launch.joining import own_program
 from sparsereel.model.blocks import in_patches
+from sparsereel.planning.exhaustion import explaining_exhaustion
 from sparsereel.planning.fit import claim_memory
 from sparsereel.planning.remat import describe_remat, with_remat_here
 from sparsereel.planning.resources import needs
@@ -93,7 +94,7 @@ def main(arguments: list[str]) -> None:
     if is_apart:
         take_memory_on_demand()
     else:
-        size_pinned_pool(max(needs(_of_arm(arm, config)).pool for config in configs for arm in chosen))
+        size_memory(*(needs(_of_arm(arm, config)) for config in configs for arm in chosen))
     if options.cold:
         jax.config.update("jax_enable_compilation_cache", False)
 
@@ -146,10 +147,11 @@ def _measure_apart(arm: str, config: RunConfig, arguments: list[str], environmen
 
 def _measure(arm: str, config: RunConfig, work: list[str], repeats: int) -> Figures:
     figures: Figures = {}
-    if "training" in work:
-        figures |= _measure_training(config, repeats)
-    if "sampling" in work:
-        figures = _measure_sampling(config, repeats) | figures
+    with explaining_exhaustion(config, Network(config, training=False).mesh, training="training" in work):
+        if "training" in work:
+            figures |= _measure_training(config, repeats)
+        if "sampling" in work:
+            figures = _measure_sampling(config, repeats) | figures
     if peak := (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
         figures["peak_gb"] = peak / 1e9
     return figures

@@ -5,7 +5,9 @@ import subprocess
 
 import pytest
 
-from sparsereel.launch.environment import configure_xla, gpu_bytes
+from sparsereel.experiments.command_line import load_config
+from sparsereel.launch.environment import configure_xla, gpu_bytes, size_memory
+from sparsereel.planning.resources import needs
 from tests.gpu_compiler import needs_linux, run_python
 
 HIDE_LATENCY = "--xla_gpu_enable_latency_hiding_scheduler"
@@ -74,3 +76,12 @@ def test_a_display_card_does_not_set_the_gpus_size(monkeypatch, variables, mebib
         subprocess, "check_output", lambda query, **_: "24564" if "--id=GPU-ab12" in query else "4096\n81559\n24564\n"
     )
     assert gpu_bytes() == mebibytes * 2**20
+
+
+@pytest.mark.parametrize(("side", "allocator"), [(2048, "cuda_async"), (512, None)])
+def test_a_block_that_takes_most_of_the_gpu_gets_an_allocator_that_does_not_fragment(monkeypatch, side, allocator):
+    config = load_config("dsv_2_7b", []).changed({"data.frames": 125, "data.height": side, "data.width": side})
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(subprocess, "check_output", lambda *_, **__: "81559")
+    size_memory(needs(config))
+    assert os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") == allocator

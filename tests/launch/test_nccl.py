@@ -74,6 +74,7 @@ def test_processes_train_resume_and_sample_as_one_device_does(tmp_path, strategy
     run(1, training(one, steps=12, **settings), log)
     losses, expected = ([row["loss"] for row in read_metrics(workdir)] for workdir in (many, one))
     np.testing.assert_allclose(losses, expected, rtol=0.005)
+    assert read_metrics(many)[-1]["layer_density"][-1] < 1
 
     def sampled(count, seed):
         out = tmp_path / f"{count}_{seed}.mp4"

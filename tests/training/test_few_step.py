@@ -12,6 +12,8 @@ from sparsereel.analysis import read_metrics
 from sparsereel.conditions import Conditions
 from sparsereel.diffusion.flow import Noise
 from sparsereel.diffusion.intervals import Intervals
+from sparsereel.engine.network import Network
+from sparsereel.engine.state import initial_state
 from sparsereel.errors import InputError
 from sparsereel.experiments import cli
 from sparsereel.experiments.command_line import load_config
@@ -20,9 +22,10 @@ from sparsereel.objectives.few_step import projection_for_step
 from sparsereel.runs.checkpoints.arrays import Checkpoint
 from sparsereel.training import Batch, FewStep, Sampler, export, sample, train
 from sparsereel.training.objective_calls import loss_and_gradients
+from sparsereel.training.step import train_step
 from tests import FIXTURES
 from tests.faults.runs import results
-from tests.training.setups import assert_close, flags, needs_eight_devices, smoke
+from tests.training.setups import assert_close, flags, needs_eight_devices, random_batch, smoke
 
 slow = pytest.mark.slow
 TOY = ModelConfig(heads=1, head_dim=64, channels=1, patch=(1, 1, 1))
@@ -122,6 +125,17 @@ def student(teacher, **changes):
 def run(teacher, tmp_path_factory):
     train(student(teacher), folder := tmp_path_factory.mktemp("student"))
     return folder
+
+
+def test_what_an_objective_owns_does_not_make_the_second_step_compile(teacher, caplog):
+    network = Network(student(teacher, lora__rank=2, attention__kind="dense", sparsity__density=0))
+    batch = random_batch(network.config)
+    with jax.log_compiles():
+        state, _ = train_step(network, initial_state(network), batch)
+        assert "block_forward" in caplog.text
+        caplog.clear()
+        train_step(network, state, batch)
+    assert "Compiling" not in caplog.text
 
 
 def owned(run):

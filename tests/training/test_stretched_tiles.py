@@ -223,6 +223,8 @@ def test_heads_that_differ_take_their_own_shapes_and_gains(mixed_run, run):
     assert (measured.head_stretches[:, [0, 2]] == 16).all() and (measured.head_stretches[:, 1] <= 1).all()
     assert np.ptp(measured.gains) > 0.1 and results(mixed_run)[-1]["tile_shapes"] > 1
     assert Workdir(run).saved_weights().predictors()[1].head_stretches is None  # Its heads are alike.
+    with pytest.raises(InputError, match="gave each head its own shape"):
+        record_selections(mixed_run, samples=2)
 
 
 @slow

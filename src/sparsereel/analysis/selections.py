@@ -73,6 +73,11 @@ def record_selections(workdir: str | Path, samples: int) -> Recording:
         raise InputError(f"{run.path} was trained with {config.attention.kind} attention, and this needs dsv alone")
     trained = read_trained(run, network)
     pattern = config.changed({"sparsity.dispatch": False}).schedule.pattern(trained.measured, network.dispatcher)
+    if pattern.head_stretches is not None:
+        raise InputError(
+            f"{run.path} gave each head its own shape of tile, and devices that split a sequence need one for all. "
+            "Train with a single value in sparsity.tile_stretches"
+        )
     parameters = trained.parameters(network)._replace(pattern=pattern)
     noise, recorded = fixed_noise(samples, config.flow.shift, config.model.level_range), []
     for sample in range(samples):

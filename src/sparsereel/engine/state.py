@@ -111,11 +111,12 @@ def initial_state(
 def _new_owned(network: Network) -> Owned:
     config, mesh = network.config, network.mesh
     owned = start_owned(config)
+    owned = mesh.place(owned._replace(carried=None))._replace(carried=mesh.place(owned.carried, BY_SAMPLE))
     if config.built_objective.critic_learning_rate:
         parts = draw_weights(config.model, jax.random.key(config.seed + 1), config.for_critic.layers, config.lora)
         critic = Parts.of([_start_part(network.critic, lora.split_frozen(part)[0]) for part in parts])
-        return jax.device_put(owned, _owned_shardings(mesh))._replace(critic=critic)
-    return jax.device_put(owned, _owned_shardings(mesh))
+        return owned._replace(critic=critic)
+    return owned
 
 
 def start_owned(config: RunConfig) -> Owned:

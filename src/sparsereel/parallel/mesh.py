@@ -92,6 +92,10 @@ class DeviceMesh:
         """Copies a tree onto every device, so that every process can read it."""
         return tree if self.devices.size == 1 else _replicate(self, tree)
 
+    def place(self, tree: Tree, spec: PartitionSpec = SHARED) -> Tree:
+        """Puts a tree on the devices. It is not committed to a single one, or what it meets would compile again."""
+        return jax.device_put(tree, None if self.devices.size == 1 else self.sharding(spec))
+
     def local_rows(self, count: int, spec: PartitionSpec) -> slice:
         """Returns which of `count` rows this process's devices hold."""
         indices: Any = self.sharding(spec).addressable_devices_indices_map((count,))

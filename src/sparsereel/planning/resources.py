@@ -44,6 +44,7 @@ class Needs(NamedTuple):
     buffers: float  # in ordinary host memory, for checkpoints and for an update on the CPU
     devices: int  # on one machine
     counted: Counted
+    working: float  # the part of `device` that a block takes in one piece
 
     def host(self, pool_limit_gib: int | None = None, devices_per_process: int = 1) -> float:
         """Returns the bytes on a machine with GPUs. The defaults are the launcher's: its limit, and a process a GPU."""
@@ -65,7 +66,7 @@ def needs(config: RunConfig, attention: Sequence[Cost] | None = None, *, trainin
         fixed, predicts = config.sparsity.fixed_density, config.predicts
         memory = device_memory(config, attention or attention_at(config, fixed if predicts and fixed else 1))
         device = max(memory.peak, memory.state + validation_decoder_bytes(config))
-        state_on_device = memory.state + memory.gradients
+        state_on_device, working = memory.state + memory.gradients, memory.working
         # The pool cannot grow later, so it has room for the longest lists that the profiler could ask for.
         longest = attention_at(config, longest_lists(config))
         pinned = pinned_memory(storage, _workload(config), longest)
@@ -82,9 +83,10 @@ def needs(config: RunConfig, attention: Sequence[Cost] | None = None, *, trainin
         device, pinned = device + storage.frozen * (not offload.streams), pinned + storage.frozen * offload.streams
         state_on_device, state_on_host, saved_copy = device, pinned, 0
         both_branches = dataclasses.replace(_workload(config), samples=math.ceil(2 / config.mesh.data))
-        device += max(forward_bytes(storage, both_branches), _decoder_bytes(config))
+        working = forward_bytes(storage, both_branches)
+        device += max(working, _decoder_bytes(config))
     pool = _POOL_SLACK * pinned + block + storage.frozen_block if pinned else 0
-    return Needs(device, pool, buffers, devices, Counted(state_on_device, state_on_host, saved_copy))
+    return Needs(device, pool, buffers, devices, Counted(state_on_device, state_on_host, saved_copy), working)
 
 
 def longest_lists(config: RunConfig) -> float:

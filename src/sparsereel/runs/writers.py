@@ -73,9 +73,12 @@ class TensorBoard(MetricWriter):
 
     def write_video(self, step: int, name: str, video: SampleVideo) -> None:
         skip = math.ceil(len(video.frames) / _PREVIEW_FRAMES)
-        first, *others = pictures = [Image.fromarray(frame) for frame in video.frames[::skip]]
+        pictures = [Image.fromarray(frame) for frame in video.frames[::skip]]
         for picture in pictures:
             picture.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+        # A palette for each frame would keep training waiting for seconds.
+        palette = Image.fromarray(np.concatenate(pictures)[::5, ::5]).quantize()
+        first, *others = (picture.quantize(palette=palette) for picture in pictures)
         first.save(
             gif := io.BytesIO(), "GIF", append_images=others, save_all=True, duration=1000 * skip / video.fps, loop=0
         )

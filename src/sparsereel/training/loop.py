@@ -109,7 +109,7 @@ class _Run:
         self._config, self._fingerprint = networks.config, dataset.fingerprint()
         self._state: TrainState = starting_state(folder, networks.config, networks.base, self._fingerprint, sources)
         if (owned := self._state.owned).negative_text is not None:
-            text = jax.device_put(dataset.texts[self._config.objective.negative_prompt], networks.base.mesh.sharding())
+            text = networks.base.mesh.place(dataset.texts[self._config.objective.negative_prompt])
             self._state = self._state._replace(owned=owned._replace(negative_text=text))
 
     def prepare(self) -> bool:

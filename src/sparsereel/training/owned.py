@@ -30,10 +30,10 @@ def with_owned_updated(
     owned, metrics = state.owned, {}
     if owned.carried is not None:
         carried = _interleaved([review.carried for review in reviews])
-        owned = owned._replace(carried=jax.device_put(carried, network.mesh.sharding(BY_SAMPLE)))
+        owned = owned._replace(carried=network.mesh.place(carried, BY_SAMPLE))
     if trains and owned.weights is not None:
         weights = _updated(network.config.built_objective, network.model.config, owned.weights, gradients)
-        owned = owned._replace(weights=jax.device_put(weights, network.mesh.sharding()))
+        owned = owned._replace(weights=network.mesh.place(weights))
     if trains and (examples := [example for review in reviews for example in review.for_critic]):
         critic, losses = critic_state(state), []
         for inputs, target in examples:
