@@ -138,6 +138,11 @@ def test_what_an_objective_owns_does_not_make_the_second_step_compile(teacher, c
     assert "Compiling" not in caplog.text
 
 
+def test_a_subclass_without_its_steps_is_told_to_set_them(teacher, tmp_path):
+    with pytest.raises(InputError, match=r"DistributionMatching is a FewStep, so set objective\.steps"):
+        train(matching(teacher, objective__steps=0), tmp_path)
+
+
 def owned(run):
     return Checkpoint.newest(run / "checkpoints", with_moments=True).read(["owned"])
 

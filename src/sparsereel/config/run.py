@@ -26,6 +26,7 @@ from sparsereel.geometry.token_order import Grid, patch_grid
 from sparsereel.model import LoraConfig, ModelConfig
 from sparsereel.model.config import EXPERTS
 from sparsereel.objectives import OBJECTIVES
+from sparsereel.objectives.few_step import FewStep
 from sparsereel.objectives.objective import Objective
 from sparsereel.offload import OffloadConfig
 from sparsereel.optimizers import OPTIMIZERS, Optimizer, OptimizerConfig, UpdateRule
@@ -339,6 +340,9 @@ class RunConfig:
         own = self.sampler.guidance if section.guidance == MODELS_OWN else section.guidance
         guidance = self.variant.low_noise_guidance if is_low and own == self.variant.guidance else own
         changes = {"min_level": self.level_range[0], "max_level": self.level_range[1], "guidance": guidance}
+        kind = extensions.find_class("objective.kind", section.kind, Objective, OBJECTIVES)  # type: ignore[type-abstract]
+        if issubclass(kind, FewStep) and not section.few_steps:
+            raise InputError(f"{kind.__name__} is a FewStep, so set objective.steps to the steps of its samples")
         grid = {"grid": self.intervals(self.model.expert)} if section.few_steps else {}
         keys = types.SimpleNamespace(**vars(section) | changes | grid)
         return extensions.build("objective.kind", [section.kind], Objective, OBJECTIVES, keys)[0]  # type: ignore[type-abstract]
