@@ -1,7 +1,7 @@
 """sparsereel evaluate --videos=DIR --out=FILE.json [--features=MODEL [--reference=DIR]] [--paired=DIR]
 
-Measures any folder of videos: their motion and their seams and, on a model's features, their subject consistency and
-their Fréchet distance to reference clips. With paired videos of the same names, it also gives PSNR and SSIM.
+Measures any folder of videos: their motion, saturation and seams and, on a model's features, their subject
+consistency and their Fréchet distance to reference clips. Paired videos of the same names give PSNR and SSIM too.
 """
 
 from pathlib import Path

@@ -106,3 +106,13 @@ def test_arms_that_validated_once_after_their_start_are_plotted_as_points_by_arm
     by_arm = plot_sweep(folder).axes[0]
     assert [list(line.get_xdata()) for line in by_arm.lines] == [[arm] for arm, _ in RUNS]
     assert by_arm.get_ylim()[1] < 2.4
+
+
+def test_videos_of_one_prompt_give_the_spread_between_seeds(folder):
+    config, run = CONFIG.changed({"validation.prompts": ("a", "b", "a")}), SweepFolder(folder).run("dense", 0)
+    write_json(run.config_file, dataclasses.asdict(config))
+    run.workdir.write_config(config)
+    for index, grey in enumerate((100, 250, 151)):
+        write_video(run.workdir.sample_file(3, index), np.full((8, 32, 32, 3), grey, np.uint8), fps=16)
+    spreads = compare_runs(folder).seed_spread
+    assert spreads[0] == pytest.approx(0.2, abs=0.01) and spreads[1:].isna().all()

@@ -61,7 +61,7 @@ def test_the_command_names_the_features_beside_each_figure_and_warns_of_few_clip
 
 def test_without_a_model_it_needs_no_torch_and_says_what_it_cut(root):
     report = evaluate(root / "real", frames=4)
-    assert set(report["taken_on"]) == {"motion", "seams"} and report["motion"] > 0.05
+    assert set(report["taken_on"]) == {"motion", "saturation", "seams"} and report["motion"] > 0.05
     assert report["warnings"] == ["only the first 4 frames count of the 3 longer videos"]
 
 

@@ -7,7 +7,7 @@ from scipy import linalg, ndimage
 from sparsereel.data import read_clip
 from sparsereel.evaluation.feature_measures import frame_consistency, frechet_distance
 from sparsereel.evaluation.motion import motion
-from sparsereel.evaluation.pixel_measures import psnr, seams, ssim
+from sparsereel.evaluation.pixel_measures import psnr, saturation, seams, ssim
 from sparsereel.experiments.configs import BUNDLED_CLIPS
 
 RNG = np.random.default_rng(0)
@@ -74,3 +74,8 @@ def test_repeated_frames_do_not_change_a_pans_speed(held, first):
     shifts = 4 * (np.arange(first, first + 24) // held)
     video = as_video([np.roll(TEXTURE, shift, 1) + 0.01 * RNG.standard_normal(TEXTURE.shape) for shift in shifts])
     assert motion(video, fps=16) == pytest.approx(16 * np.diff(shifts).mean() / 128, rel=0.1)
+
+
+@pytest.mark.parametrize(("colour", "expected"), [((90, 90, 90), 0), ((255, 0, 0), 1), ((100, 151, 120), 0.2)])
+def test_saturation_is_the_gap_between_the_channels(colour, expected):
+    assert saturation(np.full((2, 4, 4, 3), colour, np.uint8)) == pytest.approx(expected)

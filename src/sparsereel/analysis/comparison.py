@@ -3,9 +3,10 @@
 An arm is one of the configs that a sweep compares. docs/sweeps.md defines the figures.
 """
 
+import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,11 +49,13 @@ FIGURES = {
     "frame_psnr": ("Frame-to-frame PSNR", ".1f"),
     "sample_ssim": ("Sample SSIM", ".3f"),
     "motion": ("Motion", ".2f"),
+    "saturation": ("Saturation", ".3f"),
+    "seed_spread": ("Spread between seeds", ".3f"),
     "seams": ("Seams", ".2f"),
     "subject_consistency": ("Subject consistency", ".3f"),
     "frechet_distance": ("Fréchet distance", ".1f"),
 }
-_EVALUATED = ("motion", "seams", "subject_consistency", "frechet_distance")
+_EVALUATED = ("motion", "saturation", "seams", "subject_consistency", "frechet_distance")
 
 
 def compare_runs(workdir: str | Path, *, features: str = "") -> pd.DataFrame:
@@ -85,6 +88,7 @@ def compare(workdir: str | Path, features: str = "") -> tuple[pd.DataFrame, Mism
         if run in logs:
             videos, first = read_samples(run), runs[first_arm, seed]
             row |= _own_figures(logs[run], videos, shortest) | evaluated.get(run, {}) | _sample_time(run)
+            row |= _seed_spread(videos, configs[run].validation.prompts)
             if first in logs and arm not in (first_arm, *unlike):
                 row |= _relative_figures(logs[run], videos, logs[first], read_samples(first))
         table.append(row)
@@ -216,6 +220,14 @@ def _own_figures(log: _Log, videos: Videos | None, shortest: float) -> dict[str,
     if videos is not None and videos.shape[1] > 1:
         figures["frame_psnr"] = psnr(videos[:, 1:], videos[:, :-1])
     return figures
+
+
+def _seed_spread(videos: Videos | None, prompts: Sequence[str]) -> dict[str, float]:
+    """Returns the root mean square difference of videos that have one prompt, and so differ only in their noise."""
+    pairs = [(a, b) for a, b in itertools.combinations(range(len(prompts)), 2) if prompts[a] == prompts[b]]
+    if videos is None or len(videos) != len(prompts) or not pairs:
+        return {}
+    return {"seed_spread": math.sqrt(np.mean([np.square(videos[a] / 255 - videos[b] / 255).mean() for a, b in pairs]))}
 
 
 def _relative_figures(log: _Log, videos: Videos | None, first: _Log, first_videos: Videos | None) -> dict[str, float]:

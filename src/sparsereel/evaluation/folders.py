@@ -18,7 +18,7 @@ from sparsereel.errors import InputError, no_effect
 from sparsereel.evaluation.feature_measures import frame_consistency, frechet_distance
 from sparsereel.evaluation.features import FeatureProcess
 from sparsereel.evaluation.motion import motion
-from sparsereel.evaluation.pixel_measures import Video, psnr, seams, ssim
+from sparsereel.evaluation.pixel_measures import Video, psnr, saturation, seams, ssim
 from sparsereel.files import PARTIAL_PREFIX
 from sparsereel.ownership import is_our_video
 from sparsereel.progress_bars import progress_bar
@@ -117,7 +117,11 @@ class Evaluator:
         rows, scores, features = [], [], []
         for file, form, partner in zip(_progress(files), forms, partners or itertools.repeat(None), strict=False):
             video = form.read(file)
-            row = {"motion": motion(video, form.fps), "seams": seams(video, token_size)}
+            row = {
+                "motion": motion(video, form.fps),
+                "saturation": saturation(video),
+                "seams": seams(video, token_size),
+            }
             if partner:
                 row |= self._against(video, file, surveyed[file], partner)
             if self._model:

@@ -1,4 +1,4 @@
-"""Defines the measures that need no model: PSNR and SSIM between two videos, and the seams within one."""
+"""Defines the measures that need no model: PSNR and SSIM between two videos, and one's saturation and seams."""
 
 import math
 
@@ -31,6 +31,11 @@ def ssim(first: Video, second: Video) -> float:
     if min(first.shape[1:3]) <= 2 * _SSIM_RADIUS:
         return math.nan
     return float(np.mean([_frame_ssim(luma(a), luma(b)) for a, b in zip(first, second, strict=True)]))
+
+
+def saturation(video: Video) -> float:
+    """Returns how far a pixel's strongest channel lies above its weakest, on average, from 0 for grey to 1."""
+    return float(np.ptp(video, axis=-1).mean() / 255)
 
 
 def seams(video: Video, token_size: int) -> float:
