@@ -59,6 +59,7 @@ def test_a_wrong_weight_is_refused(root, folder):
         mixed(root, folder)
 
 
+@pytest.mark.slow
 def test_epochs_set_the_steps_and_can_be_raised(root, tmp_path):
     for epochs, steps in ((0.5, 2), (0.5, 2), (2, 6)):
         train(config := mixed(root, "b:2", epochs=epochs), tmp_path)

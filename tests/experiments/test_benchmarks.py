@@ -29,6 +29,7 @@ def bench(tmp_path, *arguments):
     return json.loads((tmp_path / "figures.json").read_text())
 
 
+@pytest.mark.slow
 def test_attention_gives_a_checked_row_for_each_arm_and_a_plot(tmp_path):
     dense, *sparse = bench(tmp_path, *ATTENTION)["rows"]
     assert [(row["arm"], row["lists"], row["kept"]) for row in sparse] == [("xla", "even", 0.5), ("xla", "skewed", 0.5)]

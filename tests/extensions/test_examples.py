@@ -56,7 +56,9 @@ def test_every_example_is_tested_and_uses_public_names_alone():
             assert not (isinstance(node, ast.Attribute) and re.fullmatch(r"_(?!replace$)[a-z].*", node.attr))
 
 
-@each_config
+@pytest.mark.parametrize(
+    "name", [name if name == "attention_kind" else pytest.param(name, marks=pytest.mark.slow) for name in OPTIONS]
+)
 def test_an_example_trains_resumes_and_samples(name, tmp_path):
     file = copy_of(name, tmp_path)
     unbroken = train(file, tmp_path / "unbroken")
@@ -76,6 +78,7 @@ def test_an_example_trains_resumes_and_samples(name, tmp_path):
     assert read_clip(tmp_path / "a.mp4", frames=8, height=32, width=32, fps=16).std() > 0
 
 
+@pytest.mark.slow
 def test_ones_own_model_is_exact_at_full_density_and_learns(tmp_path, capsys):
     with jax.default_matmul_precision("highest"):  # a GPU would otherwise round dense attention to TF32
         extensions.import_file(copy_of("own_model", tmp_path)).main()

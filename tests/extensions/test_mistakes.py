@@ -87,6 +87,7 @@ def test_a_writer_that_fails_is_named_and_costs_no_step(tmp_path):
     assert (tmp_path / "checkpoints" / "1").is_dir()
 
 
+@pytest.mark.slow
 def test_a_changed_class_cannot_resume_but_a_changed_get_config_can(tmp_path):
     file, run = copy_of("objective", tmp_path), tmp_path / "run"
     source = file.read_text()

@@ -94,6 +94,7 @@ cli.main(command)
 
 
 @pytest.mark.parametrize(("command", "late_rank"), [("train", 1), pytest.param("sample", 0, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_no_backend_starts_until_every_process_has_its_download(tmp_path, command, late_rank):
     arguments = {
         "train": ["--config=smoke", f"--workdir={tmp_path / 'run'}"],

@@ -48,7 +48,7 @@ def block_pass(config, lora, tokens):
     return jax.jit(both)
 
 
-@pytest.mark.parametrize("rank", [0, 16])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 16])
 @pytest.mark.parametrize(("config", "tokens"), SIZES)
 def test_the_output_and_every_gradient_are_near_bfloat16s(config, tokens, rank):
     lora = LoraConfig(rank=rank)
@@ -64,6 +64,7 @@ def test_the_output_and_every_gradient_are_near_bfloat16s(config, tokens, rank):
 
 
 @pytest.mark.parametrize(("config", "tokens"), SIZES)
+@pytest.mark.slow
 def test_frozen_weights_held_in_fp8_give_the_same_results_in_half_the_bytes(config, tokens):
     config, lora = dataclasses.replace(config, fp8=True), LoraConfig(rank=16)
     weights = cast_matrices(block_weights(config, lora), "bfloat16")

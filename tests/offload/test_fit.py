@@ -114,6 +114,7 @@ def test_a_resident_save_counts_its_copy():
     assert saving.host() - not_saving.host() == pytest.approx(6 * 14.2885e9, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_refused_run_leaves_nothing(tmp_path):
     with pytest.raises(InputError, match="this run needs"):
         train(smoke(model__heads=256, model__head_dim=256, model__layers=400), tmp_path / "run")

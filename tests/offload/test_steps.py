@@ -48,7 +48,7 @@ def assert_equal(got, want):
 
 @pytest.mark.parametrize("mode", ["stream", "optimizer"])
 @pytest.mark.parametrize(
-    "settings", [{}, LEAN, slow(LEAN | SPLIT), slow(SPLIT), slow({"attention__kind": "dense"})], ids=str
+    "settings", [{}, slow(LEAN), slow(LEAN | SPLIT), slow(SPLIT), slow({"attention__kind": "dense"})], ids=str
 )
 def test_offload_changes_no_bit(mode, settings):
     assert_equal(outcome(**settings, offload__mode=mode), resident(**settings))

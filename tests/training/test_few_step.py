@@ -195,6 +195,7 @@ def matched(teacher, tmp_path_factory):
     return folder
 
 
+@slow
 def test_all_that_an_objective_owns_resumes_exactly(teacher, matched, tmp_path):
     for steps in (1, 2, 3):
         train(matching(teacher, steps=steps), tmp_path)

@@ -218,6 +218,7 @@ def mixed_run(tmp_path_factory):
     return folder / "run"
 
 
+@slow
 def test_heads_that_differ_take_their_own_shapes_and_gains(mixed_run, run):
     measured = Workdir(mixed_run).saved_weights().predictors()[1]
     assert (measured.head_stretches[:, [0, 2]] == 16).all() and (measured.head_stretches[:, 1] <= 1).all()
@@ -255,6 +256,7 @@ def test_a_profile_follows_each_heads_own_tiles(mixed_run, tmp_path):
         assert attention[selected].sum() > 0.5 * attention.sum() and not selected.all()
 
 
+@slow
 def test_the_whole_model_attends_as_the_run_of_its_predictor_file_did(mixed_run, tmp_path):
     export(mixed_run, file := tmp_path / "run.safetensors", format="predictor")
     network = Network(config := Workdir(mixed_run).read_config())

@@ -33,6 +33,7 @@ def distilling(root, **changes):
 
 
 @pytest.mark.parametrize("rank", [4, pytest.param(0, marks=slow)])
+@slow
 def test_the_target_stays_the_dense_starting_models_output_while_the_sparse_one_nears_it(root, rank):
     config = distilling(
         root,

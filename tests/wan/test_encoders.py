@@ -78,6 +78,7 @@ def test_one_file_in_wans_naming_gives_the_same_with_the_published_statistics(tm
     assert_matches(model.decode(latents), f"{name}_frames")
 
 
+@pytest.mark.slow
 def test_the_commands_bytes_are_the_same_frames():
     encoders, files = Encoders(), Vae(str(ENCODERS / "vae_2_1"))
     assert_matches(encoders.encode_video(files, CASE["pixels"][0])[None], "vae_2_1_latents")

@@ -84,6 +84,7 @@ def test_a_sample_that_is_not_finite_is_an_error_and_no_video(root, tmp_path):
         sample(None, "a kite", config=text_model(root), loras=[(LORAS / "kohya.safetensors", 1e30)])
 
 
+@pytest.mark.slow
 def test_an_outside_lora_is_carried_on_from_where_it_was_and_its_spare_rank_learns(root, tmp_path):
     file = LORAS / "kohya.safetensors"
     start = {"model__init_from": file, "lora__rank": 8, "lora__alpha": 2}

@@ -183,6 +183,7 @@ def test_folders_and_files_of_one_expert_are_not_taken_for_another_thing(root, r
         sample(tmp_path / "half", "a kite")
 
 
+@pytest.mark.slow
 def test_both_resume_and_a_pair_of_loras_is_carried_on(root, run, tmp_path):
     train(variant_config(root, "experts", steps=1), tmp_path / "run")
     train(variant_config(root, "experts"), tmp_path / "run")

@@ -23,6 +23,7 @@ def few_step(root, name, **changes):
     )
 
 
+@slow
 def test_prompts_alone_train_it_and_only_a_few_are_sampled_first(root, tmp_path):
     (tmp_path / "prompts.txt").write_text("".join(f"prompt {number}\n" for number in range(7)))
     config = few_step(root, "5b", data__prompts=tmp_path / "prompts.txt", checkpoint__keep=1)

@@ -23,6 +23,7 @@ def differences(run, given=()):
 
 
 @pytest.mark.parametrize(("dense_finish", "count"), [(0.0, 1), pytest.param(0.5, 0, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_only_a_run_that_samples_sparsely_differs(root, tmp_path, dense_finish, count):
     train(wan_config(root, sparsity__dense_finish=dense_finish), tmp_path)
     found = differences(tmp_path)
