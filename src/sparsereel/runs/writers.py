@@ -77,7 +77,7 @@ class TensorBoard(MetricWriter):
         for picture in pictures:
             picture.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
         # A palette for each frame would keep training waiting for seconds.
-        palette = Image.fromarray(np.concatenate(pictures)[::5, ::5]).quantize()
+        palette = Image.fromarray(np.concatenate([np.asarray(picture)[::5, ::5] for picture in pictures])).quantize()
         first, *others = (picture.quantize(palette=palette) for picture in pictures)
         first.save(
             gif := io.BytesIO(), "GIF", append_images=others, save_all=True, duration=1000 * skip / video.fps, loop=0
