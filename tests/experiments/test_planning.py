@@ -76,6 +76,7 @@ def test_plan_says_how_a_server_shares_the_branches_of_guidance(capsys):
     assert float(apart) < float(together)
 
 
+@pytest.mark.slow
 def test_plan_gives_a_sampling_step_with_and_without_guidance(capsys):
     def sampling(**settings):
         # The video is so long that a step needs more memory than the decoder.
@@ -178,11 +179,13 @@ def compiled_for_two_h100s(tmp_path_factory):
 
 @needs_linux
 @pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.slow
 def test_local_attention_runs_while_the_remote_keys_travel(compiled_for_two_h100s, direction):
     assert compiled_for_two_h100s["schedule"][direction][:4] == ["send", "kernel", "wait", "kernel"]
 
 
 @needs_linux
+@pytest.mark.slow
 def test_the_memory_estimate_is_near_what_the_compiler_reports(compiled_for_two_h100s):
     assert compiled_for_two_h100s["planned_gb"] == pytest.approx(compiled_for_two_h100s["compiled_gb"], rel=0.2)
 

@@ -84,6 +84,7 @@ def by_place(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("model") / "by_place.safetensors", BY_PLACE)
 
 
+@pytest.mark.slow
 def test_it_gets_stretched_tiles_and_distils_from_dense_attention(by_place, tmp_path):
     settings = GATED | {"model__init_from": by_place, "model__layers": 4, "objective__kind": f"{OWN}:SelfDistillation"}
     cubes, stretched = (

@@ -71,6 +71,7 @@ def test_a_profile_does_not_take_another_programs_trace_for_its_own(tmp_path):
         trace.check_destination(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_lower_keep_spares_the_checkpoints_that_were_there(copy):
     train(config(steps=10, checkpoint__keep=100), copy)
     for steps in (14, 16):

@@ -121,6 +121,7 @@ def test_a_signal_to_any_process_stops_all_at_one_saved_step(tmp_path, target, n
     assert newest_whole_step(tmp_path / "checkpoints") == step and "Traceback" not in errors
 
 
+@pytest.mark.slow
 def test_the_mesh_must_take_every_process(tmp_path):
     result = run(training(tmp_path))
     assert result.returncode and "2 processes, which must all take part. Use 1 x 2, 2 x 1" in result.stderr

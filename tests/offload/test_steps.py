@@ -132,6 +132,7 @@ def test_a_streamed_model_is_never_whole_on_the_device_nor_twice_on_the_host(mon
     assert all(host.is_on_host(x) == (x.ndim > 1) for x in jax.tree.leaves(state.model))
 
 
+@pytest.mark.slow
 def test_only_the_first_step_compiles(caplog):
     network = Network(smoke(**SPARSE | LEAN, offload__mode="stream"))
     state, _ = train_step(network, shaken_state(network), batch := random_batch(network.config))

@@ -127,6 +127,7 @@ def run(teacher, tmp_path_factory):
     return folder
 
 
+@slow
 def test_what_an_objective_owns_does_not_make_the_second_step_compile(teacher, caplog):
     network = Network(student(teacher, lora__rank=2, attention__kind="dense", sparsity__density=0))
     batch = random_batch(network.config)

@@ -99,6 +99,7 @@ def test_a_stretch_changes_which_keys_are_read_and_nothing_else(changes):
         assert_close(outcome(16, 0.5), outcome(1, 0.5), 1e-2)
 
 
+@slow
 def test_the_tiles_are_stretched_for_attention_along_time_and_not_for_attention_within_frames(run, tmp_path):
     by_frame = write_model(tmp_path / "by_frame.safetensors", BY_FRAME)
     train(smoke(**CHOOSING, model__init_from=by_frame), tmp_path / "run")

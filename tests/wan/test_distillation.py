@@ -160,6 +160,7 @@ def test_the_plan_counts_the_teachers_pass_and_a_copy_only_without_lora():
         )
 
 
+@slow
 def test_validation_reports_the_dense_loss_and_a_dense_finish_leaves_a_dense_model(root, tmp_path):
     settings = SPARSE | {"sparsity__dense_finish": 0.3, "validation__every": 1, "sparsity__density": 0.3}
     train(config := text_model(root, steps=4, **settings), tmp_path)

@@ -32,6 +32,7 @@ def apart(first, second):
 
 
 @pytest.mark.parametrize("changes", [{}, pytest.param(SPARSE | {"optimizer__ema": 0.5}, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_step_whose_checkpoint_is_gone_samples_and_exports_as_it_did(root, tmp_path, changes):
     train(text_model(root, checkpoint__keep=1, **changes), run := tmp_path / "run")
     wanted = sample(run, "a kite")

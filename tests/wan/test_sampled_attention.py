@@ -47,6 +47,7 @@ def from_files(root, tmp_path, run, *more):
     return ["--config=wan_lora", f"--lora={lora}", *files, *(f"--config.{key}={own[key]}" for key in shared), *more]
 
 
+@pytest.mark.slow
 def test_every_save_and_validation_video_is_dense_if_the_run_ends_so(run, tmp_path, caplog):
     earlier = [f"--workdir={run}", "--step=2"]
     dense = video(tmp_path, *earlier, "--attention=dense")
@@ -56,6 +57,7 @@ def test_every_save_and_validation_video_is_dense_if_the_run_ends_so(run, tmp_pa
     assert "sampled step 2 with dsv attention at density 0." in caplog.text
 
 
+@pytest.mark.slow
 def test_a_density_and_dense_steps_make_a_finished_run_sparse(run, tmp_path, caplog):
     choices = [[], ["--attention=learned"], ["--attention=0.25"], flags(sampler__dense_steps=2)]
     assert len({video(tmp_path, f"--workdir={run}", *choice).tobytes() for choice in choices}) == 4
@@ -80,11 +82,13 @@ def test_a_density_and_dense_steps_make_a_finished_run_sparse(run, tmp_path, cap
         (flags(sparsity__cap_density=0.1), "by calibration"),
     ],
 )
+@pytest.mark.slow
 def test_an_attention_that_would_not_be_had_is_refused(run, tmp_path, arguments, message):
     with pytest.raises(SystemExit, match=message):
         video(tmp_path, f"--workdir={run}", *arguments)
 
 
+@pytest.mark.slow
 def test_a_finished_runs_predictor_file_gives_its_sparse_video(root, run, tmp_path):
     learned, arguments = video(tmp_path, f"--workdir={run}", "--attention=learned"), from_files(root, tmp_path, run)
     near, far = (
@@ -151,6 +155,7 @@ def test_no_layer_goes_sparse_where_that_is_modelled_to_be_slower(frames, backen
         assert speed_up > 1 if pattern.is_sparse.any() else speed_up == 1
 
 
+@pytest.mark.slow
 def test_the_warm_ups_report_agrees_with_its_run(run):
     report = json.loads((run / "warmup.json").read_text())
     assert report["density"] < 1 < report["modelled_speed_up"] and report["rounding_error"] == 0
