@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from sparsereel.model import lora
 from sparsereel.model.blocks import in_patches
 from sparsereel.model.parts import Parts, Tree, draw_weights
 from sparsereel.offload import host
-from sparsereel.parallel.mesh import BY_SAMPLE, DeviceMesh
+from sparsereel.parallel.mesh import BY_SAMPLE, SHARED
 from sparsereel.parallel.plan import ParallelPlan
 from sparsereel.sparsity.measured import Measured
 from sparsereel.sparsity.pattern import Pattern
@@ -110,8 +110,7 @@ def initial_state(
 
 def _new_owned(network: Network) -> Owned:
     config, mesh = network.config, network.mesh
-    owned = start_owned(config)
-    owned = mesh.place(owned._replace(carried=None))._replace(carried=mesh.place(owned.carried, BY_SAMPLE))
+    owned = mesh.place(start_owned(config), _owned_specs())
     if config.built_objective.critic_learning_rate:
         parts = draw_weights(config.model, jax.random.key(config.seed + 1), config.for_critic.layers, config.lora)
         critic = Parts.of([_start_part(network.critic, lora.split_frozen(part)[0]) for part in parts])
@@ -132,8 +131,8 @@ def start_owned(config: RunConfig) -> Owned:
     return Owned(own, objective.start(tokens, in_patches(conditions, model.patch)), negative_text=negative)
 
 
-def _owned_shardings(mesh: DeviceMesh) -> Any:
-    return Owned(mesh.sharding(), mesh.sharding(BY_SAMPLE), mesh.sharding(), mesh.sharding())  # type: ignore[arg-type]
+def _owned_specs() -> Tree:
+    return Owned(SHARED, BY_SAMPLE, SHARED, SHARED)  # type: ignore[arg-type]
 
 
 def frozen_weights(network: Network, parts: Iterable[Tree]) -> Parts[Tree]:
@@ -183,7 +182,7 @@ def abstract_state(network: Network, *, with_moments: bool = True) -> TrainState
     if not with_moments:
         return state
     owned = jax.eval_shape(lambda: start_owned(config))
-    shardings = jax.tree.broadcast(_owned_shardings(mesh), owned)
+    shardings = jax.tree.broadcast(jax.tree.map(mesh.sharding, _owned_specs()), owned)
     owned = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), owned, shardings)
     has_critic = config.built_objective.critic_learning_rate
     return state._replace(owned=owned._replace(critic=abstract_state(network.critic).model if has_critic else None))

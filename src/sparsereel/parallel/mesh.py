@@ -92,9 +92,9 @@ class DeviceMesh:
         """Copies a tree onto every device, so that every process can read it."""
         return tree if self.devices.size == 1 else _replicate(self, tree)
 
-    def place(self, tree: Tree, spec: PartitionSpec = SHARED) -> Tree:
+    def place(self, tree: Tree, specs: Tree = SHARED) -> Tree:
         """Puts a tree on the devices. It is not committed to a single one, or what it meets would compile again."""
-        return jax.device_put(tree, None if self.devices.size == 1 else self.sharding(spec))
+        return jax.device_put(tree, None if self.devices.size == 1 else jax.tree.map(self.sharding, specs))
 
     def local_rows(self, count: int, spec: PartitionSpec) -> slice:
         """Returns which of `count` rows this process's devices hold."""
