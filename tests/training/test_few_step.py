@@ -18,9 +18,9 @@ from sparsereel.errors import InputError
 from sparsereel.experiments import cli
 from sparsereel.experiments.command_line import load_config
 from sparsereel.model import ModelConfig
-from sparsereel.objectives.few_step import projection_for_step
+from sparsereel.objectives.few_step import Trajectory, projection_for_step
 from sparsereel.runs.checkpoints.arrays import Checkpoint
-from sparsereel.training import Batch, FewStep, Sampler, export, sample, train
+from sparsereel.training import Batch, FewStep, ModelInputs, Sampler, export, sample, train
 from sparsereel.training.objective_calls import loss_and_gradients
 from sparsereel.training.step import train_step
 from tests import FIXTURES
@@ -110,6 +110,21 @@ def test_a_mixture_keeps_its_modes_shares_and_deviations_in_four_steps():
     )
 
 
+@pytest.mark.parametrize(
+    ("start", "shares"), [(0, {4: 0.1, 8: 0.8, 16: 0.1}), (4, {8: 1}), (8, {12: 1 / 9, 16: 8 / 9}), (28, {32: 1})]
+)
+def test_training_takes_the_steps_that_sampling_takes_and_mostly_the_models_own(start, shares):
+    objective, samples = FewStep(GRID, guidance=1, targets=1), 4000
+    inputs = ModelInputs(jnp.zeros((samples, 1, 1)), jnp.zeros(samples), Conditions({"text": np.zeros((samples, 1))}))
+    carried = Trajectory(inputs.tokens, inputs.conditions, jnp.full(samples, start), jnp.full(samples, 32))
+    model = types.SimpleNamespace(weights=objective.init(None, TOY), carried=carried, is_frozen=True)
+    noise = Noise(np.ones(samples, np.float32), jax.random.bits(jax.random.key(0), (samples, 2)))
+    review = objective.review(jnp.zeros((samples, 1, 65)), inputs, None, noise, model)
+    ends, targets = np.where(review.carried.interval, review.carried.interval, 32), review.target.intervals[0]
+    assert {int(end): (ends == end).mean() for end in np.unique(ends)} == pytest.approx(shares, abs=0.02)
+    assert (targets < ends).all() and set(targets.tolist()) == set(range(start, max(shares)))
+
+
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
     quick = {"validation__sample_every": 0, "optimizer__learning_rate": 1e-2, "sparsity__switch_step": 7}
@@ -155,7 +170,7 @@ def test_a_run_samples_in_four_unguided_steps_or_in_two_or_eight(run, caplog):
     assert "4 steps in" in caplog.text and len({video.tobytes() for video in videos}) == 3
     assert sampler.config.objective.guidance == 2 and sampler.config.sampler.guidance == 1
     assert all(0 < results(run)[step]["teacher_distance"] < 1 for step in (0, -1))
-    assert owned(run)["weights"]["weights"]["kernel"].any() and owned(run)["carried"]["interval"].tolist() == [16, 16]
+    assert owned(run)["weights"]["weights"]["kernel"].any() and owned(run)["carried"]["interval"].tolist() == [0, 8]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ it moves on, and the next training step starts from there. It needs no critic an
 The paper gives each interval a copy of the output projection. Here each has a linear head that is added to the model's
 own output, less the heads' mean over one step. So the model's own output is that step's mean velocity, and the model
 needs no heads to be sampled in its own number of steps. Also, the student's own velocity leads to the interval's
-middle, where the paper spends two more passes of the teacher.
+middle, where the paper spends two more passes of the teacher. And the paper starts from every short step's edge, and
+looks as far ahead as the longest step. Here each pass is one that sampling makes, most often in the model's own steps.
 """
 
 import dataclasses
@@ -32,6 +33,7 @@ from sparsereel.objectives.objective import Objective, Prediction, Review, Train
 type _Output = Float[Array, "B N P_and_W"]  # the model's velocity, and then its features
 
 _HEADS_RATE = 0.02  # over the width, since every feature's step adds to the velocity's
+_OWN_STEP_ODDS = 8.0  # With more, twice as many steps would sample no better than the model's own number.
 
 
 class Trajectory(NamedTuple):
@@ -81,7 +83,7 @@ class FewStep(Objective):
 
     def start(self, tokens: Float[Array, "B N P"], conditions: Conditions) -> Trajectory:
         # The first trajectories stop at different points, so that a batch always holds several noise levels.
-        stop = self.grid.count - self._stride * jnp.arange(len(tokens)) % self.grid.count
+        stop = self.grid.count - self.grid.count // self.grid.steps * (jnp.arange(len(tokens)) % self.grid.steps)
         return Trajectory(tokens, conditions, jnp.zeros_like(stop), stop)
 
     def inputs(self, batch: Batch, noise: Noise, model: TrainedModel) -> tuple[ModelInputs, Tree]:
@@ -112,10 +114,12 @@ class FewStep(Objective):
         head = _mixed(heads, weights - total * jnp.asarray(self.grid.shares(self.grid.steps))[start])
         return total[..., None] * velocity + features @ head["kernel"] + head["bias"][:, None]
 
-    @property
-    def _stride(self) -> int:
-        """The intervals that a trajectory crosses in one training step: those of the shortest sampling step."""
-        return self.grid.count // max(self.grid.step_counts)
+    def _step_length(self, key: Array, start: Int[Array, ""]) -> Int[Array, ""]:
+        """Draws how many intervals to cross, from among the sampling steps that begin at this edge."""
+        counts = np.array(self.grid.step_counts)
+        lengths = self.grid.count // counts
+        odds = np.where(counts == self.grid.steps, _OWN_STEP_ODDS, 1.0) * (start % lengths == 0)
+        return jax.random.choice(key, lengths, p=odds / odds.sum())
 
     @functools.partial(jax.jit, static_argnums=0)
     def _continued(self, carried: Trajectory, fresh: ModelInputs) -> ModelInputs:
@@ -138,17 +142,18 @@ class FewStep(Objective):
             crossed = jnp.clip(place[:, None] - jnp.arange(count), 0, 1) * (jnp.arange(count) >= start[:, None])
             return inputs.tokens + self.combined(heads, output, start, crossed * jnp.diff(levels))
 
-        def draw(seed: Array) -> Array:
-            return jax.random.uniform(jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), 1))
+        def draw(seed: Array, start: Int[Array, ""]) -> tuple[Int[Array, ""], Float[Array, ""]]:
+            keys = jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), 1))
+            return self._step_length(keys[0], start), jax.random.uniform(keys[1])
 
-        reach = jnp.minimum(count // min(self.grid.step_counts), count - start)
-        shares = (jnp.arange(self.targets)[:, None] + jax.vmap(draw)(jnp.asarray(noise.seeds))) / self.targets
-        intervals = start + jnp.minimum(shares * reach, reach - 1).astype(int)
+        length, offset = jax.vmap(draw)(jnp.asarray(noise.seeds), start)
+        shares = (jnp.arange(self.targets)[:, None] + offset) / self.targets
+        intervals = start + jnp.minimum(shares * length, length - 1).astype(int)
         middles = [
             ModelInputs(moved_to(own + 0.5), TIMESTEPS * (levels[own] + levels[own + 1]) / 2, inputs.conditions)
             for own in intervals
         ]
-        end = start + self._stride
+        end = start + length
         interval, stop = jnp.where(end < carried.stop, end, 0), jnp.where(end < carried.stop, carried.stop, count)
         return intervals, middles, Trajectory(moved_to(end), inputs.conditions, interval, stop)
 
