@@ -12,10 +12,11 @@ from sparsereel.experiments.sweeps._branches import FIRST_ORDER, LORA, UNTUNED_D
 def get_sweep(size: str = "cpu") -> Sweep:
     sized = Size.named(size)
     steps, density = 6 * sized.arm_steps, 0.5 if size == "cpu" else 0.1
-    videos = {"validation.prompts": 2 * tuple(study.get_config().validation.prompts)}  # twice, for `seed_spread`
-    arms: dict[str, Changes] = {f"teacher_{n}": {**UNTUNED_DENSE, "sampler.steps": n, **videos} for n in (64, 12, 4)}
+    prompts = 2 * tuple(study.get_config().validation.prompts)  # twice, for `seed_spread`
+    sized = sized._replace(changes={**sized.changes, "validation.prompts": prompts})
+    arms: dict[str, Changes] = {f"teacher_{n}": {**UNTUNED_DENSE, "sampler.steps": n} for n in (64, 12, 4)}
     untuned = {"steps": 0, "predictor.kind": "pooled", "sparsity.density": density, **FIRST_ORDER}
-    arms["sparse_teacher_12"] = {**untuned, "sampler.steps": 12, **videos}
+    arms["sparse_teacher_12"] = {**untuned, "sampler.steps": 12}
     arms["student_4"] = {
         "objective.kind": "few_step",
         "data.caption_dropout": 0.0,
@@ -26,6 +27,5 @@ def get_sweep(size: str = "cpu") -> Sweep:
         "validation.sample_every": 2 * steps,  # so only after the last step
         **LORA,
         **sized.after_warm_up(steps),
-        **videos,
     }
     return branches(sized, arms)
